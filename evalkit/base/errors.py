@@ -1,0 +1,21 @@
+"""The errors and the warning that evalkit raises itself."""
+
+
+class EvalkitError(Exception):
+    """The base of evalkit's errors. The message gives the cause and the fix."""
+
+
+class InputError(EvalkitError, ValueError, TypeError):
+    """An argument, a batch or a file is not what it has to be."""
+
+
+class UnavailableError(EvalkitError, RuntimeError):
+    """What was asked for needs a device or a package that is not here."""
+
+
+class BackgroundError(EvalkitError, RuntimeError):
+    """A metric, a worker or a rank failed. `__cause__` is its own error, where that survived."""
+
+
+class EvalkitWarning(UserWarning):
+    """The run goes on, but not as you may expect."""

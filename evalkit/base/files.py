@@ -1,0 +1,93 @@
+"""Reading files as people save them, and writing them whole or not at all."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import os
+import shutil
+import uuid
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from evalkit.base.errors import InputError
+
+StrPath = str | os.PathLike[str]
+
+_DECOMPRESSORS: dict[bytes, Callable[[io.BytesIO], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ\x00": lzma.open,
+    b"BZh": bz2.open,
+}
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_text(path: StrPath, limit: int) -> str:
+    """The text of a file of at most `limit` bytes: compressed or not, with or without a BOM."""
+    data = _read_bytes(Path(path).expanduser(), limit)
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def _read_bytes(path: Path, limit: int) -> bytes:
+    too_large = InputError(f"{path} is over the limit of {limit >> 20} MiB. Use a smaller file.")
+    try:
+        if path.stat().st_size > limit:
+            raise too_large
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    for magic, decompress in _DECOMPRESSORS.items():
+        if data.startswith(magic):
+            try:
+                with decompress(io.BytesIO(data)) as file:
+                    data = file.read(limit + 1)
+            except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+                raise InputError(f"{path} is a damaged archive ({error}). Copy it again.") from None
+            break
+    if len(data) > limit:
+        raise too_large
+    return data
+
+
+def check_writable(path: StrPath) -> None:
+    """Fail now, not after a long run, if `path` cannot be written."""
+    target = Path(path).expanduser()
+    if target.is_dir():
+        raise InputError(f"Cannot write {path}: it is a folder. Give a file name.")
+    if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
+        raise InputError(f"Cannot write {path}: its folder is missing or read-only. Create it.")
+
+
+def write_atomically(path: StrPath, data: bytes) -> None:
+    """Afterwards `path` holds either all of `data` or what it held before."""
+    check_writable(path)
+    target = Path(path).expanduser()
+    if target.exists() and not target.is_file():  # a pipe or a device must not be replaced
+        target.write_bytes(data)
+        return
+    target = target.resolve()
+    draft = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        draft.write_bytes(data)
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,43 @@
+"""Facts about the machine that this process may use."""
+
+import contextlib
+import functools
+import math
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def usable_cores() -> int:
+    """The cores that affinity and CPU quotas leave us, which `os.cpu_count` may far exceed."""
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min([visible or 1, *map(math.ceil, _quotas())]))
+
+
+def _quotas() -> Iterator[float]:
+    folders = {CGROUP_ROOT, CGROUP_ROOT / "cpu"}
+    with contextlib.suppress(OSError):
+        for entry in OWN_CGROUPS.read_text().splitlines():
+            own = Path(entry.split(":", 2)[-1].lstrip("/"))
+            for group in (own, *own.parents):
+                folders |= {CGROUP_ROOT / group, CGROUP_ROOT / "cpu" / group}
+    for folder in folders:
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # v2, v1
+            with contextlib.suppress(OSError, ValueError):  # no such file, or a quota of "max"
+                text = " ".join((folder / name).read_text() for name in names)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    yield quota / period
+
+
+@functools.cache
+def cpu_name() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as info:
+        for line in info:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()

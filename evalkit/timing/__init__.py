@@ -1,0 +1,5 @@
+"""Phases, the recorder, the sampler and the `Profile` that they make.
+
+Nothing here imports torch at load time, so a saved profile opens at once and a profiled script
+can still set its environment before it imports torch itself.
+"""

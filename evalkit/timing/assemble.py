@@ -1,0 +1,102 @@
+"""Turns the tracks of a finished run into the lanes, labels and spans of a `Record`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from evalkit.timing.labels import LABELS, code_of
+from evalkit.timing.record import (
+    CALLER,
+    SPAN,
+    UNACCOUNTED,
+    Label,
+    Lane,
+    Load,
+    Record,
+    Rows,
+    Spans,
+    Total,
+)
+from evalkit.timing.track import Track
+
+
+class Assembly:
+    """Collects rows whose labels are process-wide codes and whose times start at `origin`."""
+
+    def __init__(self, lanes: Iterable[Lane], origin: int) -> None:
+        self._lanes = list(lanes)
+        self._origin = origin
+        self._parts: list[Rows] = []
+        self._folded: list[Total] = []
+
+    def add(self, track: Track, rows: Rows) -> None:
+        rows["start"] -= self._origin
+        rows["end"] -= self._origin
+        self._parts.append(rows)
+        self._folded += [
+            Total(track.lane, code, count, track.folded_ns[code] / 1e9)
+            for code, count in track.folded_count.items()
+            if LABELS[code].phase != UNACCOUNTED
+        ]
+
+    def add_sampled(self, track: Track, wall_ns: int) -> None:
+        """Add the sampler's estimates, which may only fill what the exact spans leave."""
+        rows = track.rows()
+        rows = rows[~np.isin(rows["label"], _codes(rows, lambda it: it.phase == UNACCOUNTED))]
+        exact = np.concatenate([np.empty(0, SPAN), *(p[p["lane"] == CALLER] for p in self._parts)])
+        self._final_calls_are_compute(rows, exact)
+        folded = sum(total.seconds for total in self._folded if total.lane == CALLER) * 1e9
+        room = wall_ns - int(exact["own"].sum()) - folded - track.folded_ns.total()
+        if rows["own"].sum() > room:
+            rows["own"] = rows["own"] * (max(room, 0) / rows["own"].sum())
+        self.add(track, rows)
+
+    def _final_calls_are_compute(self, rows: Rows, exact: Rows) -> None:
+        """A library function such as `f1_score()` that runs only after the loop is `compute`."""
+        in_loop = _codes(exact, lambda label: label.phase in ("data", "predict"))
+        last = exact["start"][np.isin(exact["label"], in_loop)].max(initial=0) + self._origin
+        for code in _codes(rows, lambda label: label.name.endswith("()")):
+            calls = rows["label"] == code
+            if rows["end"][calls].min() > last:
+                rows["label"][calls] = code_of(Label("compute", LABELS[code].name, "sampled"))
+
+    def add_rank(self, index: int, record: Record, started: float) -> None:
+        """Add another rank's lanes, moved to our clock, which began at `started`."""
+        first = len(self._lanes)
+        self._lanes += [
+            Lane(f"rank {index}", "rank")
+            if lane.kind == "caller"
+            else Lane(f"rank {index}: {lane.name}", lane.kind)
+            for lane in record.lanes
+        ]
+        codes = np.array([code_of(label) for label in record.labels], "i4")
+        rows = record.spans.rows.copy()
+        rows["lane"] += first
+        rows["label"] = codes[rows["label"]]
+        for column in ("start", "end"):
+            rows[column] += round((record.started - started) * 1e9)
+        self._parts.append(rows)
+        self._folded += [
+            Total(first + total.lane, int(codes[total.label]), total.count, total.seconds)
+            for total in record.folded
+        ]
+
+    def fields(self, loads: Iterable[Load]) -> dict[str, Any]:
+        """The `Record` fields, with only the labels that were used."""
+        rows = np.concatenate(self._parts) if len(self._parts) > 1 else self._parts[0]
+        self._parts = []
+        used = np.union1d(np.flatnonzero(np.bincount(rows["label"])), [t.label for t in self._folded])
+        index = {int(code): at for at, code in enumerate(used)}
+        rows["label"] = np.searchsorted(used, rows["label"])
+        return {
+            "lanes": tuple(self._lanes),
+            "labels": tuple(LABELS[code] for code in index),
+            "spans": Spans(rows),
+            "folded": tuple(Total(t.lane, index[t.label], t.count, t.seconds) for t in self._folded),
+            "loads": tuple(Load(index[x.label], x.cores, x.gil) for x in loads if x.label in index),
+        }
+
+
+def _codes(rows: Rows, wanted: Any) -> list[int]:
+    return [code for code in np.flatnonzero(np.bincount(rows["label"])).tolist() if wanted(LABELS[code])]

@@ -1,0 +1,290 @@
+"""Exact spans for DataLoader waits and outermost model calls in unedited code.
+
+Global module hooks make torch.compile warn and recompile. `Module._compiled_call_impl` is a class
+attribute that every eager call consults and that the compiler never looks at, so it is set instead.
+This module is imported only once torch has been.
+"""
+
+import contextlib
+import sys
+import threading
+import weakref
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter_ns
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+
+from evalkit.timing import roles
+from evalkit.timing.labels import code_of
+from evalkit.timing.patches import patched
+from evalkit.timing.record import Label, ModelCalls, Stack
+from evalkit.timing.recorder import Active, Recorder
+from evalkit.timing.stacks import StackTable
+from evalkit.timing.training import TrainingClock
+
+MAX_SITES = 2000
+_PREDICT = code_of(Label("predict", source="recognised"))
+_FETCH = code_of(Label("data", source="recognised"))
+_START = code_of(Label("data", "start-up", "recognised"))
+
+
+@dataclass(slots=True, eq=False)
+class _Site:
+    stack: Stack
+    in_metric: bool
+    with_grad: bool
+    train_mode: bool
+    calls: int = 0
+    nanoseconds: int = 0
+    repeats: int = 0
+    output_bytes: int = 0
+    trains: bool = False
+
+
+@dataclass(slots=True)
+class _LastInput:
+    site: _Site
+    tensor: "weakref.ref[torch.Tensor]"
+    version: int
+    digest: object
+
+
+class TorchWatcher:
+    def __init__(self, recorder: Recorder, stacks: StackTable, training: TrainingClock) -> None:
+        self.loader_workers = 0
+        self._recorder, self._stacks, self._training = recorder, stacks, training
+        self._track = recorder.caller
+        self._thread = threading.get_ident()
+        self._sites: dict[tuple[Any, ...], _Site] = {}
+        self._inputs: weakref.WeakKeyDictionary[Module, _LastInput] = weakref.WeakKeyDictionary()
+        self._busy = False  # inside a model call or a fetch
+        self._first_child_of: _Site | None = None
+        self._in_loader = False
+        self._fetched_at: int | None = None
+        self._loader_started_at: int | None = None
+        self._previous: _Site | None = None
+        self._step: tuple[int, bool] = (0, False)
+
+    def install(self, undo: contextlib.ExitStack) -> None:
+        outer = Module._compiled_call_impl  # another profile's, if this one is nested
+        fetch, start = _BaseDataLoaderIter.__next__, DataLoader.__iter__
+
+        def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+            run = outer.__get__(module) if outer else module._call_impl
+            if self._busy:
+                if self._first_child_of is not None:
+                    self._note_child(module, args, kwargs)
+            elif self._watching():
+                return self._call(module, run, args, kwargs)
+            return run(*args, **kwargs)
+
+        def next_batch(iterator: Any) -> Any:
+            return self._load(_FETCH, fetch, iterator)
+
+        def start_loader(loader: Any) -> Any:
+            self.loader_workers = max(self.loader_workers, loader.num_workers)
+            return self._load(_START, start, loader)
+
+        _never_compile(call, TorchWatcher._call, TorchWatcher._timed, inside=False)
+        _never_compile(
+            *(TorchWatcher._site, TorchWatcher._note_child, TorchWatcher._note_input),
+            *(TorchWatcher._note_output, TorchWatcher._watching, _label_of),
+            *(type(self._track).enter, type(self._track).exit),
+            inside=True,
+        )
+        undo.enter_context(patched(Module, "_compiled_call_impl", call))
+        undo.enter_context(patched(_BaseDataLoaderIter, "__next__", next_batch))
+        undo.enter_context(patched(DataLoader, "__iter__", start_loader))
+        undo.callback(register_optimizer_step_post_hook(self._stepped).remove)
+
+    def _watching(self) -> bool:
+        return threading.get_ident() == self._thread and self._recorder in Active.recorders
+
+    def _timed(self, code: int, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        spanned = len(self._track.stack) == 1  # explicit phases win
+        try:
+            self._busy = True
+            if spanned:
+                self._track.enter(code)
+            return run(*args, **kwargs)
+        finally:
+            self._busy, self._first_child_of = False, None
+            if spanned:
+                self._track.exit(code)
+
+    def _load(self, code: int, run: Callable[[Any], Any], subject: Any) -> Any:
+        if self._busy or not self._watching():
+            return run(subject)
+        if code == _START:
+            self._loader_started_at = perf_counter_ns()
+        else:
+            self._fetched_at = self._loader_started_at or perf_counter_ns()
+            self._loader_started_at = None
+        self._in_loader = True
+        try:
+            return self._timed(code, run, (subject,), {})
+        except StopIteration:
+            self._in_loader, self._fetched_at = False, None
+            if self._previous is not None and self._previous.trains:
+                self._training.extend()
+            raise
+
+    def _call(self, module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        code = _label_of(type(module))
+        if code != _PREDICT:
+            return self._timed(code, run, args, kwargs)
+        site = self._site(module)
+        if site.in_metric:  # such as the network inside FID
+            return run(*args, **kwargs)
+        began = perf_counter_ns()
+        self._note_input(site, module, args, kwargs, first_child=True)
+        output = self._timed(code, run, args, kwargs)
+        self._note_output(site, output, began)
+        return output
+
+    def _site(self, module: Module) -> _Site:
+        leaf: FrameType | None = sys._getframe(2)
+        chain = self._stacks.chain(leaf)
+        modes = torch.is_grad_enabled(), module.training
+        key: tuple[Any, ...] = (*modes, *[(id(frame.f_code), frame.f_lasti) for frame in chain])
+        if key not in self._sites and len(self._sites) >= MAX_SITES:
+            key = modes
+        if key not in self._sites:
+            in_metric = any(self._stacks.function(frame).in_metric_library for frame in chain)
+            if not in_metric:
+                self._stacks.drivers.update(id(frame.f_code) for frame in chain)
+            # A wrapper may be in train mode over a network in eval mode: the leaves decide.
+            leaves = [part for part in module.modules() if _minds_the_mode(part)]
+            train_mode = any(part.training for part in leaves)
+            self._sites[key] = _Site(self._stacks.walk(leaf).stack, in_metric, modes[0], train_mode)
+        return self._sites[key]
+
+    def _note_child(self, module: Module, args: Any, kwargs: Any) -> None:
+        """`model.predict` may skip `model.__call__`, but both reach the same first layer."""
+        site = self._first_child_of
+        if site is not None and self._watching():
+            self._note_input(site, module, args, kwargs, first_child=False)
+
+    def _note_input(
+        self, site: _Site, module: Module, args: Any, kwargs: Any, first_child: bool
+    ) -> None:
+        self._first_child_of = site if first_child else None
+        tensors = _tensors((args, kwargs))
+        if site.train_mode or not tensors or type(module).__hash__ is not object.__hash__:
+            return
+        tensor, last = tensors[0], self._inputs.get(module)
+        version = 0 if tensor.is_inference() else tensor._version
+        elsewhere = last is not None and last.site is not site
+        digest = _digest(tensors) if elsewhere else None
+        self._inputs[module] = _LastInput(site, weakref.ref(tensor), version, digest)
+        if last is None or not elsewhere or next(module.parameters(), None) is None:
+            return
+        if digest is not None and last.digest is not None:
+            same = digest == last.digest
+        else:
+            same = last.tensor() is tensor and last.version == version
+        if same:
+            site.repeats += 1
+            self._first_child_of = None
+
+    def _note_output(self, site: _Site, output: Any, began: int) -> None:
+        site.calls += 1
+        site.nanoseconds += perf_counter_ns() - began
+        after_training = self._previous is not None and self._previous.trains
+        # A step begins at its fetch. Without a loader, each call is a step of its own.
+        if self._fetched_at is not None or not self._in_loader:
+            self._step, self._fetched_at = (self._fetched_at or began, after_training), None
+        self._previous, step = site, self._step
+        if not site.with_grad and site.calls > 1:
+            return
+        tensors = _tensors(output)
+        site.output_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        graphs = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+        site.with_grad = bool(graphs)
+
+        def reached(_: object) -> None:
+            site.trains = True
+            self._training.backward(*step)
+
+        for node in graphs:
+            node.register_prehook(reached)
+
+    def _stepped(self, optimizer: object, args: object, kwargs: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._training.extend()
+
+    def model_calls(self) -> tuple[ModelCalls, ...]:
+        return tuple(
+            ModelCalls(
+                site.stack,
+                site.calls,
+                site.nanoseconds / 1e9,
+                site.with_grad,
+                site.train_mode,
+                site.repeats,
+                site.output_bytes,
+            )
+            for site in self._sites.values()
+            if site.calls and not site.trains
+        )
+
+
+_labels: "weakref.WeakKeyDictionary[type, int]" = weakref.WeakKeyDictionary()
+
+
+def _label_of(kind: type) -> int:
+    if kind not in _labels:
+        scores = roles.is_library_metric(kind) or issubclass(kind, torch.nn.modules.loss._Loss)
+        label = Label("accumulate", kind.__name__, "recognised")
+        _labels[kind] = code_of(label) if scores else _PREDICT
+    return _labels[kind]
+
+
+def _minds_the_mode(module: Module) -> bool:
+    if isinstance(module, torch.nn.modules.dropout._DropoutNd):
+        return module.p > 0
+    dropout = getattr(module, "dropout", 0)  # recurrent and attention layers
+    tracks = getattr(module, "track_running_stats", False)
+    return bool(tracks) or (isinstance(dropout, float) and dropout > 0)
+
+
+def _tensors(value: Any, depth: int = 3) -> list[torch.Tensor]:
+    """The first few tensors in a nest of containers."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not depth or not isinstance(value, list | tuple):
+        return []
+    return [tensor for item in value[:8] for tensor in _tensors(item, depth - 1)]
+
+
+def _digest(tensors: list[torch.Tensor]) -> object:
+    """A fingerprint of CPU tensors. Reading any other kind would make the host wait."""
+    parts = []
+    for tensor in tensors:
+        if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
+            return None
+        try:
+            flat = tensor.detach().as_subclass(torch.Tensor).reshape(-1)
+            probe = flat[:: len(flat) // 4096 | 1].contiguous().view(torch.uint8).numpy()
+        except (RuntimeError, TypeError):  # under vmap, or quantised
+            return None
+        parts.append((tensor.shape, zlib.crc32(probe.data)))
+    return parts
+
+
+def _never_compile(*functions: Callable[..., Any], inside: bool) -> None:
+    """Have torch.compile pass over these functions and, with `inside`, all that they call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    action = frames._FrameAction
+    strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if inside else action.DEFAULT)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, strategy)

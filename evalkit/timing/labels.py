@@ -1,0 +1,24 @@
+"""Labels as small integers, so that recording a span stores numbers only."""
+
+import threading
+
+from evalkit.timing.record import Label
+
+LABELS: list[Label] = []
+_codes: dict[Label, int] = {}
+_lock = threading.Lock()
+
+
+def code_of(label: Label) -> int:
+    """The index of `label` in `LABELS`. It means nothing in another process."""
+    if label not in _codes:
+        with _lock:
+            if label not in _codes:
+                LABELS.append(label)
+                _codes[label] = len(LABELS) - 1
+    return _codes[label]
+
+
+def printable(text: str) -> str:
+    """`text` without lone surrogates, which file names can hold and UTF-8 cannot."""
+    return text.encode("utf-8", "backslashreplace").decode()

@@ -1,0 +1,137 @@
+"""Line timings of chosen functions, by line_profiler 4.2 or 5."""
+
+import contextlib
+import functools
+import gc
+import inspect
+import linecache
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType
+from typing import Any, TypeAlias
+
+from evalkit.base.checks import require
+from evalkit.base.errors import InputError
+from evalkit.timing.labels import printable
+from evalkit.timing.record import LineTime
+from evalkit.timing.stacks import display_name
+
+Place: TypeAlias = tuple[str, int]  # a function's file and first line
+Timings: TypeAlias = list[tuple[Place, int, int, float]]  # with a line, its hits and its seconds
+
+
+def functions_of(target: Any) -> list[FunctionType]:
+    """The user's own functions behind a decorator, a partial, a method, a class or a model."""
+    while isinstance(target, functools.partial) or inspect.ismethod(target):
+        target = target.func if isinstance(target, functools.partial) else target.__func__
+    if hasattr(target, "__wrapped__"):
+        return functions_of(target.__wrapped__)
+    if isinstance(target, FunctionType):
+        # A decorator without functools.wraps keeps the real function in its closure.
+        hidden = inspect.getclosurevars(target).nonlocals if target.__closure__ else {}
+        inner = [item for item in hidden.values() if isinstance(item, FunctionType)]
+        wraps = target.__code__.co_flags & inspect.CO_VARARGS and target not in inner
+        return [target, *(f for item in inner if wraps for f in functions_of(item))]
+    if isinstance(target, type):
+        methods = [item for item in vars(target).values() if isinstance(item, FunctionType)]
+        if methods:
+            return [function for method in methods for function in functions_of(method)]
+    elif callable(target):
+        method = getattr(type(target), "forward", type(target).__call__)
+        if isinstance(method, FunctionType):
+            return functions_of(method)
+    raise InputError(
+        f"lines= takes functions written in Python, not {target!r}. Pass the function itself, "
+        "as in lines=[validate] or lines=[Scorer.update]."
+    )
+
+
+def _place(code: CodeType) -> Place:
+    return code.co_filename, code.co_firstlineno
+
+
+class LineTracer:
+    def __init__(self, targets: Iterable[Any] = ()) -> None:
+        self._profiler = require("line_profiler").LineProfiler()
+        self._sources: dict[Place, tuple[str, list[str]]] = {}
+        self._codes: dict[FunctionType, CodeType] = {}
+        self._remote: Timings = []
+        self._inside = threading.local()
+        for target in targets:
+            self.add(target)
+
+    @classmethod
+    def at(cls, places: Iterable[Place]) -> "LineTracer":
+        """A tracer for a worker process's own copies of the functions at `places`."""
+        wanted = set(places)
+        objects = gc.get_objects()
+        return cls(f for f in objects if type(f) is FunctionType and _place(f.__code__) in wanted)
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return tuple(self._sources)
+
+    def add(self, target: Any) -> None:
+        for function in functions_of(target):
+            if function in self._codes:
+                continue
+            code = self._codes[function] = function.__code__
+            linecache.checkcache(code.co_filename)
+            last = max(line for _, _, line in code.co_lines() if line is not None)
+            lines = range(code.co_firstlineno, last + 1)
+            source = [linecache.getline(code.co_filename, line).rstrip() for line in lines]
+            self._sources[_place(code)] = code.co_qualname, source
+            self._profiler.add_function(function)
+
+    @contextlib.contextmanager
+    def this_thread(self) -> Iterator[None]:
+        if getattr(self._inside, "tracing", False):
+            yield
+            return
+        earlier = sys.gettrace()  # a debugger's, or a coverage tool's
+        self._inside.tracing = True
+        self._profiler.enable_by_count()
+        try:
+            yield
+        finally:
+            self._profiler.disable_by_count()
+            self._inside.tracing = False
+            sys.settrace(earlier)
+
+    def timings(self) -> Timings:
+        stats = self._profiler.get_stats()
+        return [
+            ((file, first), line, hits, ticks * stats.unit)
+            for (file, first, _), rows in stats.timings.items()
+            for line, hits, ticks in rows
+        ]
+
+    def absorb(self, timings: Timings) -> None:
+        self._remote += timings
+
+    def release(self) -> None:
+        """Give the functions their own code back: line_profiler pads it to tell twins apart."""
+        for function, code in self._codes.items():
+            function.__code__ = code
+
+    def finish(self) -> tuple[LineTime, ...]:
+        hits: Counter[tuple[Place, int]] = Counter()
+        seconds: dict[tuple[Place, int], float] = {}
+        for place, line, count, took in self.timings() + self._remote:
+            hits[place, line] += count
+            seconds[place, line] = seconds.get((place, line), 0.0) + max(took, 0.0)
+        self.release()
+        return tuple(
+            LineTime(
+                display_name(place[0]),
+                name,
+                line,
+                printable(text),
+                hits[place, line],
+                seconds.get((place, line), 0.0),
+            )
+            for place, (name, source) in self._sources.items()
+            for line, text in enumerate(source, place[1])
+        )

@@ -1,0 +1,70 @@
+"""Notices files that are opened for reading more than once."""
+
+import builtins
+import bz2
+import contextlib
+import functools
+import io
+import lzma
+import os
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from evalkit.timing import roles
+from evalkit.timing.labels import printable
+from evalkit.timing.patches import patched
+from evalkit.timing.record import Repeats, Stack
+from evalkit.timing.stacks import StackTable
+
+MAX_FILES = 50_000
+# These modules keep their own reference to `open`. IPython's is the one that cells call.
+_OPENERS = [(builtins, "open"), (io, "open"), (lzma, "_builtin_open"), (bz2, "_builtin_open")]
+_IPYTHON = ("IPython.core.interactiveshell", "io_open")
+
+
+class ReadWatcher:
+    """Wraps `open`. An audit hook would see more, but can never be removed."""
+
+    def __init__(self, stacks: StackTable) -> None:
+        self._stacks = stacks
+        self._thread: int | None = threading.get_ident()
+        self._opened: Counter[str] = Counter()
+        self._times: Counter[Stack] = Counter()
+        self._again: Counter[Stack] = Counter()
+        self._example: dict[Stack, str] = {}
+
+    def install(self, undo: contextlib.ExitStack) -> None:
+        undo.callback(setattr, self, "_thread", None)
+        for owner, name in [*_OPENERS, (sys.modules.get(_IPYTHON[0]), _IPYTHON[1])]:
+            if original := getattr(owner, name, None):
+                wrapper = functools.wraps(original)(functools.partial(self._open, original))
+                undo.enter_context(patched(owner, name, wrapper))
+
+    def _open(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        file = original(*args, **kwargs)
+        if threading.get_ident() == self._thread and isinstance(file.name, str | os.PathLike):
+            self._note(os.path.abspath(file.name), file.mode)
+        return file
+
+    def _note(self, path: str, mode: str) -> None:
+        if not mode.startswith("r") or "+" in mode:
+            self._opened.pop(path, None)  # the next read finds something new
+            return
+        walk = self._stacks.walk(sys._getframe(2))
+        if walk.role is roles.IMPORTS or path.startswith(("/proc/", "/sys/", "/dev/")):
+            return
+        self._times[walk.stack] += 1
+        if path in self._opened:
+            self._again[walk.stack] += 1
+            self._example[walk.stack] = path
+        if path in self._opened or len(self._opened) < MAX_FILES:
+            self._opened[path] += 1
+
+    def repeats(self) -> list[Repeats]:
+        return [
+            Repeats("file", stack, printable(self._example[stack]), self._times[stack], again)
+            for stack, again in self._again.items()
+        ]

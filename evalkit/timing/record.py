@@ -1,0 +1,163 @@
+"""The immutable record of a run, from which every view is derived.
+
+These classes are also the schema of the saved format: add fields with defaults, and rename none.
+"""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+import numpy as np
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+STANDARD_PHASES = ("scorer-init", "data", "predict", "truth", "accumulate", "compute", "wait")
+UNACCOUNTED = "unaccounted"
+CALLER = 0  # the lane of the calling thread
+
+# Times are nanoseconds since the run began. `own` leaves out nested spans.
+SPAN = np.dtype(
+    [("lane", "i4"), ("label", "i4"), ("depth", "i4"), ("start", "i8"), ("end", "i8"), ("own", "i8")]
+)
+Rows: TypeAlias = NDArray[Any]
+
+Amount = Annotated[float, Meta(ge=0, le=1e18)]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Positive = Annotated[int, Meta(ge=1, le=2**31)]
+Stack = tuple[Count, ...]  # indices into `Record.frames`, outermost first
+LaneKind = Literal["caller", "thread", "process", "gpu", "rank"]
+
+
+class Spans:
+    """A read-only table of spans, ordered by lane and then by start."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows[np.lexsort((rows["depth"], rows["start"], rows["lane"]))]
+        self.rows.flags.writeable = False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spans) and np.array_equal(self.rows, other.rows)
+
+
+class Label(Struct, frozen=True):
+    phase: str
+    name: str = ""  # the metric, or what was waited for
+    source: Literal["explicit", "recognised", "sampled"] = "explicit"
+
+
+class Lane(Struct, frozen=True):
+    name: str
+    kind: LaneKind
+
+
+class Total(Struct, frozen=True):
+    """Spans of one lane and label, summed."""
+
+    lane: Count
+    label: Count
+    count: Count
+    seconds: Amount
+
+
+class Machine(Struct, frozen=True):
+    cpu: str
+    cores: Positive
+    torch_threads: Positive
+    gpu: str = ""
+    torch: str = ""
+    python: str = ""
+
+
+class Load(Struct, frozen=True):
+    """How hard the process worked while the calling thread was in one label."""
+
+    label: Count
+    cores: Amount | None  # CPU seconds per second
+    gil: Amount | None  # the share of that time in which the GIL was taken
+
+
+class Frame(Struct, frozen=True):
+    file: str
+    line: Count
+    function: str
+    source: str = ""
+    library: bool = False  # infrastructure that users do not edit
+    role: str = ""  # the phase that this function was recognised as
+
+
+class Sample(Struct, frozen=True):
+    stack: Stack
+    phase: str
+    seconds: Amount
+
+
+class ModelCalls(Struct, frozen=True):
+    """The outermost model calls, other than for training, that came from one place."""
+
+    stack: Stack
+    calls: Count
+    seconds: Amount
+    with_grad: bool
+    train_mode: bool
+    repeats: Count  # calls on the input that the previous call, from elsewhere, had just seen
+    output_bytes: Count
+
+
+class Repeats(Struct, frozen=True):
+    """Files opened, or slow objects built, from one place."""
+
+    kind: Literal["file", "object"]
+    stack: Stack
+    subject: str
+    times: Positive
+    again: Count
+
+
+class LineTime(Struct, frozen=True):
+    file: str
+    function: str
+    line: Count
+    source: str
+    hits: Count
+    seconds: Amount
+    phase: str = ""
+
+
+class Scoring(Struct, frozen=True):
+    """How an `AsyncEvaluator` was set up."""
+
+    strategy: str
+    workers: Count
+    spread: tuple[str, ...]
+    replayed: tuple[str, ...]
+    kinds: dict[str, str]  # metric name to the qualified name of what computes it
+    batch_bytes: Count
+
+
+class Feed(Struct, frozen=True):
+    """One pass of `prefetch` or `DataWorkers`."""
+
+    name: str
+    samples: Count
+    seconds: Amount
+    blocked_full: Amount
+    blocked_empty: Amount
+    depth: tuple[tuple[float, Count], ...]  # (seconds since the run began, items queued)
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    wall: Amount
+    started: Amount  # seconds since the Unix epoch: the clock that ranks have in common
+    machine: Machine
+    lanes: tuple[Lane, ...]
+    labels: tuple[Label, ...]
+    spans: Spans
+    folded: tuple[Total, ...] = ()
+    loads: tuple[Load, ...] = ()
+    frames: tuple[Frame, ...] = ()
+    samples: tuple[Sample, ...] = ()
+    model_calls: tuple[ModelCalls, ...] = ()
+    repeats: tuple[Repeats, ...] = ()
+    lines: tuple[LineTime, ...] = ()
+    feeds: tuple[Feed, ...] = ()
+    scoring: Scoring | None = None
+    loader_workers: Count = 0
+    ended_by: str = ""  # the exception that cut the run short

@@ -1,0 +1,89 @@
+"""A `Record` as versioned JSON."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from evalkit.base.errors import InputError
+from evalkit.base.files import StrPath, read_text, write_atomically
+from evalkit.timing.record import CALLER, SPAN, Record, Spans
+
+FORMAT = "evalkit-profile"
+VERSION = 1
+MAX_BYTES = 256 << 20
+
+
+class _Envelope(msgspec.Struct):
+    format: str
+    version: int
+    run: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def encode(record: Record) -> bytes:
+    run = msgspec.json.encode(record, enc_hook=_columns)
+    return msgspec.json.encode(_Envelope(FORMAT, VERSION, msgspec.Raw(run)))
+
+
+def save(record: Record, path: StrPath) -> None:
+    write_atomically(path, encode(record) + b"\n")
+
+
+def load(path: StrPath) -> Record:
+    text = read_text(path, MAX_BYTES)
+    try:
+        envelope = msgspec.json.decode(text, type=_Envelope)
+        if envelope.format != FORMAT or envelope.version < 1:
+            raise ValueError("it is in another format")
+        if envelope.version <= VERSION:
+            record = msgspec.json.decode(envelope.run, type=Record, dec_hook=_spans)
+            _check(record)
+            return record
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} is cut short, damaged or not an evalkit profile ({error}). "
+            "Save it again with profile.save() or --json."
+        ) from None
+    raise InputError(
+        f"{path} has the newer profile format {envelope.version}, and this evalkit reads up to "
+        f"{VERSION}. Upgrade evalkit to open it."
+    )
+
+
+def _columns(spans: Spans) -> dict[str, list[int]]:
+    return {name: spans.rows[name].tolist() for name in SPAN.names or ()}
+
+
+def _spans(_: type, columns: Any) -> Spans:
+    columns = msgspec.convert(columns, dict[str, list[int]])
+    if set(columns) != set(SPAN.names or ()) or len(set(map(len, columns.values()))) != 1:
+        raise ValueError("the columns of the spans do not match")
+    rows = np.empty(len(columns["lane"]), SPAN)
+    for name, values in columns.items():
+        limit = min(np.iinfo(SPAN[name]).max, 2**60)
+        if values and not -limit <= min(values) <= max(values) <= limit:
+            raise ValueError(f"a span's {name} is out of range")
+        rows[name] = values
+    return Spans(rows)
+
+
+def _check(record: Record) -> None:
+    """What the types cannot say: references resolve, and the ledger can add up."""
+    rows = record.spans.rows
+    stacked = (*record.samples, *record.model_calls, *record.repeats)
+    references = {
+        "lane": ([CALLER, *np.unique(rows["lane"]), *(t.lane for t in record.folded)], record.lanes),
+        "label": (
+            [*np.unique(rows["label"]), *(t.label for t in (*record.folded, *record.loads))],
+            record.labels,
+        ),
+        "frame": ([index for item in stacked for index in item.stack], record.frames),
+    }
+    for kind, (indices, table) in references.items():
+        if any(not 0 <= index < len(table) for index in indices):
+            raise ValueError(f"it refers to a {kind} that is not there")
+    if (rows["end"] < rows["start"]).any() or (rows["own"] < 0).any() or (rows["depth"] < 0).any():
+        raise ValueError("a span ends before it starts")
+    timed = rows["own"][rows["lane"] == CALLER].sum(dtype=float) / 1e9
+    if timed + sum(t.seconds for t in record.folded if t.lane == CALLER) > record.wall + 1e-6:
+        raise ValueError("its phases take longer than its wall time")

@@ -1,0 +1,134 @@
+"""The spans of one lane, as they are recorded. This is the hot path."""
+
+import struct
+from collections import Counter
+from collections.abc import Callable
+from time import perf_counter_ns
+from typing import Any, Protocol
+
+import numpy as np
+
+from evalkit.timing.record import SPAN, Rows
+
+MAX_SPANS = 2**20  # per lane; past it, the shortest half is folded into totals
+_KEEP_FIRST = 1000  # never folded, as they hold the set-up and the warm-up
+_BRIEF_NS = 100_000
+_ROW = struct.Struct("=iiiqqq")
+_pack = _ROW.pack
+
+# An open span is the list [code, start, nested nanoseconds, probe's token].
+CODE, START, NESTED, TOKEN = range(4)
+
+
+class Probe(Protocol):
+    """A measurement that costs too much to take around every tiny span."""
+
+    def wanted(self) -> bool:
+        """Whether brief spans need it too."""
+
+    def begin(self, code: int) -> Any: ...
+
+    def end(self, token: Any, nanoseconds: int) -> None: ...
+
+
+class Track:
+    """Written by one thread. The sampler may read `stack` from another."""
+
+    def __init__(self, lane: int, probe: Probe | None = None) -> None:
+        self.lane = lane
+        self.stack: list[list[Any]] = [[-1, perf_counter_ns(), 0, None]]  # the root never closes
+        self.revise: Callable[[Rows], None] | None = None  # may relabel rows before they are read
+        self.folded_count: Counter[int] = Counter()
+        self.folded_ns: Counter[int] = Counter()
+        self._probe = probe
+        self._brief: set[int] = set()
+        self._log = bytearray()
+        self._room = MAX_SPANS
+
+    def enter(self, code: int) -> None:
+        probe = self._probe
+        if probe is not None and (code not in self._brief or probe.wanted()):
+            token = probe.begin(code)
+            self.stack.append([code, perf_counter_ns(), 0, token])
+        else:
+            self.stack.append([code, perf_counter_ns(), 0, None])
+
+    def exit(self, code: int) -> None:
+        end = perf_counter_ns()
+        stack = self.stack
+        top, start, nested, token = stack[-1]
+        if top != code:
+            self._exit_beneath(code, end)
+            return
+        took = end - start
+        stack[-2][NESTED] += took
+        del stack[-1]
+        self._log += _pack(self.lane, code, len(stack) - 1, start, end, took - nested)
+        if token is not None or took > _BRIEF_NS:
+            self._probed(code, token, took)
+        self._room -= 1
+        if self._room <= 0:
+            self._fold()
+
+    def add(self, code: int, start: int, end: int, own: int, depth: int = 0) -> None:
+        """Record a span that was timed elsewhere."""
+        self._log += _pack(self.lane, code, depth, start, end, own)
+        self._room -= 1
+        if self._room <= 0:
+            self._fold()
+
+    def rows(self, now: int | None = None) -> Rows:
+        """The finished spans, and with `now` the open ones too, as if they ended then."""
+        stack, rows = [list(entry) for entry in self.stack], np.frombuffer(self._log[:], SPAN)
+        if now is not None and len(stack) > 1:
+            ends = [min(entry[START], now) for entry in stack[2:]] + [now]
+            cut = [
+                (self.lane, code, depth, start, now, max(0, end - start - nested))
+                for depth, ((code, start, nested, _), end) in enumerate(
+                    zip(stack[1:], ends, strict=True)
+                )
+                if start <= now
+            ]
+            rows = np.concatenate([rows, np.array(cut, SPAN)])
+        if self.revise is not None:
+            self.revise(rows)
+        return rows
+
+    def clear(self) -> None:
+        self._log = bytearray()
+        self._room = MAX_SPANS
+
+    def _probed(self, code: int, token: Any, took: int) -> None:
+        if token is not None and self._probe is not None:
+            self._probe.end(token, took)
+        if took > _BRIEF_NS:
+            self._brief.discard(code)
+        else:
+            self._brief.add(code)
+
+    def _exit_beneath(self, code: int, end: int) -> None:
+        """Close a span that is not the innermost, as a suspended generator's can be."""
+        stack = self.stack
+        for at in range(len(stack) - 2, 0, -1):
+            if stack[at][CODE] == code:
+                _, start, nested, token = stack[at]
+                alone = stack[at + 1][START] - start
+                stack[at - 1][NESTED] += alone
+                del stack[at]
+                self.add(code, start, end, alone - nested, at - 1)
+                self._probed(code, token, end - start)
+                return
+        # It was entered before recording began, so there is nothing to close.
+
+    def _fold(self) -> None:
+        rows = self.rows()
+        lengths = (rows["end"] - rows["start"])[_KEEP_FIRST:]
+        half = len(lengths) // 2
+        shortest = _KEEP_FIRST + np.argpartition(lengths, half)[:half]
+        labels = rows["label"][shortest]
+        counts, sums = np.bincount(labels), np.bincount(labels, rows["own"][shortest])
+        for code in np.flatnonzero(counts).tolist():
+            self.folded_count[code] += int(counts[code])
+            self.folded_ns[code] += int(sums[code])
+        self._log = bytearray(np.delete(rows, shortest).data)
+        self._room = half

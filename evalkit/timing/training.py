@@ -1,0 +1,39 @@
+"""Tells training steps from validation: a step is training if a backward pass reaches it."""
+
+from time import perf_counter_ns
+
+import numpy as np
+
+from evalkit.timing.labels import LABELS, code_of
+from evalkit.timing.record import Label, Rows
+from evalkit.timing.roles import IMPORTS, TRAINING
+
+
+class TrainingClock:
+    """The stretches of a run that were training, each from a fetch to an optimiser step."""
+
+    def __init__(self) -> None:
+        self._stretches: list[list[int]] = []
+
+    def backward(self, step_began: int, follows_training: bool) -> None:
+        if self._stretches and (follows_training or step_began <= self._stretches[-1][1]):
+            self.extend()
+        else:
+            self._stretches.append([step_began, perf_counter_ns()])
+
+    def extend(self) -> None:
+        if self._stretches:
+            self._stretches[-1][1] = perf_counter_ns()
+
+    def relabel(self, rows: Rows) -> None:
+        """Move what was recognised during training into the `training` row. Explicit phases stay."""
+        if not self._stretches:
+            return
+        starts, ends = np.array(self._stretches).T
+        stretch = np.searchsorted(starts, rows["end"], side="right") - 1
+        inside = (stretch >= 0) & (rows["end"] <= ends[stretch])
+        for code in np.unique(rows["label"][inside]).tolist():
+            label = LABELS[code]
+            if label.source != "explicit" and label != IMPORTS:
+                training = code_of(Label(TRAINING, source=label.source))
+                rows["label"][inside & (rows["label"] == code)] = training

@@ -1,0 +1,11 @@
+"""What pools, data workers and ranks share: processes, a channel, snapshots and shared memory.
+
+    owner                          template (has imported torch, has run nothing)
+      |  start(): sockets  ----->    |
+      |                              |  fork
+      |  <----- channel ----->     child        prints, warnings, replies and errors come back
+      |  <----- pid, exit code --    |
+
+If the owner dies, the template kills every child. If the template dies, the children end
+themselves. Where forking is unsafe there is no template, and a child is a fresh interpreter.
+"""

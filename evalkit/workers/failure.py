@@ -1,0 +1,51 @@
+"""An exception in a form that is sure to reach the caller."""
+
+import contextlib
+import traceback
+from dataclasses import dataclass
+
+from evalkit.base.errors import BackgroundError
+from evalkit.workers import shipping
+
+_MAX_PICKLE = 4 << 20
+
+
+def clip(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [... {len(text) - limit} characters ...] {text[-limit // 2 :]}"
+
+
+@dataclass(frozen=True)
+class Failure:
+    summary: str
+    trace: str
+    pickled: bytes | None
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        pickled = None
+        with contextlib.suppress(Exception):
+            pickled = shipping.dumps(error)
+        trace = "".join(clip(part, 2000) for part in traceback.format_exception(error))
+        return cls(describe(error), clip(trace, 12_000), pickled if pickled and len(pickled) < _MAX_PICKLE else None)
+
+    def original(self) -> BaseException | None:
+        """The exception itself, if it survives unpickling."""
+        with contextlib.suppress(Exception):
+            error = shipping.loads(self.pickled or b"")
+            return error if isinstance(error, BaseException) else None
+        return None
+
+    def error(self, context: str) -> BackgroundError:
+        error = BackgroundError(f"{context}: {self.summary}\n\n{self.trace}")
+        error.__cause__ = self.original()
+        return error
+
+
+def describe(error: BaseException) -> str:
+    try:
+        text = clip(str(error), 1000)
+    except Exception:
+        text = "(its message cannot be shown)"
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,0 +1,175 @@
+"""Takes any nest of objects apart into its arrays and the rest, so that it can be copied or moved.
+
+Pickle does the walking, because every container already tells pickle how to rebuild it. Classes
+and functions are never serialised here: they are leaves, like the arrays, and stay themselves.
+"""
+
+import copy
+import ctypes
+import io
+import logging
+import pickle
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+
+T = TypeVar("T")
+Array: TypeAlias = torch.Tensor | np.ndarray[Any, Any]
+
+_BY_REFERENCE = (type, FunctionType, ModuleType, io.IOBase, logging.Logger)
+_SYNCHRONISERS = {"_thread", "threading", "queue", "_queue", "multiprocessing"}
+_PARALLEL_COPY = 2**15  # from this many elements on, torch would wake its thread pool to copy
+
+
+class Uncopyable(Exception):
+    def __init__(self, culprit: object) -> None:
+        kind = type(culprit)
+        super().__init__(f"a {kind.__module__}.{kind.__qualname__} ({repr(culprit)[:80]})")
+
+
+class Packed(NamedTuple):
+    skeleton: bytes
+    leaves: list[Any]
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [leaf for leaf in self.leaves if is_array(leaf)]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.skeleton) + sum(map(size_of, self.arrays))
+
+    def map(self, function: Callable[[Any], Any]) -> "Packed":
+        """The same nest, with `function` applied to each tensor and NumPy array."""
+        return Packed(self.skeleton, [function(x) if is_array(x) else x for x in self.leaves])
+
+    def unpack(self) -> Any:
+        """New containers around the same leaves."""
+        unpacker = _Unpacker(io.BytesIO(self.skeleton))
+        unpacker.leaves = self.leaves
+        return unpacker.load()
+
+
+def pack(value: object, *, strict: bool = False) -> Packed:
+    """Arrays are not copied yet. What cannot be copied is shared or, if `strict`, an error."""
+    file = io.BytesIO()
+    packer = _Packer(file, protocol=5)
+    packer.leaves, packer.strict = [], strict
+    packer.dump(value)
+    return Packed(file.getvalue(), packer.leaves)
+
+
+def clone(value: T) -> T:
+    """A deep copy that is quick, drops autograd graphs, and shares locks, events and files."""
+    return pack(value, strict=True).map(copy_array).unpack()
+
+
+def is_array(leaf: object) -> bool:
+    return isinstance(leaf, torch.Tensor) or type(leaf) is np.ndarray
+
+
+def is_plain(array: Array) -> bool:
+    """Whether its dtype, shape and bytes say all there is to say about it."""
+    if not isinstance(array, torch.Tensor):
+        return True
+    strided = type(array) is torch.Tensor and array.layout == torch.strided
+    return strided and not (array.is_quantized or array.is_nested or array.is_meta)
+
+
+def size_of(array: Array) -> int:
+    if isinstance(array, torch.Tensor) and array.is_sparse:
+        return array._values().nbytes + array._indices().nbytes
+    if isinstance(array, torch.Tensor) and not is_plain(array):
+        return array.numel() * array.element_size()
+    return array.nbytes
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` with its values laid out in order in memory. Not a copy if they already are."""
+    return tensor.resolve_conj().resolve_neg().contiguous()
+
+
+def copy_array(array: Array) -> Array:
+    """A copy of only the elements in view, which can be written to in any grad mode."""
+    if not isinstance(array, torch.Tensor):
+        return array.copy(order="K")
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return copy_array(array)
+    simple = array.is_cpu and is_plain(array) and not (array.is_conj() or array.is_neg())
+    if simple and array.numel() >= _PARALLEL_COPY and array.is_contiguous():
+        # On one core: woken OpenMP threads go on spinning on the cores that the workers need.
+        twin = torch.empty_like(array)
+        ctypes.memmove(twin.data_ptr(), array.data_ptr(), array.nbytes)
+        return twin
+    return array.clone()
+
+
+def reduce_subclass(tensor: torch.Tensor) -> tuple[Any, ...] | None:
+    """How to rebuild a subclass such as `MetaTensor` around a plain tensor, if it is one."""
+    kind = type(tensor)
+    if kind is torch.Tensor or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
+    learns = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
+    with torch._C.DisableTorchFunctionSubclass():
+        plain = tensor.as_subclass(torch.Tensor).detach()
+    return _as_subclass, (kind, plain, learns, vars(tensor))
+
+
+def _as_subclass(kind: Any, plain: torch.Tensor, learns: bool, state: dict[str, Any]) -> Any:
+    tensor = torch.Tensor._make_subclass(kind, plain, learns)
+    vars(tensor).update(state)
+    return tensor
+
+
+def _leaf(index: int) -> Any:
+    """A name for the unpacker to intercept."""
+    raise pickle.UnpicklingError("A skeleton can only be opened by Packed.unpack().")
+
+
+class _Packer(pickle.Pickler):
+    leaves: list[Any]
+    strict: bool
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is _leaf:
+            return NotImplemented
+        if isinstance(value, torch.Tensor):
+            return reduce_subclass(value) or self._keep(value.detach())
+        kind = type(value)
+        if kind is np.ndarray and not value.dtype.hasobject:
+            return self._keep(value)
+        if isinstance(value, _BY_REFERENCE) or kind.__module__.split(".")[0] in _SYNCHRONISERS:
+            return self._keep(value)
+        try:
+            reduced = value.__reduce_ex__(4)
+        except Exception:
+            immutable = isinstance(value, BuiltinFunctionType) or _copies_itself(value)
+            if self.strict and not immutable:
+                raise Uncopyable(value) from None
+            return self._keep(value)
+        return self._keep(value) if isinstance(reduced, str) else reduced
+
+    def _keep(self, leaf: object) -> tuple[Any, ...]:
+        self.leaves.append(leaf)
+        return _leaf, (len(self.leaves) - 1,)
+
+
+def _copies_itself(value: object) -> bool:
+    """Whether `copy.deepcopy` would hand it back as it is, as it does a regular expression."""
+    try:
+        return copy.deepcopy(value) is value
+    except Exception:
+        return False
+
+
+class _Unpacker(pickle.Unpickler):
+    leaves: list[Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "_leaf" and module == __name__:
+            return self.leaves.__getitem__
+        return super().find_class(module, name)

@@ -1,0 +1,168 @@
+"""The owner's side of a child process."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from evalkit.base.errors import BackgroundError
+from evalkit.workers import shipping, starting
+from evalkit.workers.channel import Channel
+from evalkit.workers.child import Owner, Settings
+from evalkit.workers.failure import Failure, clip
+
+POLL = 0.25  # how often a blocked owner checks that a silent child is alive
+NOTHING: Any = object()
+
+
+class Relay:
+    """Holds children's output until the calling thread shows it, in the cell that is running."""
+
+    def __init__(self) -> None:
+        self._pending: deque[tuple[str, Any]] = deque(maxlen=100_000)
+        self._shown: dict[Any, Any] = {}
+
+    def add(self, kind: str, value: Any, label: str = "") -> None:
+        if label and kind != "warning":
+            value = "".join(label + line for line in value.splitlines(keepends=True))
+        self._pending.append((kind, value))
+
+    def show(self) -> None:
+        while self._pending:
+            try:
+                kind, value = self._pending.popleft()
+            except IndexError:  # another consumer was quicker
+                return
+            if kind == "warning":
+                warnings.warn_explicit(*value, registry=self._shown)
+            else:
+                getattr(sys, kind).write(value)
+
+
+class ChildFailed(Exception):
+    """The child's entry function raised."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Child:
+    """A process that runs `entry(owner)`. Its first `owner.receive()` gives the `shipment`."""
+
+    def __init__(
+        self,
+        name: str,
+        entry: Callable[[Owner], None],
+        shipment: shipping.Shipment,
+        relay: Relay,
+        *,
+        threads: int,
+        label: str = "",
+        descriptors: Sequence[int] = (),
+        pristine: bool = False,
+    ) -> None:
+        self.name = name
+        self._relay, self._label, self._owner = relay, label, os.getpid()
+        settings = shipping.dumps(pickle.dumps(Settings.capture(entry, threads)))
+        self._greeting = [settings, shipment.data]
+        # SciPy's parts are imported where they are used, so a pickle does not name them.
+        lazy = {"scipy.ndimage", "scipy.spatial"} & sys.modules.keys()
+        preload = {entry.__module__, *shipment.libraries, *lazy}
+        with contextlib.ExitStack() as undo:
+            self._dumps = undo.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
+            ours, theirs = socket.socketpair()
+            undo.callback(ours.close)
+            with theirs:
+                files = [self._dumps.fileno(), *descriptors]
+                self._process = starting.start(theirs, files, preload, pristine)
+            self.channel = Channel(ours)
+            undo.pop_all()
+
+    def greet(self) -> None:
+        """Send the settings and the shipment. Start all children first, as this may block."""
+        while self._greeting:
+            self.send(self._greeting.pop(0))
+
+    def send(self, data: bytes) -> None:
+        with contextlib.suppress(EOFError):  # the next `receive` says why
+            self.channel.send(data)
+
+    def receive(self) -> Any:
+        """The child's next reply. Raises `ChildFailed`, or `BackgroundError` if it has died."""
+        while (reply := self.poll(POLL)) is NOTHING:
+            pass
+        return reply
+
+    def poll(self, timeout: float) -> Any:
+        """Take one message. Returns `NOTHING` unless that is a reply."""
+        try:
+            data = self.channel.receive(timeout)
+            if data is None and self._process.wait(0) is not None:
+                data = self.channel.receive(0)  # its last words, or else it is silent for good
+                if data is None:
+                    raise EOFError
+        except EOFError:
+            raise self._death() from None
+        if data is None:
+            return NOTHING
+        kind, value = shipping.loads(data)
+        if kind == "failure":
+            raise ChildFailed(value)
+        if kind == "reply":
+            return value
+        self._relay.add(kind, value, self._label)
+        return NOTHING
+
+    def _death(self) -> BackgroundError:
+        code = self._process.wait(1.0)
+        if code is None:
+            how = "closed its connection"
+        elif code >= 0:
+            how = f"exited with code {code} before it had finished"
+        else:
+            how = f"was killed by signal {-code} ({signal.Signals(-code).name})"
+        if code == -9:
+            how += ", which is also how the system ends a process when memory runs out"
+        return BackgroundError(f"{self.name[0].upper()}{self.name[1:]} died: it {how}.\n{self._dumped()}".strip())
+
+    def _dumped(self) -> str:
+        with contextlib.suppress(OSError, ValueError):
+            self._dumps.seek(0)
+            text = self._dumps.read().decode(errors="replace")
+            self._dumps.truncate(0)
+            return clip(text, 6000)
+        return ""
+
+    def stack(self) -> str:
+        """Where the child is now, even if that is deep inside native code."""
+        if sys.platform == "win32" or self._greeting or self._process.wait(0) is not None:
+            return ""
+        with contextlib.suppress(OSError, ValueError):
+            os.kill(self._process.pid, signal.SIGUSR1)
+            deadline, size = time.monotonic() + 1, 0
+            while time.monotonic() < deadline:
+                time.sleep(0.02)
+                previous, size = size, os.fstat(self._dumps.fileno()).st_size
+                if size and size == previous:
+                    break
+        return self._dumped()
+
+    def kill(self) -> None:
+        """End the child and its descendants, and wake any thread that is blocked on it."""
+        if os.getpid() == self._owner:  # not from a fork that inherited this object
+            self.channel.cancel()
+            self._process.kill()
+
+    def close(self) -> None:
+        """Kill it and free its descriptors. No other thread may be using it."""
+        self.kill()
+        self.channel.close()
+        self._dumps.close()

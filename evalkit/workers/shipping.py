@@ -1,0 +1,184 @@
+"""Pickling between processes, such that both sides run the code that the user has now.
+
+Down to a child, the user's functions and classes travel by value, from cells and from their own
+modules alike, so a child never imports a file that has changed since. On the way back they travel
+as tokens: unpickling a class by value would overwrite the user's own with a stale copy.
+"""
+
+import contextlib
+import functools
+import io
+import pickle
+import site
+import sys
+import sysconfig
+import threading
+import uuid
+import weakref
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import cloudpickle
+import torch
+
+from evalkit.base.errors import InputError
+from evalkit.timing.roles import within
+from evalkit.workers.packing import Uncopyable, dense, is_plain, reduce_subclass
+
+# Slow to import, and safe to have imported in a process that forks.
+PRELOADABLE = (
+    *("evalkit", "torch", "torchvision", "timm", "transformers", "numpy", "scipy", "pandas"),
+    *("sklearn", "skimage", "torchmetrics", "torcheval", "ignite", "monai", "pycocotools"),
+    *("lightning", "pytorch_lightning"),
+)
+
+_by_token: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
+_token_of: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+_received: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_lock = threading.RLock()  # cloudpickle's list of modules to send by value is global
+
+
+class Shipment(NamedTuple):
+    data: bytes
+    libraries: frozenset[str]  # modules that opening it will import, and that may be preloaded
+
+
+def ship(value: object, what: str) -> Shipment:
+    """Pickle `value` for a child process, or say which part of `what` cannot go."""
+    with _lock:
+        try:
+            return _Pickler(down=True, user_modules=True).run(value)
+        except Uncopyable:  # perhaps a global of the user's module, which importing would rebuild
+            pass
+        try:
+            return _Pickler(down=True).run(value)
+        except Uncopyable as error:
+            raise InputError(
+                f"{what} cannot be sent to another process, because it holds {error}. Make that "
+                "object where it is used, or stay in this process with threads."
+            ) from error.__cause__
+
+
+def dumps(value: object) -> bytes:
+    """Pickle `value` for the owner of this process, or for another rank."""
+    return _Pickler(down=False).run(value).data
+
+
+def loads(data: bytes | bytearray) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    value = unpickler.load()
+    for token, definition in unpickler.load():
+        if token not in _by_token:
+            _by_token[token], _token_of[definition] = definition, token
+            _received.add(definition)
+    return value
+
+
+def reduce_received(value: object) -> Any:
+    """Let multiprocessing, and so a DataLoader's workers, pickle code that came by value."""
+    if isinstance(value, type | FunctionType) and value in _received:
+        return _known_or_loads, (_token_of[value], ship(value, repr(value)).data)
+    return NotImplemented
+
+
+def _known(token: str) -> Any:
+    return _by_token[token]
+
+
+def _known_or_loads(token: str, data: bytes) -> Any:
+    return _by_token.get(token) or loads(data)
+
+
+def _named(name: str) -> Any:
+    found: Any = sys.modules["__main__"]
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found
+
+
+def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    with torch.inference_mode(False):
+        if not data:
+            return torch.empty(shape, dtype=dtype)
+        return torch.frombuffer(data, dtype=dtype).view(shape).clone()
+
+
+def _channels_last(tensor: torch.Tensor, memory_format: str) -> torch.Tensor:
+    return tensor.contiguous(memory_format=getattr(torch, memory_format))
+
+
+@functools.cache
+def _installed_roots() -> tuple[Path, ...]:
+    roots = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    return tuple(Path(root) for root in (*roots, *site.getsitepackages()))
+
+
+@functools.cache
+def _is_users_file(file: str) -> bool:
+    path = Path(file)
+    installed = {"site-packages", "dist-packages"} & set(path.parts)
+    return path.suffix == ".py" and not (installed or any(map(path.is_relative_to, _installed_roots())))
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, down: bool, user_modules: bool = False) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, protocol=5)
+        self._down, self._user_modules = down, user_modules
+        self._libraries: set[str] = set()
+        self._definitions: list[tuple[str, Any]] = []
+        self._registered = contextlib.ExitStack()
+        self._last: object = None
+
+    def run(self, value: object) -> Shipment:
+        with self._registered:
+            try:
+                self.dump(value)
+                self.dump(self._definitions[:])  # the memo makes these the same objects
+            except Exception as error:
+                raise Uncopyable(self._last) from error
+        return Shipment(self._file.getvalue(), frozenset(self._libraries))
+
+    def reducer_override(self, value: Any) -> Any:
+        self._last = value
+        if isinstance(value, torch.Tensor):
+            return reduce_subclass(value) or self._reduce_tensor(value)
+        if isinstance(value, ModuleType):
+            self._note_module(value.__name__)
+        if not isinstance(value, type | FunctionType):
+            return NotImplemented
+        self._note_module(str(value.__module__))
+        if not self._down and value in _received:
+            return _known, (_token_of[value],)
+        if not self._down and value.__module__ == "__main__" and _named(value.__qualname__) is value:
+            return _named, (value.__qualname__,)  # ranks under torchrun run the same script
+        reduced = super().reducer_override(value)
+        if self._down and reduced is not NotImplemented and value.__module__ != "builtins":
+            token = _token_of.setdefault(value, uuid.uuid4().hex)
+            _by_token[token] = value
+            self._definitions.append((token, value))
+        return reduced
+
+    def _note_module(self, name: str) -> None:
+        module = sys.modules.get(name)
+        if within(name, PRELOADABLE):
+            self._libraries.add(name)
+        elif (
+            self._user_modules
+            and _is_users_file(getattr(module, "__file__", None) or "")
+            and name not in cloudpickle.list_registry_pickle_by_value()
+        ):
+            cloudpickle.register_pickle_by_value(module)
+            self._registered.callback(cloudpickle.unregister_pickle_by_value, module)
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        """Only the elements in view, by way of the CPU. torch would send the whole storage."""
+        if not is_plain(tensor):
+            return NotImplemented if tensor.is_cpu or tensor.is_meta else tensor.cpu().__reduce_ex__(5)
+        layout = {4: "channels_last", 5: "channels_last_3d"}.get(tensor.ndim, "contiguous_format")
+        if not tensor.is_contiguous() and tensor.is_contiguous(memory_format=getattr(torch, layout)):
+            return _channels_last, (tensor.contiguous(), layout)
+        flat = dense(tensor.detach().cpu()).as_strided((tensor.numel(),), (1,))
+        data = pickle.PickleBuffer(flat.view(torch.uint8).numpy()) if len(flat) else bytearray()
+        return _tensor, (data, tensor.dtype, tuple(tensor.shape))

@@ -1,0 +1,206 @@
+"""The two ways to start a process: fork the template, or run a fresh interpreter."""
+
+import atexit
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Protocol
+
+import psutil
+
+from evalkit.base.checks import one_of
+from evalkit.base.errors import BackgroundError
+from evalkit.workers.template import NUMBER
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_BOOT = (
+    "import importlib, json, sys; module, sys.path[:], fds = json.loads(sys.argv[1]); "
+    "importlib.import_module(module).main(fds)"
+)
+
+
+class Process(Protocol):
+    @property
+    def pid(self) -> int: ...
+
+    def wait(self, timeout: float) -> int | None:
+        """The exit code, or None if it is still running after `timeout` seconds."""
+
+    def kill(self) -> None:
+        """End it and its descendants, and free what we hold of it."""
+
+
+def start(
+    channel: socket.socket, descriptors: list[int], preload: Iterable[str], pristine: bool
+) -> Process:
+    """Start a child on `channel`. A `pristine` one is sure to be able to initialise CUDA."""
+    default = "template" if sys.platform == "linux" else "spawn"
+    method = os.environ.get("EVALKIT_START_METHOD", default)
+    if one_of("EVALKIT_START_METHOD", method, dict.fromkeys([default, "spawn"])) == "spawn":
+        return _Spawned(channel, descriptors)
+    modules = sorted(name for name in preload if not pristine or name.startswith("evalkit."))
+    with _lock:
+        if pristine not in _templates or _templates[pristine].process.poll() is not None:
+            _templates[pristine] = _Template()
+        return _templates[pristine].fork([channel.fileno(), *descriptors], modules)
+
+
+def shutdown() -> None:
+    """End the idle processes that are kept for a fast start. Pools still open keep working."""
+    with _lock:
+        for template in _templates.values():
+            template.retire()
+        _templates.clear()
+
+
+def _interpreter(module: str, descriptors: list[int], **variables: str) -> "subprocess.Popen[bytes]":
+    # The current folder stays off the path, so that no file of the user's shadows a library.
+    path = [entry for entry in sys.path if os.path.isabs(entry)]
+    path.append(str(Path(__file__).parents[2]))
+    environment = {**os.environ, **dict.fromkeys(THREAD_VARIABLES, "1"), **variables}
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", _BOOT, json.dumps([module, path, descriptors])],
+        env=environment,
+        stdin=subprocess.PIPE if sys.platform == "win32" else subprocess.DEVNULL,
+        pass_fds=descriptors,
+        start_new_session=True,  # Ctrl-C is for the owner to act on
+    )
+
+
+class _Spawned:
+    def __init__(self, channel: socket.socket, descriptors: list[int]) -> None:
+        if sys.platform == "win32":
+            self._process = _interpreter("evalkit.workers.child", [])
+            with self._process.stdin as pipe:
+                pipe.write(channel.share(self._process.pid))
+        else:
+            self._process = _interpreter("evalkit.workers.child", [channel.fileno(), *descriptors])
+        self.pid = self._process.pid
+        self._killed = False
+
+    def wait(self, timeout: float) -> int | None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self._process.wait(timeout)
+        return None
+
+    def kill(self) -> None:
+        if not self._killed and sys.platform != "win32":
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self._killed = True
+        self._process.kill()
+        self._process.wait()
+
+
+class _Template:
+    def __init__(self) -> None:
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self.process = _interpreter(
+                "evalkit.workers.template",
+                [theirs.fileno()],
+                EVALKIT_OWNER=str(os.getpid()),
+                PYTORCH_NVML_BASED_CUDA_CHECK="1",  # a library's import must not initialise CUDA
+            )
+        self._children = 0
+        self._retired = False
+
+    def fork(self, descriptors: list[int], modules: list[str]) -> "_Forked":
+        status, theirs = socket.socketpair()
+        with theirs:
+            request = [json.dumps(modules).encode()]
+            socket.send_fds(self._control, request, [theirs.fileno(), *descriptors])
+        self._children += 1
+        return _Forked(status, self)
+
+    def child_ended(self) -> None:
+        with _lock:
+            self._children -= 1
+            if self._retired:
+                self.retire()
+
+    def retire(self) -> None:
+        self._retired = True
+        if not self._children:
+            self._control.close()
+            self.process.kill()
+            self.process.wait()
+
+
+class _Forked:
+    """A child of the template, which tells us its pid and, in the end, its exit code."""
+
+    def __init__(self, status: socket.socket, template: _Template) -> None:
+        status.settimeout(None)
+        self._status, self._template = status, template
+        self._process: psutil.Process | None = None
+        self._pid: int | None = None
+        self._code: int | None = None
+        self._reading = threading.RLock()
+
+    @property
+    def pid(self) -> int:
+        while self._pid is None and self._code is None:
+            self._read(1.0)
+        if self._pid is None:
+            raise BackgroundError("The process that starts workers has died. Try again.")
+        return self._pid
+
+    def _read(self, timeout: float) -> bool:
+        with self._reading:
+            if self._code is not None or not wait([self._status], timeout):
+                return False
+            data = self._status.recv(NUMBER.size, socket.MSG_WAITALL)
+            if not data:  # the template is gone, and its children end themselves
+                self._code = -signal.SIGKILL
+            elif self._pid is not None:
+                (self._code,) = NUMBER.unpack(data)
+            else:
+                (self._pid,) = NUMBER.unpack(data)
+                with contextlib.suppress(psutil.Error):
+                    self._process = psutil.Process(self._pid)
+            return True
+
+    def wait(self, timeout: float) -> int | None:
+        while self._read(timeout):
+            pass
+        return self._code
+
+    def kill(self) -> None:
+        with self._reading:
+            if self._status.fileno() < 0:
+                return
+            self.wait(0)
+            # One that is not forked yet will find its channel closed, and leave.
+            if self._process is not None:
+                with contextlib.suppress(psutil.Error):
+                    self._process.kill()  # psutil checks that the id has not been reused
+                self.wait(2.0)
+            self._code = -signal.SIGKILL if self._code is None else self._code
+            self._status.close()
+        self._template.child_ended()
+
+
+_templates: dict[bool, _Template] = {}
+_lock = threading.RLock()
+
+
+def _disown() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _inherited.extend(_templates.values())  # kept, as dropping a Popen would try to wait for it
+    _templates.clear()
+
+
+_inherited: list[_Template] = []
+atexit.register(shutdown)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)

@@ -1,0 +1,86 @@
+"""What a background thread needs: the caller's modes, a share of the cores, and a way out."""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import threadpoolctl
+import torch
+
+from evalkit.base.errors import EvalkitWarning
+from evalkit.base.machine import usable_cores
+
+
+class Modes(NamedTuple):
+    """The switches that torch keeps for each thread."""
+
+    grad: bool = False
+    inference: bool = False
+    cpu_autocast: torch.dtype | None = None
+
+    @classmethod
+    def current(cls) -> "Modes":
+        autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        if self == self.current():
+            yield
+            return
+        autocast = torch.autocast("cpu", self.cpu_autocast, enabled=self.cpu_autocast is not None)
+        with torch.inference_mode(self.inference), torch.set_grad_enabled(self.grad), autocast:
+            yield
+
+
+def threads_each(workers: int) -> int:
+    return max(1, min(usable_cores() // workers, torch.get_num_threads()))
+
+
+@functools.cache
+def _openmp() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController().select(user_api="openmp")
+
+
+def cap_this_thread(threads: int) -> None:
+    """OpenMP's limit is per thread. `torch.set_num_threads` would change other threads' too."""
+    torch.get_num_threads()  # torch sets its own limit on a thread's first use; get that over with
+    _openmp().limit(limits=threads)
+
+
+def yield_to_the_model() -> None:
+    """Lower this thread's priority. An OpenMP team whose member is pushed off its core stalls."""
+    if sys.platform == "linux":  # elsewhere, priority belongs to the whole process
+        with contextlib.suppress(OSError):
+            os.nice(5)
+
+
+def stack_of(thread: threading.Thread) -> str:
+    frame = sys._current_frames().get(thread.ident or 0)
+    return "".join(traceback.format_stack(frame, limit=12)) if frame else ""
+
+
+def join_all(threads: Iterable[threading.Thread], timeout: float | None) -> bool:
+    """Wait for `threads`. One that is stuck cannot be killed, so it is reported and left."""
+    deadline = None if timeout is None else time.monotonic() + timeout
+    ended = True
+    for thread in threads:
+        if thread is threading.current_thread() or thread.ident is None:
+            continue
+        thread.join(None if deadline is None else max(deadline - time.monotonic(), 0.05))
+        if thread.is_alive():
+            ended = False
+            warnings.warn(
+                f"The thread {thread.name!r} is stuck and cannot be killed. It is left as a "
+                f"daemon, and ends when this call returns:\n{stack_of(thread)}",
+                EvalkitWarning,
+                stacklevel=2,
+            )
+    return ended

@@ -1,0 +1,20 @@
+"""Metrics that can be merged, and so spread over workers and ranks."""
+
+from evalkit.metrics.classification import Classification
+from evalkit.metrics.composed import Apply, Mean, PerBatch
+from evalkit.metrics.contract import Metric
+from evalkit.metrics.dice import Dice
+from evalkit.metrics.ranking import AUROC, AveragePrecision
+from evalkit.metrics.surface import SurfaceDistance
+
+__all__ = [
+    "AUROC",
+    "Apply",
+    "AveragePrecision",
+    "Classification",
+    "Dice",
+    "Mean",
+    "Metric",
+    "PerBatch",
+    "SurfaceDistance",
+]

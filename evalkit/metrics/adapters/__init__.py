@@ -1,0 +1,42 @@
+"""Brings the metrics of torchmetrics, torcheval, ignite and MONAI under evalkit's contract.
+
+A library is recognised by its classes' modules, so none is imported unless the user already has.
+Duck typing would not do: ignite answers every `hasattr`, and `len` of a MONAI metric is a
+collective.
+"""
+
+from importlib import import_module
+from typing import Any
+
+from evalkit.base.errors import InputError
+
+_LIBRARIES = {
+    "torchmetrics.metric": "torchmetrics",
+    "torchmetrics.collections": "torchmetrics",
+    "torchmetrics.wrappers.tracker": "torchmetrics",
+    "torcheval.metrics.metric": "torcheval",
+    "ignite.metrics.metric": "ignite",
+    "monai.metrics.metric": "monai",
+    "monai.metrics.cumulative_average": "monai",
+}
+
+
+def library_of(metric: object) -> str | None:
+    modules = (base.__module__ for base in type(metric).__mro__)
+    return next((_LIBRARIES[module] for module in modules if module in _LIBRARIES), None)
+
+
+def adapt(metric: Any, name: str) -> Any:
+    """`metric` with `update`, `compute` and `reset`. It is neither copied nor changed."""
+    if isinstance(metric, type):
+        raise InputError(f"The metric {name!r} is a class. Pass an instance: {metric.__name__}(...).")
+    if library := library_of(metric):
+        return import_module(f"{__name__}.for_{library}").adapt(metric, name)
+    missing = [m for m in ("update", "compute", "reset") if not callable(getattr(metric, m, None))]
+    if missing:
+        wrap = " For a function, use metrics.PerBatch(fn) or metrics.Mean(fn)." * callable(metric)
+        raise InputError(
+            f"The metric {name!r}, a {type(metric).__name__}, has no {' or '.join(missing)} method. "
+            f"A metric needs update(*args), compute() and reset().{wrap}"
+        )
+    return metric

@@ -1,0 +1,89 @@
+"""ignite. Its metrics cannot be merged, so they are always replayed."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import ignite.distributed as idist
+import torch
+from ignite.metrics import Frequency, GpuInfo, Metric, MetricsLambda, RunningAverage
+
+from evalkit.metrics.adapters.common import refused
+from evalkit.timing.patches import patched
+
+
+def adapt(metric: Any, name: str) -> "Replayed":
+    if isinstance(metric, Frequency | GpuInfo):
+        raise refused(metric, name, "it measures the machine. Attach it to the engine directly.")
+    if isinstance(metric, MetricsLambda) and metric.engine is not None:
+        raise refused(metric, name, "it is attached to an engine. Pass it without attaching it.")
+    return Replayed(metric)
+
+
+def _fed(metric: Any) -> list[Any]:
+    """The metrics that an engine would feed: each once, however often the arithmetic uses it."""
+    if isinstance(metric, MetricsLambda):
+        parts = [x for x in (*metric.args, *metric.kwargs.values()) if isinstance(x, Metric)]
+        return list({id(leaf): leaf for part in parts for leaf in _fed(part)}.values())
+    if isinstance(metric, RunningAverage) and metric.src is not None:
+        return [*_fed(metric.src), metric]
+    return [metric]
+
+
+class Replayed:
+    def __init__(self, metric: Any) -> None:
+        self._inner = metric
+
+    def reset(self) -> None:
+        self._inner.reset()
+
+    def update(self, *args: Any) -> None:
+        engine = SimpleNamespace(state=SimpleNamespace(output=args[0] if len(args) == 1 else args))
+        with _alone():
+            for metric in _fed(self._inner):
+                metric.iteration_completed(engine)  # `update` would skip its output_transform
+
+    def compute(self) -> Any:
+        with _alone():
+            return self._inner.compute()
+
+
+_ALONE: dict[str, Callable[..., Any]] = {
+    "get_world_size": lambda: 1,
+    "get_rank": lambda: 0,
+    "barrier": lambda: None,
+    "all_reduce": lambda value, *_, **__: value,
+    "all_gather": lambda value, *_, **__: value,
+    "broadcast": lambda value, *_, **__: value,
+}
+_inside: set[int] = set()
+_patches = contextlib.ExitStack()
+_lock = threading.Lock()
+
+
+def _dispatch(ours: Any, theirs: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return (ours if threading.get_ident() in _inside else theirs)(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    """Make ignite see a single process, on this thread only. It has no switch for that."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        yield
+        return
+    with _lock:
+        if not _inside:
+            for name, ours in _ALONE.items():
+                both = functools.partial(_dispatch, ours, getattr(idist, name))
+                _patches.enter_context(patched(idist, name, both))
+        _inside.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _lock:
+            _inside.discard(threading.get_ident())
+            if not _inside:
+                _patches.close()

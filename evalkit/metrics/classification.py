@@ -1,0 +1,87 @@
+"""Accuracy, precision, recall, F1 and IoU, as scikit-learn defines them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from evalkit.base.checks import whole_number
+from evalkit.base.errors import InputError
+from evalkit.metrics import inputs
+from evalkit.metrics.labelled import LabelMetric, ratio
+from evalkit.metrics.tally import tally, tally_on_device
+
+
+class Classification(LabelMetric):
+    """Scores over every label in the data, so also token accuracy and dataset mIoU.
+
+    Macro averages take the classes that occur in the targets or the predictions.
+    """
+
+    _borrows = True
+    _SUMS = ("counts", "top_k")
+
+    def __init__(
+        self,
+        num_classes: int,
+        ignore_index: int | None = None,
+        top_k: Iterable[int] = (),
+        *,
+        threshold: float | None = None,
+    ) -> None:
+        super().__init__(num_classes, threshold)
+        if ignore_index is not None:
+            ignore_index = whole_number("ignore_index", ignore_index, inputs.NAN_LABEL + 1)
+        self.ignore_index = ignore_index
+        ks = top_k if isinstance(top_k, Iterable) else [top_k]
+        self.top_k = tuple(whole_number("Each of top_k", k) for k in ks)
+
+    def update(self, output: Any, target: Any) -> None:
+        output, target = inputs.as_pair(output, target)
+        classes, ignore = self.num_classes, self.ignore_index
+        predicted, truth = inputs.label_pair(output, target, classes, self.threshold)
+        if self.top_k and (not output.is_floating_point() or output.ndim == truth.ndim):
+            raise InputError("top_k needs a score for every class, and the output has none.")
+        counts: Any
+        if inputs.uses_numpy(truth):
+            counts = tally(predicted.numpy(), truth.numpy(), classes, ignore)
+        else:
+            flat = predicted.reshape(1, -1), truth.reshape(1, -1)
+            counts = tally_on_device(*flat, classes, self._faults, ignore)[0]
+        self._sums["counts"].add(counts)
+        if self.top_k:
+            self._sums["top_k"].add(self._within_top_k(output, truth.long()))
+
+    def _within_top_k(self, scores: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+        """Ties go to the lower class, as in argmax, so that top-1 is the accuracy."""
+        true = truth.clamp(0, scores.shape[1] - 1).unsqueeze(1)
+        own = scores.gather(1, true)
+        labels = torch.arange(scores.shape[1], device=scores.device).view(-1, *[1] * (truth.ndim - 1))
+        ahead = torch.where(labels < true, scores >= own, scores > own).sum(1)
+        if self.ignore_index is not None:
+            ahead.masked_fill_(truth == self.ignore_index, max(self.top_k))
+        return torch.stack([(ahead < k).sum() for k in self.top_k])
+
+    def compute(self) -> dict[str, Any]:
+        hits, predicted, actual = self._read("counts", 3, self.num_classes)
+        occurs = predicted + actual > 0
+        by_class = {
+            name: np.where(occurs, top / np.maximum(bottom, 1), np.nan)
+            for name, top, bottom in (
+                ("precision", hits, predicted),
+                ("recall", hits, actual),
+                ("f1", 2 * hits, predicted + actual),
+                ("iou", hits, predicted + actual - hits),
+            )
+        }
+        within = ratio(self._read("top_k", len(self.top_k)), actual.sum()).tolist()
+        return {
+            "accuracy": float(ratio(hits.sum(), actual.sum())),
+            **{f"top_{k}": value for k, value in zip(self.top_k, within, strict=True)},
+            **{name: float(ratio(v[occurs].sum(), occurs.sum())) for name, v in by_class.items()},
+            "per_class": {
+                **{name: values.tolist() for name, values in by_class.items()},
+                "support": actual.tolist(),
+            },
+        }

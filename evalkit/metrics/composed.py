@@ -1,0 +1,138 @@
+"""Metrics made from a function of yours."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from operator import itemgetter
+from typing import Any
+
+import torch
+
+from evalkit.base.errors import InputError
+from evalkit.metrics.adapters import adapt
+from evalkit.metrics.contract import can_merge, check_mergeable, move_to, place
+from evalkit.metrics.counting import count_samples
+from evalkit.metrics.inputs import as_tensor
+from evalkit.metrics.sums import Sum
+
+
+def _function(owner: str, name: str, value: Callable[..., Any]) -> Callable[..., Any]:
+    if not callable(value):
+        raise InputError(f"{owner} needs a function as {name}, not {value!r}.")
+    return value
+
+
+class PerBatch:
+    """`reduce` of the list of every `fn(*args)`, in batch order."""
+
+    def __init__(self, fn: Callable[..., Any], reduce: Callable[[list[Any]], Any] = list) -> None:
+        self._inner = _function("PerBatch", "fn", fn)
+        self._reduce = _function("PerBatch", "reduce", reduce)
+        self.reset()
+
+    def reset(self) -> None:
+        self._values: list[tuple[int, Any]] = []
+
+    def update(self, *args: Any) -> Any:
+        value = self._inner(*args)
+        self._values.append((place(len(self._values)), value))
+        return value
+
+    def merge(self, other: "PerBatch") -> None:
+        check_mergeable(self, other)
+        self._values += other._values
+
+    def compute(self) -> Any:
+        return self._reduce([value for _, value in sorted(self._values, key=itemgetter(0))])
+
+
+class Apply:
+    """`metric`, or a dict of metrics, fed `*fn(*args)`: post-processing that runs in the worker.
+
+    If `fn` returns anything but a tuple, that is the one argument.
+    """
+
+    def __init__(self, fn: Callable[..., Any], metric: Any) -> None:
+        self._fn = _function("Apply", "fn", fn)
+        self._named = isinstance(metric, Mapping)
+        members = metric.items() if self._named else [("given to Apply", metric)]
+        self._members = {name: adapt(member, name) for name, member in members}
+        self._inner = None if self._named else next(iter(self._members.values()))
+
+    def reset(self) -> None:
+        for member in self._members.values():
+            member.reset()
+
+    def update(self, *args: Any) -> Any:
+        result = self._fn(*args)
+        args = result if isinstance(result, tuple) else (result,)
+        values = {name: member.update(*args) for name, member in self._members.items()}
+        return self._shaped({k: None if v is self._members[k] else v for k, v in values.items()})
+
+    @property
+    def merge(self) -> "Callable[[Apply], None] | None":
+        """There is a `merge` only if every metric inside has one."""
+        return self._merge if all(map(can_merge, self._members.values())) else None
+
+    def _merge(self, other: "Apply") -> None:
+        check_mergeable(self, other)
+        for name, member in self._members.items():
+            member.merge(other._members[name])
+
+    def compute(self) -> Any:
+        return self._shaped({name: member.compute() for name, member in self._members.items()})
+
+    def to(self, device: torch.device) -> "Apply":
+        for member in self._members.values():
+            move_to(member, device)
+        return self
+
+    def _shaped(self, values: dict[str, Any]) -> Any:
+        return values if self._named else next(iter(values.values()))
+
+
+class Mean:
+    """The mean of `fn(output, target)` over samples: a loss, without a second pass.
+
+    `fn` gives a batch's mean, or a value for each sample. `weight(output, target)` gives the
+    batch's weight where that is not its number of samples, such as its number of tokens.
+    """
+
+    def __init__(self, fn: Callable[..., Any], weight: Callable[..., Any] | None = None) -> None:
+        self._inner = _function("Mean", "fn", fn)
+        self._weight = weight if weight is None else _function("Mean", "weight", weight)
+        self.reset()
+
+    def reset(self) -> None:
+        self._total, self._weights = Sum(), Sum()
+
+    def update(self, *args: Any) -> torch.Tensor:
+        values = Sum.widen(as_tensor(self._inner(*args), "What Mean's fn returns"))
+        if self._weight is not None:
+            weight = self._weight(*args)
+        elif (weight := len(values) if values.ndim else count_samples(*args)) is None:
+            raise InputError(
+                "Mean cannot tell how many samples this batch holds. "
+                "Say so with weight=, as in Mean(fn, weight=lambda output, target: len(target))."
+            )
+        if not isinstance(weight, torch.Tensor):  # filled in on the device: a copy would sync
+            weight = values.new_full((), float(weight))
+        weight, mean = Sum.widen(weight.detach()).reshape(()), values.mean()
+        # A batch of weight 0, say one wholly ignored, has the mean NaN and counts for nothing.
+        self._total.add(torch.where(weight == 0, 0.0, mean * weight))
+        self._weights.add(weight)
+        return mean
+
+    def merge(self, other: "Mean") -> None:
+        check_mergeable(self, other)
+        self._total.merge(other._total)
+        self._weights.merge(other._weights)
+
+    def compute(self) -> float:
+        weight = float(self._weights.read())
+        return float(self._total.read()) / weight if weight else math.nan
+
+    def to(self, device: torch.device) -> "Mean":
+        if isinstance(self._inner, torch.nn.Module):  # a loss may hold class weights
+            self._inner = copy.deepcopy(self._inner).to(device)
+        return self

@@ -1,0 +1,66 @@
+"""What a metric is, and the few optional things that one may tell its pool."""
+
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import torch
+
+from evalkit.base.errors import InputError
+
+
+class Metric(Protocol):
+    """Any object with these three methods.
+
+    One that also has `merge(other)` (in place, associative and commutative, `other` unchanged) is
+    spread over workers. Without it, one worker replays its batches in order.
+    """
+
+    def update(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def compute(self) -> Any: ...
+
+    def reset(self) -> Any: ...
+
+
+# The place in the serial order of the batch that a pool is scoring.
+batch_index: ContextVar[int | None] = ContextVar("batch_index", default=None)
+
+
+def place(own_count: int) -> int:
+    """Where the current batch belongs: the pool's word if there is one, else the metric's."""
+    index = batch_index.get()
+    return own_count if index is None else index
+
+
+def can_merge(metric: object) -> bool:
+    return callable(getattr(metric, "merge", None))
+
+
+def borrows(metric: object) -> bool:
+    """Whether it is known to neither keep nor alter its inputs, so that it needs no copy.
+
+    A subclass does not inherit the promise.
+    """
+    return bool(vars(type(metric)).get("_borrows"))
+
+
+def move_to(metric: object, device: torch.device) -> None:
+    if callable(to := getattr(metric, "to", None)):
+        to(device)
+
+
+def kind_of(metric: object) -> str:
+    """The qualified name of the class or function that does the work."""
+    while (inner := getattr(metric, "__dict__", {}).get("_inner")) is not None:
+        metric = inner
+    subject: Any = metric if hasattr(metric, "__qualname__") else type(metric)
+    return f"{subject.__module__}.{subject.__qualname__}"
+
+
+def check_mergeable(metric: object, other: object, *settings: str) -> None:
+    same = type(other) is type(metric)
+    if not same or any(getattr(metric, name) != getattr(other, name) for name in settings):
+        raise InputError(
+            f"A {type(metric).__name__} can only be merged with another that has the same "
+            f"settings, not with this {type(other).__name__}."
+        )

@@ -1,0 +1,46 @@
+"""Dice and IoU for each case, as MONAI defines them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from evalkit.metrics import inputs
+from evalkit.metrics.labelled import CaseMetric
+from evalkit.metrics.sums import Sum
+from evalkit.metrics.tally import tally, tally_on_device
+
+
+class Dice(CaseMetric):
+    """Overlap of each case's predicted and true regions. Dimension 0 counts the cases."""
+
+    _borrows = True
+    _SCORES = ("dice", "iou")
+
+    def __init__(
+        self, num_classes: int, include_background: bool = False, *, threshold: float | None = None
+    ) -> None:
+        super().__init__(num_classes, threshold)
+        self.include_background = bool(include_background)
+
+    def update(self, output: Any, target: Any) -> None:
+        classes = self.num_classes
+        predicted, truth = inputs.label_pair(*inputs.as_pair(output, target), classes, self.threshold)
+        if not len(truth):
+            return
+        if inputs.uses_numpy(truth):
+            cases = zip(predicted.numpy(), truth.numpy(), strict=True)
+            counts = torch.from_numpy(np.stack([tally(*case, classes) for case in cases]))
+        else:
+            flat = predicted.reshape(len(truth), -1), truth.reshape(len(truth), -1)
+            counts = tally_on_device(*flat, classes, self._faults)
+        hits, guessed, actual = Sum.widen(counts[..., self._first_class :]).unbind(1)
+        both = guessed + actual
+        self._add_cases(torch.stack([2 * hits / both, hits / (both - hits)]), actual > 0)
+
+    @property
+    def _first_class(self) -> int:
+        return 0 if self.include_background else 1
+
+    def compute(self) -> dict[str, Any]:
+        return self._averages(self._first_class)

@@ -1,0 +1,160 @@
+"""From outputs and targets to labels. Types and shapes decide; nothing is guessed from values."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from evalkit.base.errors import InputError
+
+NAN_LABEL = -(2**31)  # what the label of a NaN score, or of a fractional target, becomes
+
+
+def uses_numpy(tensor: torch.Tensor) -> bool:
+    """Whether to take the tuned CPU path, in which looking at a value costs no sync."""
+    return tensor.is_cpu
+
+
+def as_tensor(value: Any, what: str) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        value = value if type(value) is torch.Tensor else value.as_subclass(torch.Tensor)
+        tensor = value.detach() if value.requires_grad else value
+    else:
+        try:
+            array = np.asarray(value)
+            usable = array.flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0
+            tensor = torch.from_numpy(array if usable else array.astype(array.dtype.newbyteorder("=")))
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(
+                f"{what} must be a tensor or a NumPy array of numbers, not a "
+                f"{type(value).__name__}. Pick the tensor out with Apply(fn, metric)."
+            ) from None
+    return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
+
+
+def as_pair(output: Any, target: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    output, target = as_tensor(output, "The output"), as_tensor(target, "The target")
+    if target.device != output.device:
+        target = target.to(output.device, non_blocking=not output.is_cpu)
+    return output, target
+
+
+def as_numpy(tensor: torch.Tensor) -> NDArray[Any]:
+    """A view, unless the floats are narrower than NumPy is quick with."""
+    narrow = tensor.is_floating_point() and tensor.element_size() < 4
+    return (tensor.float() if narrow else tensor).numpy()
+
+
+def without_channel(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor | None:
+    """`tensor` in `shape`, if it has that shape but for a channel dimension of 1."""
+    if tensor.shape == shape:
+        return tensor
+    return tensor.squeeze(1) if tensor.shape == (*shape[:1], 1, *shape[1:]) else None
+
+
+def label_pair(
+    output: torch.Tensor, target: torch.Tensor, classes: int, threshold: float | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The predicted and the true labels, in one shape and in integer types."""
+    if output.is_floating_point():
+        predicted = _from_scores(output, target, classes, threshold)
+    elif output.ndim == target.ndim + 1 and output.ndim > 1 and output.shape[1] == 1:
+        predicted = output.squeeze(1)
+    else:
+        predicted = output
+    truth = without_channel(target, predicted.shape)
+    if truth is None or not predicted.ndim:
+        raise InputError(
+            f"The shapes differ: the output is {tuple(output.shape)} ({output.dtype}) and the target "
+            f"is {tuple(target.shape)}. Give scores as (N, classes, ...) floats or labels as "
+            "(N, ...) integers, and the target as labels. For one-hot data, take .argmax(1)."
+        )
+    return _integers(predicted), _integers(truth)
+
+
+def _from_scores(
+    scores: torch.Tensor, target: torch.Tensor, classes: int, threshold: float | None
+) -> torch.Tensor:
+    one_channel = scores.ndim > 1 and scores.shape[1] == 1 and classes > 1
+    if threshold is not None and (one_channel or without_channel(target, scores.shape) is not None):
+        scores = scores.squeeze(1) if one_channel and scores.shape != target.shape else scores
+        wide = scores if scores.element_size() >= 4 else scores.float()
+        return torch.where(scores.isnan(), NAN_LABEL, (wide > threshold).int())
+    if classes == 2 and (one_channel or (scores.shape == target.shape and scores.shape[1:2] != (2,))):
+        raise InputError(
+            "The output is a single channel of scores, which could be logits or probabilities. "
+            "Say where class 1 begins: threshold=0.0 for logits, threshold=0.5 for probabilities."
+        )
+    if scores.ndim < 2 or scores.shape[1] != classes:
+        raise InputError(
+            f"Floating outputs are scores with the {classes} classes on dimension 1, but the "
+            f"output's shape is {tuple(scores.shape)}. If the classes come last, use "
+            ".movedim(-1, 1). If it holds labels, use .long()."
+        )
+    if uses_numpy(scores):
+        return torch.from_numpy(_argmax(as_numpy(scores)))
+    best, labels = scores.max(1)
+    return labels.masked_fill_(best.isnan(), NAN_LABEL)
+
+
+def _argmax(scores: NDArray[Any]) -> NDArray[Any]:
+    if scores.ndim == 2:
+        labels = scores.argmax(1)  # NaN counts as the largest
+        best = scores[np.arange(len(labels)), labels]
+    elif scores.strides[1] == scores.itemsize or scores.shape[1] > 127:
+        labels = scores.argmax(1)
+        best = np.take_along_axis(scores, labels[:, None], 1)[:, 0]
+    else:  # a plane at a time, which NumPy vectorises and its own argmax does not
+        best, labels = scores[:, 0].copy(), np.zeros(scores[:, 0].shape, np.int8)
+        for label in range(1, scores.shape[1]):
+            wins = (scores[:, label] > best).view(np.int8)
+            np.maximum(labels, np.multiply(wins, label, out=wins), out=labels)
+            np.maximum(best, scores[:, label], out=best)
+    nans = np.isnan(best)
+    return np.where(nans, np.int64(NAN_LABEL), labels) if nans.any() else labels
+
+
+def _integers(labels: torch.Tensor) -> torch.Tensor:
+    if labels.dtype == torch.bool:
+        return labels.view(torch.uint8)
+    if not labels.is_floating_point():
+        return labels
+    whole = labels.int()
+    return whole.masked_fill_(whole != labels, NAN_LABEL)
+
+
+def label_error(side: str, label: int, classes: int) -> InputError:
+    if label == NAN_LABEL and side == "output":
+        return InputError("The output holds NaN scores. Find out why the model gives them.")
+    if label == NAN_LABEL:
+        return InputError("The target holds NaN or a fraction. It must hold whole class labels.")
+    return InputError(
+        f"The {side} holds the label {label}, which is out of range for {classes} classes "
+        f"(0 to {classes - 1}). Check num_classes, and what marks an ignored label."
+    )
+
+
+class LabelFaults:
+    """Remembers a bad label on the device, to be raised by `compute`: asking sooner would sync."""
+
+    def __init__(self, classes: int) -> None:
+        self._classes = classes
+        self._extremes: dict[torch.device, torch.Tensor] = {}
+
+    def note(self, predicted: torch.Tensor, truth: torch.Tensor) -> None:
+        if not truth.numel():
+            return
+        extremes = torch.stack([x.long() for side in (predicted, truth) for x in side.aminmax()])
+        extremes[::2] *= -1  # so that one maximum keeps the lowest and the highest
+        known = self._extremes.get(truth.device, extremes)
+        self._extremes[truth.device] = torch.maximum(known, extremes)
+
+    def merge(self, other: "LabelFaults") -> None:
+        other.check()
+
+    def check(self) -> None:
+        for extremes in self._extremes.values():
+            for side, (low, high) in zip(("output", "target"), extremes.view(2, 2).tolist(), strict=True):
+                if low > 0 or high >= self._classes:
+                    raise label_error(side, -low if low > 0 else high, self._classes)

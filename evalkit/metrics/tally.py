@@ -1,0 +1,127 @@
+"""Counts for each class: the hits, the times it was predicted, and the times it was true.
+
+The state is three rows, so it grows with the classes and not with their square.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from evalkit.metrics.inputs import LabelFaults, label_error
+
+_CHUNK = 1 << 16  # labels at a time, so that every pass after the first stays in the cache
+_PAIRS_UP_TO = 181  # classes whose pairs fit an int16, and can be counted in one pass
+_DEVICE_BINS = 1 << 16
+
+
+def tally(
+    predicted: NDArray[Any], truth: NDArray[Any], classes: int, ignore: int | None = None
+) -> NDArray[np.int64]:
+    """A (3, classes) array. A bad label raises, unless its place is ignored."""
+    predicted, truth = predicted.reshape(-1), truth.reshape(-1)
+    if len(truth) < 4096:
+        return _count(predicted, truth, None, classes, ignore)
+    starts = _run_starts(predicted, truth)
+    if starts is not None:
+        lengths = np.diff(starts, append=len(truth))
+        return _count(predicted[starts], truth[starts], lengths, classes, ignore)
+    pairs = _count_pairs(predicted, truth, classes) if classes <= _PAIRS_UP_TO else None
+    if pairs is None:
+        return _count(predicted, truth, None, classes, ignore)
+    true, guessed = np.nonzero(pairs)
+    return _count(guessed, true, pairs[true, guessed], classes, ignore)
+
+
+def _run_starts(predicted: NDArray[Any], truth: NDArray[Any]) -> NDArray[Any] | None:
+    """Where either label changes, if that is seldom, as it is in a segmentation."""
+    step = max(1, len(truth) // 256) | 1
+    probe = (truth[:-1:step] != truth[1::step]) | (predicted[:-1:step] != predicted[1::step])
+    if probe.mean() > 0.1:
+        return None
+    changes = np.empty(len(truth), bool)
+    changes[0] = True
+    np.not_equal(truth[1:], truth[:-1], out=changes[1:])
+    changes[1:] |= predicted[1:] != predicted[:-1]
+    return np.flatnonzero(changes)
+
+
+def _count_pairs(predicted: NDArray[Any], truth: NDArray[Any], classes: int) -> NDArray[Any] | None:
+    """How often each (true, predicted) pair occurs, if every label fits a byte."""
+    counts = torch.zeros(1 << 16, dtype=torch.int64)
+    pairs = np.empty((_CHUNK, 2), np.uint8)
+    for start in range(0, len(truth), _CHUNK):
+        part = slice(start, start + _CHUNK)
+        for column, labels in enumerate((predicted[part], truth[part])):
+            if not 0 <= np.bitwise_or.reduce(labels) < 256:
+                return None
+            pairs[: len(labels), column] = labels
+        found = torch.bincount(torch.from_numpy(pairs[: len(labels)].view("<u2")[:, 0].astype(np.int32)))
+        counts[: len(found)] += found
+    return counts.view(256, 256).numpy()
+
+
+def _count(
+    predicted: NDArray[Any],
+    truth: NDArray[Any],
+    weights: NDArray[Any] | None,
+    classes: int,
+    ignore: int | None,
+) -> NDArray[np.int64]:
+    predicted, truth = predicted.astype(np.int64, copy=False), truth.astype(np.int64, copy=False)
+    guesses, guess_weights = predicted, weights
+    if ignore is not None:
+        predicted, truth, weights = _select(truth != ignore, predicted, truth, weights)
+        guesses, guess_weights = _select(predicted != ignore, predicted, weights)
+    for side, labels in (("output", guesses), ("target", truth)):
+        if len(labels) and labels.view(np.uint64).max() >= classes:  # negatives look huge
+            raise label_error(side, int(labels.min() if labels.min() < 0 else labels.max()), classes)
+    hits = _select(predicted == truth, truth, weights)
+    counts = np.empty((3, classes), np.int64)
+    for row, (labels, by) in enumerate((hits, (guesses, guess_weights), (truth, weights))):
+        counts[row] = np.bincount(labels, by, classes)  # exact: a batch is far below 2^53
+    return counts
+
+
+def _select(mask: NDArray[Any], *arrays: Any) -> list[Any]:
+    return [None if array is None else array[mask] for array in arrays]
+
+
+def tally_on_device(
+    predicted: torch.Tensor,
+    truth: torch.Tensor,
+    classes: int,
+    faults: LabelFaults,
+    ignore: int | None = None,
+) -> torch.Tensor:
+    """(cases, 3, classes) from labels shaped (cases, n), in operations that never sync."""
+    predicted, truth = predicted.long(), truth.long()
+    if ignore is None:
+        faults.note(predicted, truth)
+        predicted, truth = predicted.clamp(0, classes), truth.clamp(0, classes)
+    else:  # what is ignored goes to a spare class, which is dropped
+        ignored = truth == ignore
+        blank = ignored | (predicted == ignore)
+        faults.note(predicted.masked_fill(blank, 0), truth.masked_fill(ignored, 0))
+        predicted = predicted.clamp(0, classes).masked_fill_(blank, classes)
+        truth = truth.clamp(0, classes).masked_fill_(ignored, classes)
+    size = classes + 1
+    if classes <= _PAIRS_UP_TO:
+        pairs = _histogram(predicted.add_(truth, alpha=size), size * size).view(-1, size, size)
+        rows = [pairs.diagonal(dim1=1, dim2=2), pairs.sum(1), pairs.sum(2)]
+    else:
+        hits = truth.masked_fill(predicted != truth, classes)
+        rows = [_histogram(labels, size) for labels in (hits, predicted, truth)]
+    return torch.stack(rows, 1)[..., :classes]
+
+
+def _histogram(codes: torch.Tensor, bins: int) -> torch.Tensor:
+    """A histogram of each row. Long rows use several copies, so that atomic adds seldom collide."""
+    cases, length = codes.shape
+    copies = max(1, min(_DEVICE_BINS // bins, length // 1024))
+    if copies > 1:
+        codes = codes + torch.arange(length, device=codes.device).remainder_(copies).mul_(bins)
+    counts = codes.new_zeros(cases, copies * bins)
+    counts.scatter_add_(1, codes, codes.new_ones(()).expand_as(codes))
+    return counts.view(cases, copies, bins).sum(1)

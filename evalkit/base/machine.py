@@ -41,3 +41,8 @@ def cpu_name() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.machine()
+
+
+def default_workers() -> int:
+    """A worker for each usable core, up to the point where one caller can no longer feed them."""
+    return min(usable_cores(), 8)

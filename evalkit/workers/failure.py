@@ -37,8 +37,11 @@ class Failure:
             return error if isinstance(error, BaseException) else None
         return None
 
+    def message(self, context: str) -> str:
+        return f"{context}: {self.summary}\n\n{self.trace}"
+
     def error(self, context: str) -> BackgroundError:
-        error = BackgroundError(f"{context}: {self.summary}\n\n{self.trace}")
+        error = BackgroundError(self.message(context))
         error.__cause__ = self.original()
         return error
 

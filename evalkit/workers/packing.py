@@ -31,7 +31,7 @@ class Uncopyable(Exception):
 
 
 class Packed(NamedTuple):
-    skeleton: bytes
+    skeleton: bytes  # empty for the commonest case, a tuple of plain tensors
     leaves: list[Any]
 
     @property
@@ -48,6 +48,8 @@ class Packed(NamedTuple):
 
     def unpack(self) -> Any:
         """New containers around the same leaves."""
+        if not self.skeleton:
+            return tuple(self.leaves)
         unpacker = _Unpacker(io.BytesIO(self.skeleton))
         unpacker.leaves = self.leaves
         return unpacker.load()
@@ -55,6 +57,8 @@ class Packed(NamedTuple):
 
 def pack(value: object, *, strict: bool = False) -> Packed:
     """Arrays are not copied yet. What cannot be copied is shared or, if `strict`, an error."""
+    if type(value) is tuple and all(type(item) is torch.Tensor for item in value):
+        return Packed(b"", [item.detach() for item in value])
     file = io.BytesIO()
     packer = _Packer(file, protocol=5)
     packer.leaves, packer.strict = [], strict

@@ -1,0 +1,1 @@
+"""Starting ranks, dealing batches out to them, and passing messages between them."""

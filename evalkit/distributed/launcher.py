@@ -1,0 +1,147 @@
+"""`launch`: runs a function on several ranks, from a notebook cell or a script."""
+
+import contextlib
+import re
+import socket
+import time
+from collections.abc import Callable, Iterable
+from multiprocessing.connection import wait
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from evalkit.base.errors import BackgroundError, InputError, UnavailableError
+from evalkit.distributed import rank as rank_process
+from evalkit.distributed.rank import LOOPBACK, Rank
+from evalkit.timing.phases import Wait
+from evalkit.workers import shipping
+from evalkit.workers.process import NOTHING, POLL, Child, ChildFailed, Relay
+from evalkit.workers.threads import threads_each
+from evalkit.workers.transfer import checked_device, existing_devices
+
+T = TypeVar("T")
+Devices: TypeAlias = str | torch.device | Iterable[str | torch.device | int]
+
+# A rank that fails like this has lost a peer, whose own fate is the one to report.
+_KNOCK_ON = re.compile(r"^PeerLeft|Connection (closed|reset)|Broken pipe|remote process exited")
+_BLAME_WITHIN = 3.0
+
+
+def launch(function: Callable[[Rank], T], *, devices: Devices = "all") -> list[T]:
+    """Call `function(rank)` in a process for each device, and return the values in rank order.
+
+    torch.distributed is set up on loopback: NCCL when each rank has its own GPU, else gloo.
+    `devices` is "all" (every accelerator, or one CPU rank without any), or a list such as
+    `["cuda:0", "cuda:1"]` or `["cpu"] * 8`. The first failure ends all ranks and is raised.
+    """
+    if not callable(function):
+        raise InputError(f"launch() needs a function that takes the rank, not {function!r}.")
+    return run_ranks(function, "The function given to launch()", resolve_devices(devices))
+
+
+def resolve_devices(devices: Any) -> list[torch.device]:
+    if isinstance(devices, str) and devices == "all":
+        devices = existing_devices()[1:] or ["cpu"]
+    elif isinstance(devices, str | torch.device):
+        devices = [devices]
+    found = list(map(checked_device, devices)) if isinstance(devices, Iterable) else []
+    if not found:
+        raise InputError(
+            f"devices must be 'all' or a list with a device for each rank, such as ['cpu'] * 2, "
+            f"not {devices!r}. This machine has: {', '.join(existing_devices())}."
+        )
+    return found
+
+
+def backend_for(devices: list[torch.device]) -> str:
+    """NCCL refuses two ranks on one GPU."""
+    own_gpus = all(d.type == "cuda" for d in devices) and len(set(devices)) == len(devices)
+    return "cpu:gloo,cuda:nccl" if own_gpus and dist.is_nccl_available() else "gloo"
+
+
+class _Messages(Relay):
+    def __init__(self, on_message: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._on_message = on_message
+
+    def add(self, kind: str, value: Any, label: str = "") -> None:
+        if kind == "message":
+            self._on_message(value)
+        else:
+            super().add(kind, value, label)
+
+
+def run_ranks(
+    function: Callable[[Rank], T],
+    what: str,
+    devices: list[torch.device],
+    on_message: Callable[[Any], None] = lambda _: None,
+) -> list[T]:
+    if not dist.is_available():
+        raise UnavailableError("This build of torch has no torch.distributed. Install one that has.")
+    relay, children = _Messages(on_message), []
+    with contextlib.ExitStack() as owned:
+        owned.callback(relay.show)
+        with Wait.start:
+            shipment = shipping.ship(function, what)
+            stores = [_store()]
+            owned.callback(stores.clear)  # a traceback must not keep its port and thread alive
+            for index, device in enumerate(devices):
+                child = Child(
+                    f"rank {index}",
+                    rank_process.run,
+                    shipment,
+                    relay,
+                    threads=threads_each(len(devices)),
+                    label=f"[rank {index}] ",
+                    pristine=device.type != "cpu",
+                )
+                owned.callback(child.close)
+                children.append(child)
+            for index, child in enumerate(children):
+                child.greet()
+                rank = Rank(index, len(devices), devices[index])
+                child.send(shipping.dumps((rank, backend_for(devices), stores[0].port)))
+        with Wait.ranks:
+            return _results(children, relay)
+
+
+def _store() -> Any:
+    """The ranks' meeting point. Left to itself it would listen on every interface."""
+    with socket.create_server((LOOPBACK, 0), backlog=1024) as listener:
+        port = listener.getsockname()[1]
+        descriptor = listener.detach()  # the store closes it
+    return dist.TCPStore(
+        LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
+    )
+
+
+def _results(children: list[Child], relay: Relay) -> list[Any]:
+    results: dict[int, Any] = {}
+    running = dict(enumerate(children))
+    knock_on: BackgroundError | None = None
+    deadline = float("inf")
+    while running and time.monotonic() < deadline:
+        wait([child.channel.fileno() for child in running.values()], POLL)
+        for index, child in list(running.items()):
+            try:
+                if (reply := child.poll(0)) is not NOTHING:
+                    results[index] = reply
+                    del running[index]
+            except ChildFailed as failed:
+                error = failed.failure.error(f"Rank {index} failed")
+                if not _KNOCK_ON.search(failed.failure.summary):
+                    raise error from error.__cause__
+                knock_on, deadline = knock_on or error, min(deadline, time.monotonic() + _BLAME_WITHIN)
+                del running[index]
+        relay.show()
+    if knock_on is not None and results:
+        early = ", ".join(f"rank {index}" for index in sorted(results))
+        raise BackgroundError(
+            f"Another rank was still waiting when {early} returned. Every rank must make the same "
+            f"collective calls, and call compute().\n{knock_on}"
+        ) from knock_on.__cause__
+    if knock_on is not None:
+        raise knock_on
+    return [results[index] for index in range(len(children))]

@@ -1,0 +1,147 @@
+"""Messages between ranks, through the store of torch.distributed's own process group.
+
+evalkit opens no socket to another host and issues no collective, so it cannot get out of step
+with a training run. Every wait is a poll, so it can be interrupted, and slow is never dead.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from evalkit.base.errors import BackgroundError, InputError
+from evalkit.workers import shipping
+
+_CHUNK = 4 << 20  # the store refuses values over 8 MB
+_HEADER = 4
+
+
+class PeerLeft(BackgroundError):
+    """Another rank will never send what this one is waiting for. Its own error matters more."""
+
+    rank = -1
+
+
+def in_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+class Mailbox:
+    bytes_sent = 0  # by this process, in all
+
+    def __init__(self, store: Any, prefix: str, rank: int, world_size: int) -> None:
+        self._store, self._prefix = store, prefix
+        self.rank, self.world_size = rank, world_size
+
+    @classmethod
+    def root(cls) -> "Mailbox":
+        if not in_process_group():
+            raise InputError(
+                "distributed=True needs a process group, and there is none. Start the ranks with "
+                "evalkit.launch(), or under torchrun call torch.distributed.init_process_group()."
+            )
+        group: Any = dist.group.WORLD
+        return cls(group.get_group_store(), "evalkit", dist.get_rank(), dist.get_world_size())
+
+    @classmethod
+    def next(cls, topic: str) -> "Mailbox":
+        """A fresh namespace: the same one on every rank that has asked as often for `topic`."""
+        root = cls.root()
+        return root.within(f"{topic}.{root.count(f'{topic}s/{root.rank}', 1)}")
+
+    def within(self, name: str) -> "Mailbox":
+        return Mailbox(self._store, f"{self._prefix}/{name}", self.rank, self.world_size)
+
+    def _key(self, name: str, chunk: int = 0) -> str:
+        return f"{self._prefix}/{name}#{chunk}"
+
+    def count(self, name: str, add: int = 0) -> int:
+        return self._store.add(self._key(name), add)
+
+    def forget_counts(self, *names: str) -> None:
+        for name in names:
+            self._store.delete_key(self._key(name))
+
+    def put(self, name: str, value: object) -> None:
+        data = shipping.dumps(value)
+        Mailbox.bytes_sent += len(data)
+        starts = range(0, len(data), _CHUNK)
+        for chunk, start in reversed(list(enumerate(starts))):  # the first, which `has` sees, last
+            header = len(starts).to_bytes(_HEADER, "big")
+            self._store.set(self._key(name, chunk), header + data[start : start + _CHUNK])
+
+    def has(self, name: str) -> bool:
+        return self._store.check([self._key(name)])
+
+    def _chunks(self, name: str) -> list[bytes]:
+        first = self._store.get(self._key(name))
+        rest = range(1, int.from_bytes(first[:_HEADER], "big"))
+        chunks = [first, *(self._store.get(self._key(name, chunk)) for chunk in rest)]
+        return [chunk[_HEADER:] for chunk in chunks]
+
+    def get(self, name: str) -> Any:
+        """A message that `has` has seen."""
+        return shipping.loads(b"".join(self._chunks(name)))
+
+    def take_bytes(self, name: str) -> bytes:
+        chunks = self._chunks(name)
+        for chunk in range(len(chunks)):
+            self._store.delete_key(self._key(name, chunk))
+        return b"".join(chunks)
+
+    def take(self, name: str) -> Any:
+        return shipping.loads(self.take_bytes(name))
+
+    def discard(self, *names: str) -> None:
+        for name in filter(self.has, names):
+            self.take_bytes(name)
+
+    def receive(self, name: str, sender: int) -> Any:
+        """Wait for a message that is for this rank alone."""
+        for _ in self.polling():
+            left = self.absentee([sender])
+            if self.has(name):
+                break
+            if left is not None:
+                raise left
+        return self.take(name)
+
+    def scatter(self, values: list[Any] | None) -> Any:
+        """Give each rank its item of rank 0's `values`. Rank 0 does not wait."""
+        if values is None:
+            return self.receive(str(self.rank), sender=0)
+        for rank in range(1, self.world_size):
+            self.put(str(rank), values[rank])
+        return values[0]
+
+    def leave(self, reason: str) -> None:
+        """Say that this rank will send nothing more here."""
+        with contextlib.suppress(RuntimeError):  # the store may have gone with rank 0
+            self.put(f"left/{self.rank}", reason)
+            self.count("left", 1)
+
+    def absentee(self, ranks: Iterable[int]) -> PeerLeft | None:
+        """The error to raise if one of `ranks` has left this exchange, or has ended."""
+        root = Mailbox(self._store, "evalkit", self.rank, self.world_size)
+        boxes = [box for box in (self, root) if box.has("left")]
+        for rank in ranks if boxes else ():
+            for box in boxes:
+                if box.has(f"left/{rank}"):
+                    error = PeerLeft(f"Rank {rank} will not finish: {box.get(f'left/{rank}')}")
+                    error.rank = rank
+                    return error
+        return None
+
+    def pauses(self) -> Iterator[float]:
+        """Growing pauses, up to one at which all ranks together do not crowd the store."""
+        pause, longest = 0.0005, max(0.025, self.world_size / 2000)
+        while True:
+            yield pause
+            pause = min(pause * 1.5, longest)
+
+    def polling(self) -> Iterator[None]:
+        for pause in self.pauses():
+            yield
+            time.sleep(pause)

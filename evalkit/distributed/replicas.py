@@ -1,0 +1,47 @@
+"""Makes each rank's model give the outputs that rank 0's would."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from evalkit.base.errors import InputError
+from evalkit.distributed.mailbox import Mailbox
+
+
+def unwrapped(model: Any) -> Any:
+    """The model inside DDP, whose forward would broadcast buffers and so hang on uneven ranks."""
+    inner = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    if isinstance(inner, DistributedDataParallel):
+        return inner.module
+    if isinstance(model, torch.nn.Module):
+        parts = (*model.modules(), *model.parameters())
+        kinds = {base.__name__ for part in parts for base in type(part).__mro__}
+        if sharded := kinds & {"FullyShardedDataParallel", "FSDPModule", "DTensor"}:
+            raise InputError(
+                f"This model is sharded ({min(sharded)}), so its forward needs collectives, and "
+                "ranks with different numbers of batches would hang. Gather the full state dict, "
+                "load it into a plain copy of the model, and evaluate that."
+            )
+    return model
+
+
+@contextlib.contextmanager
+def buffers_of_rank_zero(model: Any) -> Iterator[None]:
+    """BatchNorm's statistics differ between ranks. Each gets its own back afterwards."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    own = [(m, name, b) for m in modules for name, b in m.named_buffers(recurse=False)]
+    box = Mailbox.next("buffers")
+    theirs = box.scatter([[b for *_, b in own]] * box.world_size if box.rank == 0 else None)
+    if len(theirs) != len(own):
+        raise InputError("The ranks hold different models. Give every rank the same one.")
+    try:
+        # Swapped and not written to, as a graph that training has kept may refer to them.
+        for (module, name, buffer), value in zip(own, theirs, strict=True):
+            module._buffers[name] = value.to(buffer.device)
+        yield
+    finally:
+        for module, name, buffer in own:
+            module._buffers[name] = buffer

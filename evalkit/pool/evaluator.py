@@ -1,0 +1,271 @@
+"""`AsyncEvaluator`: metrics under any strategy, behind one `update` and one `compute`."""
+
+import os
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from evalkit.base.checks import duration, one_of, whole_number
+from evalkit.base.errors import InputError
+from evalkit.metrics.contract import kind_of
+from evalkit.metrics.counting import count_samples
+from evalkit.pool.across_ranks import AcrossRanks
+from evalkit.pool.backend import Backend, Options
+from evalkit.pool.gpu import Gpu, require_accelerator
+from evalkit.pool.process import Processes
+from evalkit.pool.roster import Metrics, Roster
+from evalkit.pool.scorer import Batch, Partial, Purpose
+from evalkit.pool.serial import Serial
+from evalkit.pool.thread import Threads
+from evalkit.timing.labels import printable
+from evalkit.timing.phases import Phase, timed
+from evalkit.timing.record import Scoring
+from evalkit.timing.recorder import Active
+from evalkit.workers.failure import describe
+from evalkit.workers.packing import pack
+from evalkit.workers.threads import Modes
+
+STRATEGIES: dict[str, Callable[[Roster, Options], Backend]] = {
+    "serial": Serial,
+    "thread": Threads,
+    "process": Processes,
+    "gpu": Gpu,
+}
+_PEEK = Phase("peek")
+_PEEK_SHARE = 0.02  # of the time that passes, what refreshing may cost
+_PEEK_BURST = 1.0  # seconds' worth of that allowance that can be saved up
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The scores after the first `batches` batches."""
+
+    metrics: dict[str, Any] = field(default_factory=dict)
+    samples: int | None = 0
+    batches: int = 0
+
+
+class _Running:
+    """The latest snapshot of one epoch. A refresh that comes after `reset` lands in the old one."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.names = names
+        self.snapshot = Snapshot()
+        self.refreshing = False
+        self.next_at = 0.0
+
+    def accept(self, part: Partial) -> None:
+        if part.batches >= self.snapshot.batches:
+            scores = {name: part.scores[name] for name in self.names if name in part.scores}
+            self.snapshot = Snapshot(scores, part.samples, part.batches)
+
+    def refreshed(self, future: "Future[Partial]") -> None:
+        part = future.result().finished("peek")
+        self.accept(part)
+        self.next_at = max(self.next_at, time.monotonic() - _PEEK_BURST) + part.cost / _PEEK_SHARE
+        self.refreshing = False
+
+
+class AsyncEvaluator:
+    """Scores batches in the background, with the result that a serial loop would give.
+
+    Args:
+        metrics: A dict by name, whose metrics are left untouched, or a function that builds one.
+        strategy: Where `update` runs: "serial", "thread", "process" or "gpu".
+        workers: How many threads or processes. By default one for each usable core, up to 8.
+        max_bytes: `update` blocks while the batches that wait to be scored take this much.
+        distributed: Score together with the other ranks of torch.distributed's process group.
+        on_batch: Called as `on_batch(index, values)` on the calling thread, in batch order, with
+            what each metric's `update` returned, by name.
+        stall_after: Warn, with its stack, about a worker that spends this long on one batch.
+    """
+
+    def __init__(
+        self,
+        metrics: Metrics,
+        *,
+        strategy: str = "thread",
+        workers: int | None = None,
+        max_bytes: int = 2**29,
+        distributed: bool = False,
+        on_batch: Callable[[int, dict[str, Any]], object] | None = None,
+        stall_after: float | None = 60.0,
+    ) -> None:
+        make = STRATEGIES[check_strategy(strategy, workers)]
+        if on_batch is not None and not callable(on_batch):
+            raise InputError(f"on_batch must be a function of (index, values), not {on_batch!r}.")
+        max_bytes = whole_number("max_bytes", max_bytes)
+        options = Options(workers, max_bytes, duration("stall_after", stall_after), on_batch)
+        with timed.scorer_init:
+            roster = Roster.of(metrics)
+        self._ranks = AcrossRanks(roster, options, make) if distributed else None
+        self._backend: Backend = self._ranks or make(roster, options)
+        self._finalizer = weakref.finalize(self, _abandon, self._backend, os.getpid())
+        self._strategy, self._roster, self._distributed = strategy, roster, distributed
+        self._in_order = bool(roster.replayed) and not distributed
+        self._reported: BaseException | None = None
+        self._begin_epoch()
+
+    def _begin_epoch(self) -> None:
+        self._running = _Running(tuple(self._roster.templates))
+        self._updates = 0
+        self._places: set[int] = set()  # only those given as index=
+        self._last_place = -1
+        self._described_to: tuple[int, ...] = ()
+
+    def update(self, *args: Any, samples: int | None = None, index: int | None = None) -> None:
+        """Give every metric a snapshot of `args`. Blocks only while the backlog is at `max_bytes`.
+
+        `samples` is the batch's size where its shape does not tell. `index` is its place in the
+        serial order, where that is not the order of the calls.
+        """
+        self._attend()
+        count = count_samples(*args) if samples is None else whole_number("samples", samples, 0)
+        batch = Batch(self._place(index), pack(args), count, Modes.current().cpu_autocast)
+        if Active.recorders:
+            self._describe(batch)
+        try:
+            self._backend.submit(batch)
+        except BaseException as error:
+            self._reported = error
+            raise
+        self._updates += 1
+        self._last_place = batch.place
+        if index is not None:
+            self._places.add(batch.place)
+
+    def _place(self, index: int | None) -> int:
+        if self._updates and (index is not None) != bool(self._places):
+            raise InputError("Give index= with every batch of an epoch, or with none.")
+        if index is None:
+            return self._ranks.next_place() if self._ranks else self._updates
+        place = whole_number("index", index, 0)
+        if place in self._places:
+            raise InputError(f"Batch {place} was given twice. Each index= must occur once.")
+        if self._in_order and place < self._last_place:
+            raise InputError(
+                f"Batch {place} came after batch {self._last_place}, but the metric "
+                f"{self._roster.replayed[0]!r} has no merge() and needs its batches in order."
+            )
+        if self._ranks:
+            self._ranks.expect_given_places()
+        return place
+
+    def _describe(self, batch: Batch) -> None:
+        """Tell the running profiles what their findings and forecasts need to know."""
+        listeners = tuple(recorder.start for recorder in Active.recorders)
+        if listeners != self._described_to:
+            self._described_to, roster = listeners, self._roster
+            scoring = Scoring(
+                self._strategy,
+                self._backend.workers,
+                tuple(map(printable, roster.spread)),
+                tuple(map(printable, roster.replayed)),
+                {printable(name): kind_of(metric) for name, metric in roster.templates.items()},
+                batch.packed.nbytes,
+            )
+            for recorder in Active.recorders:
+                recorder.scoring = scoring
+
+    def peek(self) -> Snapshot:
+        """The last finished snapshot. It may lag, and never waits for a worker or a rank."""
+        running = self._running
+        if self._finalizer.alive:
+            self._attend()
+            behind = self._distributed or running.snapshot.batches < self._updates
+            if behind and not running.refreshing and time.monotonic() >= running.next_at:
+                with _PEEK:
+                    future = self._backend.gather("peek")
+                    running.refreshing = True
+                    future.add_done_callback(running.refreshed)
+        return running.snapshot
+
+    def compute(self) -> dict[str, Any]:
+        """Wait for every batch, and give the scores by name. More updates may follow."""
+        return self._compute("compute").metrics
+
+    def _compute(self, purpose: Purpose) -> Snapshot:
+        self._attend()
+        try:
+            part = self._backend.wait(self._backend.gather(purpose)).finished(purpose)
+        except BaseException as error:
+            self._reported = error
+            raise
+        if not part.batches:
+            raise InputError(
+                "There are no batches to score. Check that the loader is not empty or used up."
+            )
+        for name, failure in part.failures.items():
+            raise failure.error(f"The metric {name!r} failed to compute")
+        self._running.accept(part)
+        return Snapshot({n: part.scores[n] for n in self._running.names}, part.samples, part.batches)
+
+    def reset(self) -> None:
+        """Start a new epoch with the same workers, or with new ones if any has failed."""
+        self._check_open()
+        self._backend.reset()
+        self._begin_epoch()
+
+    def close(self, timeout: float | None = 5.0) -> bool:
+        """Give the backlog `timeout` seconds, then end the workers. Says whether all went in time.
+
+        Raises a metric's failure that no call has raised yet.
+        """
+        timeout = duration("timeout", timeout)
+        if not self._finalizer.detach():
+            return True
+        ended = self._backend.close(timeout)
+        if (failure := self._unreported()) is not None:
+            raise failure
+        return ended
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.close()
+        elif self._finalizer.detach():
+            self._backend.close(0, reason=describe(error))
+            if (failure := self._unreported()) is not None and failure is not error:
+                error.add_note(f"Meanwhile, in the background: {failure}")
+
+    def __reduce__(self) -> Any:
+        raise InputError("An AsyncEvaluator cannot be copied. Create one in each process.")
+
+    def _unreported(self) -> BaseException | None:
+        failure = self._backend.failure
+        interrupted = isinstance(self._reported, KeyboardInterrupt) and not self._backend.workers
+        return None if failure is self._reported or interrupted else failure
+
+    def _check_open(self) -> None:
+        if not self._finalizer.alive:
+            raise InputError(
+                "This AsyncEvaluator is closed. Call compute() inside its `with` block, or create "
+                "a new one."
+            )
+
+    def _attend(self) -> None:
+        self._check_open()
+        try:
+            self._backend.attend()
+        except BaseException as error:
+            self._reported = error
+            raise
+
+
+def check_strategy(strategy: str, workers: int | None) -> str:
+    """Refuse what cannot work before any time goes into building metrics."""
+    if workers is not None:
+        whole_number("workers", workers)
+    if one_of("strategy", strategy, STRATEGIES) == "gpu":
+        require_accelerator()
+    return strategy
+
+
+def _abandon(backend: Backend, owner: int) -> None:
+    if os.getpid() == owner:
+        backend.close(0, reason="it was dropped without being closed")

@@ -1,0 +1,70 @@
+"""The metrics of a pool: which may be spread, and how to get copies of them."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from evalkit.base.errors import InputError
+from evalkit.metrics.adapters import adapt
+from evalkit.metrics.contract import can_merge
+from evalkit.workers import shipping
+from evalkit.workers.packing import Uncopyable, clone
+
+Metrics: TypeAlias = Mapping[str, Any] | Callable[[], Mapping[str, Any]]
+
+
+def is_builder(metrics: object) -> bool:
+    return callable(metrics) and not hasattr(metrics, "reset") and not isinstance(metrics, Mapping)
+
+
+@dataclass(frozen=True)
+class Roster:
+    templates: dict[str, Any]
+    built: bool  # made for this pool by the user's function, so no one else holds them
+
+    @classmethod
+    def of(cls, metrics: Any) -> "Roster":
+        built = is_builder(metrics)
+        if built:
+            metrics = metrics()
+        if not (hasattr(type(metrics), "items") and len(metrics)):  # a MetricCollection will do
+            raise InputError(
+                "metrics must be a dict with at least one metric by name, as in "
+                f"{{'dice': Dice(3)}}, or a function that builds one. Got {type(metrics).__name__}."
+            )
+        if unnamed := [name for name, _ in metrics.items() if not isinstance(name, str)]:
+            raise InputError(f"A metric's name must be a string, not {unnamed[0]!r}.")
+        return cls({name: adapt(metric, name) for name, metric in metrics.items()}, built)
+
+    @property
+    def spread(self) -> tuple[str, ...]:
+        return tuple(name for name, metric in self.templates.items() if can_merge(metric))
+
+    @property
+    def replayed(self) -> tuple[str, ...]:
+        return tuple(name for name, metric in self.templates.items() if not can_merge(metric))
+
+    def only(self, names: Iterable[str]) -> "Roster":
+        return Roster({name: self.templates[name] for name in names}, self.built)
+
+    def copies(self) -> dict[str, Any]:
+        return {name: self._copy(name) for name in self.templates}
+
+    def _copy(self, name: str) -> Any:
+        try:
+            return clone(self.templates[name])
+        except Uncopyable as error:
+            if self.built and name in self.replayed:  # it has one owner, who can have the original
+                return self.templates[name]
+            raise InputError(
+                f"The metric {name!r} cannot be copied, because it holds {error}. "
+                "Pass a function that builds the metrics, and use strategy='serial'."
+            ) from None
+
+    def shipment(self) -> shipping.Shipment:
+        try:
+            return shipping.ship(self.templates, "A metric")
+        except InputError:
+            for name, metric in self.templates.items():
+                shipping.ship(metric, f"The metric {name!r}")
+            raise

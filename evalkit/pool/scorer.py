@@ -1,0 +1,150 @@
+"""Feeds batches to one set of metric copies. Every strategy scores through this class."""
+
+import functools
+import time
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+
+from evalkit.base.errors import BackgroundError
+from evalkit.metrics.contract import batch_index, borrows, can_merge
+from evalkit.timing.phases import Phase
+from evalkit.workers.failure import Failure
+from evalkit.workers.packing import Packed, Uncopyable, clone, copy_array
+from evalkit.workers.threads import Modes
+
+# Why state is gathered. After "last" the metrics are not used again, so they need no copies.
+Purpose: TypeAlias = Literal["peek", "compute", "last"]
+
+_phase = functools.lru_cache(maxsize=4096)(Phase)
+
+
+class Batch(NamedTuple):
+    place: int  # in the serial order
+    packed: Packed
+    samples: int | None
+    autocast: torch.dtype | None
+
+
+def add_samples(first: int | None, second: int | None) -> int | None:
+    return None if first is None or second is None else first + second
+
+
+@dataclass
+class Partial:
+    """What one or more scorers have so far."""
+
+    states: dict[str, Any] = field(default_factory=dict)  # copies of the metrics that can merge
+    scores: dict[str, Any] = field(default_factory=dict)
+    failures: dict[str, Failure] = field(default_factory=dict)
+    samples: int | None = 0
+    batches: int = 0
+    cost: float = 0.0  # seconds of work that gathering this took
+
+    @classmethod
+    def merged(cls, parts: Iterable["Partial"], purpose: Purpose) -> "Partial":
+        """The parts as one. They are used up."""
+        whole = cls()
+        for part in parts:
+            whole.scores |= part.scores
+            whole.failures |= part.failures
+            whole.samples = add_samples(whole.samples, part.samples)
+            whole.batches += part.batches
+            whole.cost += part.cost
+            for name, state in part.states.items():
+                if whole.states.setdefault(name, state) is not state:
+                    whole._attempt(name, purpose, whole.states[name].merge, state)
+        return whole
+
+    def finished(self, purpose: Purpose) -> "Partial":
+        """With every state turned into a score."""
+        for name, state in self.states.items():
+            if self.batches and name not in self.failures:
+                self.score(name, state, purpose)
+        self.states = {}
+        return self
+
+    def score(self, name: str, metric: Any, purpose: Purpose) -> None:
+        value = self._attempt(name, purpose, metric.compute)
+        if name not in self.failures:
+            self.scores[name] = value
+
+    def _attempt(self, name: str, purpose: Purpose, step: Any, *args: Any) -> Any:
+        began = time.perf_counter()
+        try:
+            with _timed(name, purpose), Modes().applied():
+                return step(*args)
+        except Exception as error:  # a peek leaves it out, and `compute` raises it
+            self.failures[name] = Failure.of(error)
+            return None
+        finally:
+            self.cost += time.perf_counter() - began
+
+
+def _timed(name: str, purpose: Purpose) -> AbstractContextManager[None]:
+    return nullcontext() if purpose == "peek" else _phase("compute", name)
+
+
+class MetricFailed(BackgroundError):
+    """A metric's `update` raised."""
+
+
+class Scorer:
+    def __init__(self, metrics: dict[str, Any], *, remote: bool = False) -> None:
+        self.metrics = metrics
+        self._remote = remote  # what it reports is pickled at once, which is copy enough
+        self._used: set[str] = set()
+        self.reset()  # a template may have been used before
+
+    def reset(self) -> None:
+        self._used.clear()
+        with Modes().applied():  # state made under inference_mode could not be updated elsewhere
+            for metric in self.metrics.values():
+                metric.reset()
+
+    def score(self, names: tuple[str, ...], batch: Batch, yours: bool) -> dict[str, Any]:
+        """Update `names`. Each gets a copy of the batch; if it is `yours`, the last gets it."""
+        values = {}
+        token = batch_index.set(batch.place)
+        try:
+            with Modes(cpu_autocast=batch.autocast).applied():
+                for name in names:
+                    metric = self.metrics[name]
+                    shares = borrows(metric) or (yours and name == names[-1])
+                    args = (batch.packed if shares else batch.packed.map(copy_array)).unpack()
+                    self._used.add(name)
+                    try:
+                        with _phase("accumulate", name):
+                            value = metric.update(*args)
+                    except (Exception, SystemExit) as error:
+                        context = f"The metric {name!r} failed on batch {batch.place}"
+                        raise MetricFailed(Failure.of(error).message(context)) from error
+                    if value is not None and value is not metric:
+                        values[name] = value
+        finally:
+            batch_index.reset(token)
+        return values
+
+    def report(self, purpose: Purpose) -> Partial:
+        """Works on copies, since a metric's `compute` may change it."""
+        part, began = Partial(), time.perf_counter()
+        for name, metric in self.metrics.items():
+            if name not in self._used:
+                continue
+            merges = can_merge(metric)
+            if purpose != "last" and not (merges and self._remote):
+                try:
+                    with _timed(name, purpose):
+                        metric = clone(metric)
+                except Uncopyable:
+                    if purpose == "peek":
+                        continue
+            if merges:
+                part.states[name] = metric
+            else:
+                part.score(name, metric, purpose)
+        part.cost = time.perf_counter() - began
+        return part

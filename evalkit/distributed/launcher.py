@@ -61,7 +61,7 @@ def backend_for(devices: list[torch.device]) -> str:
 
 
 class _Messages(Relay):
-    def __init__(self, on_message: Callable[[Any], None]) -> None:
+    def __init__(self, on_message: Callable[[Any], object]) -> None:
         super().__init__()
         self._on_message = on_message
 
@@ -76,7 +76,7 @@ def run_ranks(
     function: Callable[[Rank], T],
     what: str,
     devices: list[torch.device],
-    on_message: Callable[[Any], None] = lambda _: None,
+    on_message: Callable[[Any], object] = lambda _: None,
 ) -> list[T]:
     if not dist.is_available():
         raise UnavailableError("This build of torch has no torch.distributed. Install one that has.")

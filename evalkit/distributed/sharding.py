@@ -34,6 +34,14 @@ def shard(batches: Iterable[T], *, presharded: bool = False) -> "Shard[T]":
     return (SizedShard if planned or isinstance(batches, Sequence) else Shard)(batches, presharded)
 
 
+def serial_length(batches: Any) -> int | None:
+    """How many batches a run in one process would have, if that can be told."""
+    try:
+        return len(_serial_sampler(batches) if _is_planned(batches) else batches)
+    except TypeError:
+        return None
+
+
 def _is_planned(batches: object) -> bool:
     return isinstance(batches, DataLoader) and not isinstance(batches.dataset, IterableDataset)
 
@@ -79,7 +87,8 @@ class Shard(Generic[T]):
         if rank == 0:
             plan = _serial_plan(loader)
             shares = [(plan[other::world_size], len(plan)) for other in range(world_size)]
-        self._plan[:], this.total = Mailbox.next("plan").scatter(shares) if world_size > 1 else (plan, len(plan))
+        own = Mailbox.next("plan").scatter(shares) if world_size > 1 else (plan, len(plan))
+        self._plan[:], this.total = own
         this.share = len(self._plan)
         _report_changes(loader)
         if self._loader is None:  # one copy for all passes, so that persistent workers persist

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from evalkit.timing.labels import LABELS, code_of
 from evalkit.timing.record import (
@@ -63,22 +64,25 @@ class Assembly:
 
     def add_rank(self, index: int, record: Record, started: float) -> None:
         """Add another rank's lanes, moved to our clock, which began at `started`."""
-        first = len(self._lanes)
-        self._lanes += [
+        lanes = [
             Lane(f"rank {index}", "rank")
             if lane.kind == "caller"
             else Lane(f"rank {index}: {lane.name}", lane.kind)
             for lane in record.lanes
         ]
+        self.add_record(record, lanes, record.started - started)
+
+    def add_record(self, record: Record, lanes: list[Lane], later_by: float) -> None:
+        self._lanes += [lane for lane in lanes if lane not in self._lanes]
+        places = np.array([self._lanes.index(lane) for lane in lanes], "i4")
         codes = np.array([code_of(label) for label in record.labels], "i4")
         rows = record.spans.rows.copy()
-        rows["lane"] += first
-        rows["label"] = codes[rows["label"]]
+        rows["lane"], rows["label"] = places[rows["lane"]], codes[rows["label"]]
         for column in ("start", "end"):
-            rows[column] += round((record.started - started) * 1e9)
+            rows[column] += round(later_by * 1e9)
         self._parts.append(rows)
         self._folded += [
-            Total(first + total.lane, int(codes[total.label]), total.count, total.seconds)
+            Total(int(places[total.lane]), int(codes[total.label]), total.count, total.seconds)
             for total in record.folded
         ]
 
@@ -96,6 +100,16 @@ class Assembly:
             "folded": tuple(Total(t.lane, index[t.label], t.count, t.seconds) for t in self._folded),
             "loads": tuple(Load(index[x.label], x.cores, x.gil) for x in loads if x.label in index),
         }
+
+
+def with_ranks(own: Record, others: list[tuple[int, Record]]) -> Record:
+    """Rank 0's record, with lanes for the other ranks. The ledger stays rank 0's."""
+    assembly = Assembly((), 0)
+    assembly.add_record(own, [Lane("rank 0", "caller"), *own.lanes[1:]], 0.0)
+    for index, record in others:
+        assembly.add_rank(index, record, own.started)
+    loads = [Load(code_of(own.labels[x.label]), x.cores, x.gil) for x in own.loads]
+    return replace(own, **assembly.fields(loads))
 
 
 def _codes(rows: Rows, wanted: Any) -> list[int]:

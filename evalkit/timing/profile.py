@@ -63,15 +63,15 @@ class Profile:
 
         return Summary(self._record).findings
 
-    def forecast(self, workers: int | None = None) -> dict[str, float]:
+    def forecast(self, workers: int | None = None, *, cores: int | None = None) -> dict[str, float]:
         """The wall seconds that each strategy, and prefetching, would take.
 
-        By default it is for the machine that was profiled. With more `workers` than that has
-        cores, it is for a machine with a core for each.
+        The profile must be of a serial run. It is for that run's machine, unless `cores` says
+        how many another one has.
         """
         from evalkit.report.forecast import forecast
 
-        return forecast(self._record, workers)
+        return forecast(self._record, workers, cores)
 
     def diff(self, after: "Profile") -> "Diff":
         """How `after` differs from this profile, phase by phase."""

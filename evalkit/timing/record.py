@@ -70,7 +70,7 @@ class Load(Struct, frozen=True):
     """How hard the process worked while the calling thread was in one label."""
 
     label: Count
-    cores: Amount | None  # CPU seconds per second
+    cores: Amount  # CPU seconds per second
     gil: Amount | None  # the share of that time in which the GIL was taken
 
 
@@ -118,7 +118,6 @@ class LineTime(Struct, frozen=True):
     source: str
     hits: Count
     seconds: Amount
-    phase: str = ""
 
 
 class Scoring(Struct, frozen=True):

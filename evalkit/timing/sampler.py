@@ -41,6 +41,8 @@ class Sampler:
         self.track = Track(CALLER)
         self.seen_ns: Counter[int] = Counter()
         self.gil_ns: Counter[int] = Counter()
+        self.cpu_ns: Counter[int] = Counter()  # coarse: for labels that have no spans to probe
+        self._cpu = time.process_time_ns()
         self._recorder, self._probe, self._stacks = recorder, probe, stacks
         self._target = threading.get_ident()
         self._fresh: list[tuple[Stack, int, int, int]] = []
@@ -104,6 +106,8 @@ class Sampler:
             )
             held = moved or perf_counter_ns() - before > _LATE_NAP_NS
         self.seen_ns[code] += elapsed
+        before, self._cpu = self._cpu, time.process_time_ns()
+        self.cpu_ns[code] += self._cpu - before
         if held:
             self.gil_ns[code] += elapsed
             if self._probe.device is not None:

@@ -133,7 +133,9 @@ class Session:
         return [
             Load(
                 code,
-                probe.cpu_ns[code] / probe.wall_ns[code] if probe.wall_ns[code] else None,
+                probe.cpu_ns[code] / probe.wall_ns[code]
+                if probe.wall_ns[code]
+                else sampler.cpu_ns[code] / max(sampler.seen_ns[code], 1),
                 sampler.gil_ns[code] / sampler.seen_ns[code] if sampler.seen_ns[code] else None,
             )
             for code in sorted({*probe.wall_ns, *sampler.seen_ns})

@@ -1,0 +1,32 @@
+"""Numbers and users' text, as they are shown everywhere."""
+
+import math
+import re
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def visible(text: object) -> str:
+    """Control characters spelled out, so that a name cannot steer a terminal or break a line."""
+    return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], str(text))
+
+
+def shortened(text: object, width: int) -> str:
+    shown = visible(text)
+    return shown if len(shown) <= width else shown[: width - 3] + "..."
+
+
+def seconds(value: float) -> str:
+    """Three figures or so, in the unit that suits."""
+    if math.isnan(value):
+        return ""
+    size = abs(value)
+    if size >= 0.0995:
+        return f"{value:.{0 if size >= 99.5 else 1 if size >= 9.95 else 2}f} s"
+    if size < 1e-6:
+        return "0 s"
+    return f"{value * 1e3:.{0 if size >= 0.00995 else 1 if size >= 0.000995 else 3}f} ms"
+
+
+def counted(count: int, singular: str, plural: str = "") -> str:
+    return f"{count:,} {singular if count == 1 else plural or singular + 's'}"

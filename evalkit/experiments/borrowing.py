@@ -1,0 +1,41 @@
+"""Leaves a model and the random generators as they were found."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+
+class RandomState(NamedTuple):
+    python: Any
+    numpy: Any
+    torch: torch.Tensor
+
+    @classmethod
+    def current(cls) -> "RandomState":
+        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state())
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(self.torch)
+
+
+@contextlib.contextmanager
+def for_evaluation(model: Any, device: torch.device | None) -> Iterator[None]:
+    """Eval mode and no gradients. Afterwards training goes on as if this had not happened."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(RandomState.current().restore)
+        if device is not None and device.type not in ("cpu", "meta"):
+            generators = torch.get_device_module(device)
+            undo.callback(generators.set_rng_state, generators.get_rng_state(device), device)
+        if isinstance(model, torch.nn.Module):
+            for module in model.modules():  # some may be frozen in eval mode while the rest trains
+                undo.callback(setattr, module, "training", module.training)
+            undo.callback(model.train, model.training)
+            model.eval()
+        undo.enter_context(torch.no_grad())
+        yield

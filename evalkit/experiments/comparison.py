@@ -1,0 +1,153 @@
+"""`compare` and `compare_strategies`: speed counts only once the scores agree."""
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from evalkit.base.checks import one_of, whole_number
+from evalkit.base.errors import InputError, UnavailableError
+from evalkit.base.progress import Progress, headline
+from evalkit.experiments.agreement import FLOAT32, Difference, worst_difference
+from evalkit.experiments.evaluation import Result, evaluate
+from evalkit.pool.evaluator import STRATEGIES, AsyncEvaluator
+from evalkit.pool.roster import Metrics
+from evalkit.report.comparison import Comparison, Variant
+from evalkit.report.forecast import is_serial
+from evalkit.timing.profile import Profile
+from evalkit.workers.packing import copy_array, pack
+
+# Their arithmetic is float64 throughout. Any other metric may sum float32 behind a Python float.
+_EXACT = ("classification", "dice", "ranking", "surface")
+
+
+def compare(
+    variants: Mapping[str, Callable[[], Any]],
+    *,
+    repeats: int = 3,
+    tolerance: float | None = None,
+    progress: bool | None = None,
+) -> Comparison:
+    """Time functions that return scores, or a `Result`, against the first of them.
+
+    Each runs once to warm up and then `repeats` times, in turns, so that a drift in the machine's
+    speed falls on all alike. Scores agree if they differ by no more than their type's rounding,
+    or than the relative `tolerance`.
+    """
+    if not isinstance(variants, Mapping) or not variants or not all(map(callable, variants.values())):
+        raise InputError(
+            "compare() needs functions by name, as in {'before': run_a, 'after': run_b}. "
+            "Pass them without calling them."
+        )
+    return _compare(variants, repeats, progress, lambda _: {None: tolerance or 0.0}, None)
+
+
+def compare_strategies(
+    model: Any,
+    batches: Iterable[Any],
+    metrics: Metrics,
+    *,
+    strategies: Iterable[str] | None = None,
+    repeats: int = 3,
+    progress: bool | None = None,
+    **options: Any,
+) -> Comparison:
+    """`evaluate` under each strategy, against `serial`. Other `options` go to `evaluate`."""
+    if isinstance(batches, Iterator):
+        raise InputError(
+            "The batches are a one-shot iterator, which the first run would use up. Pass the "
+            "DataLoader itself, or list(batches)."
+        )
+    if isinstance(metrics, AsyncEvaluator) or "strategy" in options:
+        raise InputError("compare_strategies() chooses the strategy. Pass metrics and strategies=.")
+    names = [strategies] if isinstance(strategies, str) else strategies or STRATEGIES
+    run = functools.partial(evaluate, model, batches, metrics, progress=False, **options)
+    variants = {
+        name: functools.partial(run, strategy=one_of("Each of strategies", name, STRATEGIES))
+        for name in ("serial", *names)
+    }
+    return _compare(variants, repeats, progress, _tolerances, options.get("workers"))
+
+
+def _tolerances(reference: Any) -> dict[str | None, float]:
+    scoring = reference.profile._record.scoring
+    kinds = scoring.kinds if scoring else {}
+    exact = tuple(f"evalkit.metrics.{module}." for module in _EXACT)
+    return {name: FLOAT32 for name in reference.metrics if not kinds.get(name, "").startswith(exact)}
+
+
+@dataclass
+class _Runs:
+    times: list[float] = field(default_factory=list)
+    worst: Difference = field(default=Difference("", 0.0, True, ""))
+    profile: Profile | None = None
+    scores: Any = None
+    skipped: str = ""
+
+
+def _compare(
+    variants: Mapping[str, Callable[[], Any]],
+    repeats: int,
+    progress: bool | None,
+    tolerances: Callable[[Any], dict[str | None, float]],
+    workers: int | None,
+) -> Comparison:
+    runs = {name: _Runs() for name in variants}
+    turns = list(variants) * (whole_number("repeats", repeats) + 1)
+    reference: Any = None
+    with Progress("compare", len(turns), "run", progress) as bar:
+        for turn, name in enumerate(turns):
+            mine = runs[name]
+            so_far = headline(reference) if isinstance(reference, Mapping) else ""
+            bar.reach(turn, f"{name} {so_far}")
+            if mine.skipped:
+                continue
+            began = time.perf_counter()
+            try:
+                outcome = variants[name]()
+            except UnavailableError as error:
+                if not turn:
+                    raise
+                mine.skipped = str(error)
+                continue
+            mine.times.append(time.perf_counter() - began)
+            mine.scores = outcome.metrics if isinstance(outcome, Result) else outcome
+            mine.profile = outcome.profile if isinstance(outcome, Result) else None
+            if mine.scores is None:
+                raise InputError(f"{name!r} returned None. Return its scores, so they can be checked.")
+            if not turn:  # copied, in case later runs return the same object with new values
+                reference, allowed = pack(mine.scores).map(copy_array).unpack(), tolerances(outcome)
+            difference = worst_difference(reference, mine.scores, allowed)
+            mine.worst = max(mine.worst, difference, key=lambda it: (not it.allowed, it.size))
+    first = runs[turns[0]]
+    serial = first.profile is not None and is_serial(first.profile._record)
+    forecast = first.profile.forecast(workers) if first.profile and serial else {}
+    rows = [_variant(str(n), mine, first, forecast.get(n, math.nan)) for n, mine in runs.items()]
+    profiles = {name: mine.profile for name, mine in runs.items() if mine.profile}
+    return Comparison(tuple(rows), profiles, {n: r.scores for n, r in runs.items() if not r.skipped})
+
+
+def _variant(name: str, runs: _Runs, first: _Runs, forecast: float) -> Variant:
+    if runs.skipped:
+        return Variant(name, note=f"skipped: {runs.skipped}")
+    cold, *warm = runs.times
+    seconds, worst = statistics.median(warm), runs.worst
+    note = ""
+    if not worst.allowed:
+        what = "the scores change from run to run" if runs is first else "the scores differ"
+        note = f"{what}: {worst.where or 'the value'} is {worst.detail}"
+    elif worst.size > 1e-9:
+        note = f"rounding: {worst.where or 'the value'} differs by {worst.size:.1e}"
+    return Variant(
+        name,
+        seconds=seconds,
+        spread=max(warm) - min(warm),
+        speedup=statistics.median(first.times[1:]) / seconds if worst.allowed else math.nan,
+        agrees=worst.allowed,
+        startup=max(0.0, cold - seconds),
+        forecast=forecast,
+        note=note,
+    )

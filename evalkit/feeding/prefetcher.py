@@ -1,0 +1,124 @@
+"""`prefetch`: any iterable, a few items ahead, on a thread."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any, Generic, Self, TypeVar, cast
+
+import torch
+
+from evalkit.base.errors import InputError
+from evalkit.feeding.producer import END, Limits, Producer
+from evalkit.feeding.stats import FeedStats, Meter
+from evalkit.workers.threads import join_all
+from evalkit.workers.transfer import Ready, checked_device, send_to_device
+
+T = TypeVar("T")
+Stage = Callable[[Any], tuple[Any, Ready]]
+
+GRACE = 2.0  # seconds that a source gets to return from the item it is building
+
+
+def prefetch(
+    iterable: Iterable[T],
+    queue_size: int = 2,
+    device: torch.device | str | None = None,
+    *,
+    max_bytes: int = 2**30,
+    stall_after: float | None = 60.0,
+    timeout: float | None = None,
+) -> "Prefetcher[T]":
+    """The items of `iterable`, in order, built on a thread while you use the earlier ones.
+
+    At most `queue_size` items and `max_bytes` wait, besides the one being built. With `device`,
+    their tensors arrive there. A source that gives nothing for `stall_after` seconds gets a
+    warning with its stack, and after `timeout` seconds a TimeoutError.
+    """
+    limits = Limits(queue_size, max_bytes, stall_after, timeout)
+    if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
+        raise InputError(f"prefetch() needs an iterable, not a {type(iterable).__name__}.")
+    stage = None if device is None else functools.partial(send_to_device, device=checked_device(device))
+    return (SizedPrefetcher if isinstance(iterable, Sized) else Prefetcher)(iterable, limits, stage)
+
+
+class _Pass:
+    def __init__(self, source: Iterable[Any], limits: Limits, stage: Stage | None) -> None:
+        self.meter = Meter("prefetch")
+        self.producer = Producer("prefetch", source, limits, self.meter, stage=stage)
+        self.stop = weakref.finalize(self, _stop, self.producer, self.meter)  # also run at exit
+        self.exhausted = False
+        self.producer.thread.start()
+
+
+def _stop(producer: Producer, meter: Meter) -> None:
+    producer.cancel()
+    meter.end()
+    join_all([producer.thread], GRACE)
+
+
+class Prefetcher(Generic[T]):
+    """Each iteration is a new pass, whose thread ends when the loop does, however that ends."""
+
+    def __init__(self, source: Iterable[T], limits: Limits, stage: Stage | None) -> None:
+        self._source, self._limits, self._stage = source, limits, stage
+        self._pass: _Pass | None = None
+        self._entered = False
+
+    @property
+    def stats(self) -> FeedStats:
+        """Of the current pass, or else the last one."""
+        return self._pass.meter.stats() if self._pass else FeedStats("prefetch")
+
+    def __iter__(self) -> Iterator[T]:
+        one_shot = isinstance(self._source, Iterator)
+        this = self._pass
+        if this is None or not one_shot:
+            self.close()
+            this = self._pass = _Pass(self._source, self._limits, self._stage)
+        elif this.exhausted:
+            return
+        try:
+            yield from self._consume(this)
+        finally:
+            # What was read ahead from an iterator cannot be read again, so `with` holds on to it.
+            if this.exhausted or not (one_shot and self._entered):
+                this.stop()
+
+    def _consume(self, this: _Pass) -> Iterator[T]:
+        meter, producer, staged = this.meter, this.producer, self._stage is not None
+        while True:
+            if meter.batches >= meter.next_look:
+                meter.look(producer.depth())
+            item, samples = producer.get()
+            if item is END:
+                break
+            meter.batches += 1
+            meter.samples += samples
+            if staged:
+                item, ready = item
+                ready()
+            yield item
+        if not this.stop.alive:
+            raise InputError(
+                "This pass was stopped before its end: prefetch was closed or iterated anew. To "
+                "go on with an iterator after a `break`, stay inside `with prefetch(...)`."
+            )
+        this.exhausted = True
+
+    def close(self) -> None:
+        """Stop the current pass and close its iterator."""
+        if self._pass is not None:
+            self._pass.stop()
+
+    def __enter__(self) -> Self:
+        self._entered = True
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._entered = False
+        self.close()
+
+
+class SizedPrefetcher(Prefetcher[T]):
+    def __len__(self) -> int:
+        return len(cast(Sized, self._source))

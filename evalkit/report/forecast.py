@@ -1,0 +1,145 @@
+"""What each strategy would take, worked out from one serial run.
+
+A loop cannot beat the busiest of its resources: the calling thread, a worker, the cores, or the
+GIL. Each strategy moves work between these, and adds the cost of handing batches over.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from evalkit.base.checks import whole_number
+from evalkit.base.errors import InputError
+from evalkit.report.ledger import Entry, Ledger
+from evalkit.timing.record import CALLER, Record
+
+# Seconds, measured by benchmarks/handover.py and benchmarks/forecast.py.
+START = {"thread": 0.001, "process": 0.03}  # for each worker, once the template is warm
+PER_BATCH = {"thread": 0.00008, "process": 0.00025, "prefetch": 0.00005}
+PER_BYTE = 1 / 5e9
+SWITCH = 0.005  # how long Python lets one thread keep the GIL from another
+
+_OUTSIDE_THE_LOOP = ("scorer-init", "compute", "imports", "training")
+
+
+@dataclass(frozen=True)
+class Work:
+    """Seconds in all, of CPU, and with the GIL held."""
+
+    wall: float = 0.0
+    cpu: float = 0.0
+    gil: float = 0.0
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(self.wall + other.wall, self.cpu + other.cpu, self.gil + other.gil)
+
+
+def is_serial(record: Record) -> bool:
+    serial = record.scoring is None or record.scoring.strategy == "serial"
+    return serial and not any(lane.kind == "rank" for lane in record.lanes)
+
+
+def forecast(record: Record, workers: int | None = None, cores: int | None = None) -> dict[str, float]:
+    if not is_serial(record):
+        raise InputError("A forecast needs the profile of a serial run. Use strategy='serial'.")
+    return Model(Ledger(record), workers, cores).forecast()
+
+
+class Model:
+    def __init__(self, ledger: Ledger, workers: int | None = None, cores: int | None = None) -> None:
+        self._ledger, record = ledger, ledger.record
+        self._loads = {load.label: load for load in record.loads}
+        self.cores = record.machine.cores if cores is None else whole_number("cores", cores)
+        self.workers = min(self.cores, 8) if workers is None else whole_number("workers", workers)
+        self._batches = max(ledger.batches, 1)
+        self._loop = ledger.stages()["in"]
+
+        self.metrics: defaultdict[str, Work] = defaultdict(Work)
+        self._data = self._rest = Work()
+        for entry in ledger.entries:
+            phase, name = entry.label.phase, entry.label.name
+            if entry.lane != CALLER or phase in _OUTSIDE_THE_LOOP:
+                continue
+            if phase == "accumulate" and name != "(hand-over)":
+                self.metrics[name] += self._work(entry)
+            elif phase == "data" and name == "":
+                self._data += self._work(entry)
+            else:
+                self._rest += self._work(entry)
+        self.scoring = sum(self.metrics.values(), Work())
+        # Whatever else the loop did is taken to be Python. A phase outside it is scaled away.
+        others = max(0.0, self._loop - self.scoring.wall - self._data.wall)
+        scale = min(1.0, others / self._rest.wall) if self._rest.wall else 0.0
+        untimed = max(0.0, others - self._rest.wall)
+        self._rest = Work(others, self._rest.cpu * scale + untimed, self._rest.gil * scale + untimed)
+
+    def _work(self, entry: Entry) -> Work:
+        load = self._loads.get(entry.code)
+        cores = min(load.cores, self._ledger.record.machine.cores) if load else 1.0
+        gil = load.gil if load and load.gil is not None else 1.0
+        return Work(entry.seconds, entry.seconds * cores, entry.seconds * min(gil, cores))
+
+    def forecast(self) -> dict[str, float]:
+        wall = self._ledger.record.wall
+        fixed = wall - self._loop
+        return {
+            "serial": wall,
+            "thread": fixed + self._background("thread"),
+            "process": fixed + self._background("process"),
+            "prefetch": fixed + self._prefetched(),
+        }
+
+    def replayed(self) -> list[str]:
+        """The metrics that one worker must own. Those of an unknown loop are taken to be such."""
+        scoring = self._ledger.record.scoring
+        return [name for name in self.metrics if not scoring or name not in scoring.spread]
+
+    def _background(self, strategy: str) -> float:
+        record, batches, owned = self._ledger.record, self._batches, self.replayed()
+        workers = self.workers if len(owned) < len(self.metrics) else min(self.workers, len(owned))
+        if not workers:
+            return self._loop + START[strategy]
+        outputs = max((calls.output_bytes for calls in record.model_calls), default=0)
+        nbytes = record.scoring.batch_bytes if record.scoring else outputs
+        handing = batches * (PER_BATCH[strategy] + nbytes * PER_BYTE)
+        caller = self._data + self._rest + Work(handing, handing, batches * PER_BATCH[strategy])
+
+        threads = max(1, self.cores // workers)  # a metric that used more than these slows down
+        alone = {name: max(work.wall, work.cpu / threads) for name, work in self.metrics.items()}
+        one_call = sum(alone.values()) / batches
+        spread = sum(seconds for name, seconds in alone.items() if name not in owned) / batches
+        lanes = [sum(alone[name] for name in owned[slot::workers]) for slot in range(workers)]
+        busiest = max(*lanes, sum(lanes) / workers + spread * math.ceil(batches / workers))
+        last_call = max(spread, max(lanes) / batches)
+        bounds = [
+            caller.wall + last_call,
+            caller.wall / batches + busiest,
+            (caller.cpu + self.scoring.cpu) / self.cores + one_call / (2 * workers),
+        ]
+        if strategy == "thread":
+            bounds.append(caller.gil + self.scoring.gil + caller.wall / batches)
+            bounds.append(caller.wall + self._held_up(caller, self.scoring) + last_call)
+        return max(bounds) + START[strategy] * workers
+
+    def _held_up(self, caller: Work, other: Work) -> float:
+        """How long `caller` waits for a thread that does `other`.
+
+        Every torch operation gives up the GIL and may wait a whole switch interval to get it back,
+        so a real model stands still while Python runs beside it. One that only waits asks seldom.
+        """
+        held = other.gil if other.gil > 0.5 * other.cpu else 0.0
+        busy = caller.cpu > 0.25 * caller.wall
+        return held if busy else min(held, self._batches * SWITCH)
+
+    def _prefetched(self) -> float:
+        record, data, batches = self._ledger.record, self._data, self._batches
+        if record.loader_workers or record.feeds:  # it is loading in the background already
+            return self._loop
+        rest = self._rest + self.scoring
+        bounds = [
+            rest.wall + self._held_up(rest, data) + data.wall / batches,
+            data.wall + self._held_up(data, rest) + rest.wall / batches,
+            (data.cpu + rest.cpu) / self.cores,
+            data.gil + rest.gil,
+        ]
+        return min(max(bounds), self._loop) + batches * PER_BATCH["prefetch"]

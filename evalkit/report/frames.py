@@ -1,0 +1,75 @@
+"""The DataFrame views."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from evalkit.base.checks import require
+from evalkit.report.hotspots import Blame
+from evalkit.report.ledger import Ledger
+from evalkit.timing.record import Record
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+def frame(rows: Iterable[Sequence[Any]], columns: Sequence[str]) -> "DataFrame":
+    return require("pandas").DataFrame(list(rows), columns=list(columns))
+
+
+def summary(record: Record) -> "DataFrame":
+    columns = ["phase", "seconds", "share", "calls", "per_call", "warm_up", "sampled"]
+    rows = ([getattr(row, name) for name in columns] for row in Ledger(record).rows)
+    return frame(rows, columns).set_index("phase")
+
+
+def spans(record: Record) -> "DataFrame":
+    rows = record.spans.rows
+
+    def column(values: list[Any], index: str) -> Any:
+        return np.array(values, object)[rows[index]]
+
+    return require("pandas").DataFrame(
+        {
+            "lane": column([lane.name for lane in record.lanes], "lane"),
+            "phase": column([label.phase for label in record.labels], "label"),
+            "name": column([label.name for label in record.labels], "label"),
+            "start": rows["start"] / 1e9,
+            "end": rows["end"] / 1e9,
+            "seconds": rows["own"] / 1e9,  # without the spans nested in it
+            "depth": rows["depth"],
+            "source": column([label.source for label in record.labels], "label"),
+        }
+    )
+
+
+_LOCATED = ["file", "line", "function", "phase", "seconds"]
+
+
+def hotspots(record: Record) -> "DataFrame":
+    rows = (
+        (frame.file, frame.line, frame.function, phase, seconds, frame.source, below)
+        for frame, phase, seconds, below in Blame(record).hotspots
+    )
+    return frame(rows, [*_LOCATED, "source", "below"])
+
+
+def lines(record: Record) -> "DataFrame":
+    phases: defaultdict[tuple[str, int], Counter[str]] = defaultdict(Counter)
+    for sample in record.samples:
+        for index in sample.stack:
+            seen = record.frames[index]
+            phases[seen.file, seen.line][sample.phase] += round(sample.seconds * 1e6)
+    rows = [
+        (it.file, it.line, it.function, _most(phases[it.file, it.line]), it.seconds, it.hits, it.source)
+        for it in sorted(record.lines, key=lambda it: -it.seconds)
+        if it.hits
+    ]
+    return frame(rows, [*_LOCATED, "hits", "source"])
+
+
+def _most(phases: Counter[str]) -> str:
+    """Empty for a line that the sampler never caught, such as one in a worker."""
+    return phases.most_common(1)[0][0] if phases else ""

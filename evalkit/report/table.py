@@ -1,0 +1,66 @@
+"""A table that the terminal and HTML can both draw, and the views that are just one table."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+class Bar(NamedTuple):
+    share: float
+    colour: str
+
+
+Cell = str | Bar
+
+
+class Table(NamedTuple):
+    title: str
+    columns: list[str]
+    kinds: str  # a letter for each column: l(eft), r(ight) or c(ode)
+    rows: list[list[Cell]]
+    heat: Sequence[float] = ()  # from 0 to 1, for each row
+
+    def without_empty_columns(self) -> "Table":
+        keep = [at for at in range(len(self.columns)) if any(row[at] for row in self.rows)]
+        return self._replace(
+            columns=[self.columns[at] for at in keep],
+            kinds="".join(self.kinds[at] for at in keep),
+            rows=[[row[at] for at in keep] for row in self.rows],
+        )
+
+
+class Page(NamedTuple):
+    """Everything that one view shows, in the order that it is shown."""
+
+    verdict: str
+    tables: Sequence[Table]
+    advice: Sequence[tuple[str, str]] = ()  # what can be won, and how
+    remark: str = ""
+    footnotes: Sequence[str] = ()
+
+
+class Shown(ABC):
+    """Prints as text, and shows as HTML in a notebook."""
+
+    @abstractmethod
+    def _page(self) -> Page: ...
+
+    @property
+    def verdict(self) -> str:
+        """The outcome in words."""
+        return self._page().verdict
+
+    def __repr__(self) -> str:
+        from evalkit.report import text
+
+        return text.plain(self.__rich__())
+
+    def __rich__(self) -> Any:
+        from evalkit.report import text
+
+        return text.Rendering(self._page())
+
+    def _repr_html_(self) -> str:
+        from evalkit.report import html
+
+        return html.render(self._page())

@@ -1,0 +1,183 @@
+"""Rules that find work which need not be done, or need not be that slow."""
+
+from collections.abc import Iterator
+from pathlib import PurePath
+
+from evalkit.base.text import counted, seconds, shortened
+from evalkit.report.finding import Evidence, Finding
+from evalkit.report.hotspots import quoted
+from evalkit.report.ledger import NOT_VALIDATION
+from evalkit.timing.record import UNACCOUNTED, Frame, Repeats
+
+# Parts of a library function's or class's name, and the built-in that gives the same score.
+_BUILT_INS = {
+    "SurfaceDistance": ("hausdorff", "surfacedistance", "surface_distance", "hd95"),
+    "Dice": ("dicemetric", "dicescore", "compute_dice", "meaniou"),
+    "AUROC": ("binaryauroc", "roc_auc", "rocauc"),
+    "AveragePrecision": ("binaryaverageprecision", "average_precision_score", "binaryauprc"),
+    "Classification": (
+        *("multiclassaccuracy", "multiclassf1", "multiclassprecision", "multiclassrecall"),
+        *("multiclassjaccard", "accuracy_score", "classification.f1_score", "jaccard_score"),
+    ),
+}
+
+
+def _before_the_loop(evidence: Evidence) -> tuple[float, float]:
+    """Seconds of scorer-init, and of other set-up."""
+    ledger = evidence.ledger
+    scorers = ledger.seconds["scorer-init"]
+    if ledger.loop is None:
+        return scorers, 0.0
+    elsewhere = ledger.spans_of("imports", "wait")
+    excused = elsewhere["own"][elsewhere["start"] < ledger.loop[0] * 1e9].sum() / 1e9
+    return scorers, max(0.0, ledger.stages()["before"] - float(excused) - scorers)
+
+
+def set_up(evidence: Evidence) -> Iterator[Finding]:
+    ledger = evidence.ledger
+    scorers, other = _before_the_loop(evidence)
+    if ledger.seconds.get("training"):  # the rest of the set-up is training's
+        other = 0.0
+    if evidence.matters(scorers + other):
+        phases = ["scorer-init"] if scorers > other else [UNACCOUNTED, *_own_phases(evidence)]
+        yield Finding(
+            "setup",
+            scorers + other,
+            f"Set-up before the first batch takes {seconds(scorers + other)}{evidence.at(*phases)}. "
+            f"The loop takes {seconds(ledger.stages()['in'])}, so fewer batches or a faster model "
+            "cannot win this back. Build it once and keep it, with reset() between epochs.",
+        )
+
+
+def _own_phases(evidence: Evidence) -> list[str]:
+    standard = ("scorer-init", "data", "predict", "truth", "accumulate", "compute", "wait")
+    return [p for p in evidence.ledger.seconds if p not in (*standard, UNACCOUNTED, *NOT_VALIDATION)]
+
+
+def repetition(evidence: Evidence) -> Iterator[Finding]:
+    blame = evidence.blame
+    by_line: dict[Frame, list[Repeats]] = {}
+    for repeats in evidence.record.repeats:
+        if frame := blame.frame(repeats.stack):
+            by_line.setdefault(frame, []).append(repeats)
+    for frame, group in by_line.items():
+        phases = {hotspot.phase for hotspot in blame.hotspots if hotspot.frame == frame}
+        files = [it for it in group if it.kind == "file"]
+        # Objects that are built while batches are handled are most likely the batches.
+        builds = [it for it in group if it.kind == "object" and phases <= {"scorer-init", UNACCOUNTED}]
+        if not (files or builds) or phases & set(NOT_VALIDATION):
+            continue
+        times, again = (sum(getattr(it, n) for it in files or builds) for n in ("times", "again"))
+        spent = blame.seconds_at(frame)
+        if not files and "scorer-init" not in phases and times >= evidence.ledger.batches > 1:
+            continue
+        if not evidence.matters(wasted := spent * again / times):
+            continue
+        if files:
+            name = shortened(PurePath(files[0].subject).name, 60)
+            yield Finding(
+                "repeated-read",
+                wasted,
+                f"{quoted(frame)} opens a file {counted(times, 'time')}, and {again:,} of those are "
+                f"of one that was read before, such as {name}. The line takes {seconds(spent)}. "
+                "Read it once, and pass on what you need from it.",
+            )
+        else:
+            yield Finding(
+                "repeated-build",
+                wasted,
+                f"{quoted(frame)} builds {shortened(builds[0].subject, 60)} at least {times} times, "
+                f"in {seconds(spent)}. Do the work that the builds share once, and keep the "
+                "objects from one epoch to the next.",
+            )
+
+
+def model_use(evidence: Evidence) -> Iterator[Finding]:
+    calls, blame = evidence.record.model_calls, evidence.blame
+    predict = evidence.ledger.seconds["predict"]
+    lines = {it: blame.frame(it.stack) for it in calls}
+
+    def where(chosen: list[object]) -> str:
+        frame = next((line for it, line in lines.items() if it in chosen and line), None)
+        return f" at {quoted(frame)}" if frame else ""
+
+    if twice := [it for it in calls if it.repeats * 2 >= it.calls]:
+        again = {lines[it] for it in twice}
+        wasted = sum(it.seconds for it in calls if lines[it] in again)
+        if wasted >= 0.2 * predict and wasted >= 0.01:
+            yield Finding(
+                "double-forward",
+                wasted,
+                f"The model runs a second time on the same input{where([*twice])}, "
+                f"{counted(max(it.repeats for it in twice), 'time')}, in {seconds(wasted)}. Run it "
+                "once, and take the loss and the predictions from that one output.",
+            )
+    if graphs := [it for it in calls if it.with_grad]:
+        yield Finding(
+            "gradients",
+            0.1 * sum(it.seconds for it in graphs),
+            f"Gradients are on{where([*graphs])}, though no backward pass follows. That keeps "
+            "every activation in memory, and is put at a tenth of the model's time. Use "
+            "`with torch.no_grad():`.",
+        )
+    if training := [it for it in calls if it.train_mode]:
+        yield Finding(
+            "train-mode",
+            0.0,
+            f"The model is in train mode{where([*training])}, so dropout and batch statistics "
+            "change the score. Call model.eval() first.",
+        )
+
+
+def slow_steps(evidence: Evidence) -> Iterator[Finding]:
+    ledger = evidence.ledger
+    if evidence.matters(truth := ledger.seconds["truth"]):
+        yield Finding(
+            "slow-truth",
+            truth,
+            f"Building targets takes {seconds(truth)}{evidence.at('truth')}. They do not depend on "
+            "the model: build them once and cache them, or move the work into the metric's worker "
+            "with metrics.Apply(fn, metric).",
+        )
+    if evidence.matters(compute := ledger.seconds["compute"]):
+        slowest = max(ledger.of("compute"), key=lambda entry: entry.seconds).label.name
+        which = f" of {shortened(slowest, 60)}" if slowest else ""
+        yield Finding(
+            "slow-compute",
+            compute,
+            f"The final compute{which} takes {seconds(compute)}{evidence.at('compute')}, with no "
+            "model left to overlap it. Do each batch's share of the work in update().",
+        )
+    unknown = ledger.seconds[UNACCOUNTED] - _before_the_loop(evidence)[1]
+    if evidence.matters(unknown / 2) and (top := evidence.blame.top(UNACCOUNTED)):
+        yield Finding(
+            "unaccounted",
+            unknown,
+            f"{seconds(unknown)} is in no known phase. The largest line outside the phases is "
+            f"{quoted(top.frame)}, at {seconds(top.seconds)}. Wrap it in a `timed` phase, or look "
+            "inside it with lines=.",
+        )
+
+
+def built_ins(evidence: Evidence) -> Iterator[Finding]:
+    scoring = evidence.record.scoring
+    spent: dict[str, dict[str, float]] = {}
+    for entry in evidence.ledger.entries:
+        name = entry.label.name
+        kind = scoring.kinds.get(name, name) if scoring else name
+        if entry.label.phase in ("accumulate", "compute") and not kind.startswith("evalkit.metrics"):
+            kind = "classification.f1_score" if kind == "f1_score()" else kind.lower()
+            match = next((b for b, parts in _BUILT_INS.items() if any(p in kind for p in parts)), None)
+            if match and "curve" not in kind and "atfixed" not in kind:
+                spent.setdefault(match, {})[name] = spent.get(match, {}).get(name, 0) + entry.seconds
+    blocked = sum(evidence.ledger.seconds[phase] for phase in ("accumulate", "compute", "wait"))
+    for built_in, names in spent.items():
+        # Half: each built-in is at least twice as fast as its peers in benchmarks/metrics.py.
+        if evidence.matters(gain := min(sum(names.values()) / 2, blocked)):
+            yield Finding(
+                "built-in",
+                gain,
+                f"{shortened(', '.join(names), 80)} takes {seconds(sum(names.values()))}, and by its "
+                f"name evalkit.metrics.{built_in} does the same job faster. Check that the scores "
+                "agree with evalkit.compare().",
+            )

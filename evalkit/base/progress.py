@@ -31,7 +31,9 @@ class Progress:
     def __enter__(self) -> Self:
         notebook = in_notebook()
         watched = notebook or (sys.stderr is not None and sys.stderr.isatty())
-        wanted = self._show if self._show is not None else watched and not os.getenv("EVALKIT_QUIET")
+        wanted = (
+            self._show if self._show is not None else watched and not os.getenv("EVALKIT_QUIET")
+        )
         if wanted and Progress._drawn is None:
             from tqdm import tqdm
 

@@ -79,7 +79,9 @@ def run_ranks(
     on_message: Callable[[Any], object] = lambda _: None,
 ) -> list[T]:
     if not dist.is_available():
-        raise UnavailableError("This build of torch has no torch.distributed. Install one that has.")
+        raise UnavailableError(
+            "This build of torch has no torch.distributed. Install one that has."
+        )
     relay, children = _Messages(on_message), []
     with contextlib.ExitStack() as owned:
         owned.callback(relay.show)
@@ -133,7 +135,10 @@ def _results(children: list[Child], relay: Relay) -> list[Any]:
                 error = failed.failure.error(f"Rank {index} failed")
                 if not _KNOCK_ON.search(failed.failure.summary):
                     raise error from error.__cause__
-                knock_on, deadline = knock_on or error, min(deadline, time.monotonic() + _BLAME_WITHIN)
+                knock_on, deadline = (
+                    knock_on or error,
+                    min(deadline, time.monotonic() + _BLAME_WITHIN),
+                )
                 del running[index]
         relay.show()
     if knock_on is not None and results:

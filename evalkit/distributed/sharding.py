@@ -55,7 +55,8 @@ class Shard(Generic[T]):
     latest: ClassVar[Pass | None] = None  # the pass that last gave a batch, in this process
 
     def __init__(self, source: Iterable[T], presharded: bool) -> None:
-        self._source, self._presharded = source, presharded
+        self.source, self._presharded = source, presharded
+        self.audited = True  # a pool that it feeds checks that no batch was left out
         self._loader: Any = None
         self._plan: list[Any] = []
 
@@ -66,12 +67,12 @@ class Shard(Generic[T]):
     def _counted(self, batches: Iterator[T], this: Pass) -> Iterator[T]:
         for batch in batches:
             this.yielded += 1
-            Shard.latest = this
+            Shard.latest = this if self.audited else None
             yield batch
         this.share = this.yielded
 
     def _own(self, this: Pass, rank: int, world_size: int) -> Iterator[T]:
-        source = self._source
+        source = self.source
         if self._presharded:
             return iter(source)
         if isinstance(source, DataLoader) and _is_planned(source):
@@ -82,7 +83,9 @@ class Shard(Generic[T]):
             return (source[at] for at in own)
         return _in_turns(source, this, rank, world_size)
 
-    def _planned(self, loader: DataLoader[Any], this: Pass, rank: int, world_size: int) -> Iterator[T]:
+    def _planned(
+        self, loader: DataLoader[Any], this: Pass, rank: int, world_size: int
+    ) -> Iterator[T]:
         shares = None
         if rank == 0:
             plan = _serial_plan(loader)
@@ -100,7 +103,7 @@ class Shard(Generic[T]):
 
 class SizedShard(Shard[T]):
     def __len__(self) -> int:
-        source, (rank, world_size) = self._source, (0, 1) if self._presharded else _position()
+        source, (rank, world_size) = self.source, (0, 1) if self._presharded else _position()
         assert isinstance(source, Sized)
         if not self._presharded and isinstance(source, DataLoader):
             source = _serial_sampler(source)
@@ -119,8 +122,6 @@ def _serial_sampler(loader: DataLoader[Any]) -> Any:
     if padding is None:
         return loader.sampler if batches is None else batches
     everything: Any = range(len(loader.dataset))  # type: ignore[arg-type]
-    if hasattr(getattr(padding, "dataset", None), "_sampler"):  # Lightning wraps the user's own
-        everything = padding.dataset._sampler
     if batches is None:
         return everything
     if type(batches) is BatchSampler:

@@ -74,7 +74,9 @@ def _numeric(first: Any, second: Any, where: str, tolerance: float) -> Differenc
     rounding = max(ours, theirs) and max(ours, theirs, tolerance)  # counts must be equal
     allowed = np.isfinite(gaps) & (gaps <= rounding * np.maximum(np.abs(a * 1.0), 1e-3))
     at = int(np.argmax(np.where(allowed, -1, gaps)) if not allowed.all() else np.argmax(gaps))
-    return Difference(where, float(gaps[at]), bool(allowed.all()), f"{a[at]:.10g} against {b[at]:.10g}")
+    return Difference(
+        where, float(gaps[at]), bool(allowed.all()), f"{a[at]:.10g} against {b[at]:.10g}"
+    )
 
 
 def _array(value: Any) -> tuple[Any, float]:
@@ -88,6 +90,10 @@ def _array(value: Any) -> tuple[Any, float]:
     if array.dtype.kind in "biu":
         return array, 0.0
     array = array if array.dtype.kind in "fc" else array.astype(float)
-    with np.errstate(over="ignore"):  # .item() of a float32 has 24 bits, and more than a round number's
-        was_single = isinstance(value, float) and float(np.float32(value)) == value != round(value, 6)
+    with np.errstate(
+        over="ignore"
+    ):  # .item() of a float32 has 24 bits, and more than a round number's
+        was_single = isinstance(value, float) and float(np.float32(value)) == value != round(
+            value, 6
+        )
     return array, FLOAT32 if was_single else _BY_WIDTH.get(array.itemsize, _FLOAT64)

@@ -37,7 +37,11 @@ def compare(
     speed falls on all alike. Scores agree if they differ by no more than their type's rounding,
     or than the relative `tolerance`.
     """
-    if not isinstance(variants, Mapping) or not variants or not all(map(callable, variants.values())):
+    if (
+        not isinstance(variants, Mapping)
+        or not variants
+        or not all(map(callable, variants.values()))
+    ):
         raise InputError(
             "compare() needs functions by name, as in {'before': run_a, 'after': run_b}. "
             "Pass them without calling them."
@@ -76,7 +80,9 @@ def _tolerances(reference: Any) -> dict[str | None, float]:
     scoring = reference.profile._record.scoring
     kinds = scoring.kinds if scoring else {}
     exact = tuple(f"evalkit.metrics.{module}." for module in _EXACT)
-    return {name: FLOAT32 for name in reference.metrics if not kinds.get(name, "").startswith(exact)}
+    return {
+        name: FLOAT32 for name in reference.metrics if not kinds.get(name, "").startswith(exact)
+    }
 
 
 @dataclass
@@ -117,7 +123,9 @@ def _compare(
             mine.scores = outcome.metrics if isinstance(outcome, Result) else outcome
             mine.profile = outcome.profile if isinstance(outcome, Result) else None
             if mine.scores is None:
-                raise InputError(f"{name!r} returned None. Return its scores, so they can be checked.")
+                raise InputError(
+                    f"{name!r} returned None. Return its scores, so they can be checked."
+                )
             if not turn:  # copied, in case later runs return the same object with new values
                 reference, allowed = pack(mine.scores).map(copy_array).unpack(), tolerances(outcome)
             difference = worst_difference(reference, mine.scores, allowed)
@@ -127,7 +135,9 @@ def _compare(
     forecast = first.profile.forecast(workers) if first.profile and serial else {}
     rows = [_variant(str(n), mine, first, forecast.get(n, math.nan)) for n, mine in runs.items()]
     profiles = {name: mine.profile for name, mine in runs.items() if mine.profile}
-    return Comparison(tuple(rows), profiles, {n: r.scores for n, r in runs.items() if not r.skipped})
+    return Comparison(
+        tuple(rows), profiles, {n: r.scores for n, r in runs.items() if not r.skipped}
+    )
 
 
 def _variant(name: str, runs: _Runs, first: _Runs, forecast: float) -> Variant:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from rich.console import Group
+from rich.text import Text
 
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
@@ -52,6 +54,9 @@ class Result:
     def __repr__(self) -> str:
         return f"{self._heading()}\n{self.profile!r}"
 
+    def __rich__(self) -> Any:
+        return Group(Text(self._heading()), self.profile)
+
     def _repr_html_(self) -> str:
         return html.fragment(self.profile._record, heading=self._heading())
 
@@ -93,7 +98,11 @@ def evaluate(
     if predict is None and not callable(model):
         raise InputError(f"The model, a {type(model).__name__}, cannot be called. Pass predict=.")
     if isinstance(metrics, AsyncEvaluator):
-        if devices is not None or workers is not None or strategy not in ("serial", metrics._strategy):
+        if (
+            devices is not None
+            or workers is not None
+            or strategy not in ("serial", metrics._strategy)
+        ):
             raise InputError(
                 "An AsyncEvaluator brings its own strategy and workers, and cannot go to other "
                 "devices. Pass the metrics themselves, or leave out strategy, workers and devices."
@@ -119,7 +128,9 @@ def evaluate(
     )
     if distributed and Mailbox.root().rank:
         progress = False
-    with Progress("evaluate", None if presharded else serial_length(batches), "batch", progress) as bar:
+    with Progress(
+        "evaluate", None if presharded else serial_length(batches), "batch", progress
+    ) as bar:
         report = bar.reach if bar.visible else None
         return run.here(report) if devices is None else run.on(resolve_devices(devices), report)
 
@@ -165,7 +176,9 @@ class _Run:
 
     def _feed(self, device: torch.device | None) -> Any:
         """Each batch as it was loaded, and with it the model's inputs."""
-        source = shard(self.batches, presharded=self.presharded) if self.distributed else self.batches
+        source = (
+            shard(self.batches, presharded=self.presharded) if self.distributed else self.batches
+        )
 
         def stage(batch: Any) -> tuple[Any, Any]:
             inputs = self.steps.inputs(batch)
@@ -183,7 +196,9 @@ class _Run:
                     inputs = move(inputs, device)
             yield batch, inputs
 
-    def _loop(self, model: Any, feed: Iterator[Any], pool: AsyncEvaluator, report: Report | None) -> None:
+    def _loop(
+        self, model: Any, feed: Iterator[Any], pool: AsyncEvaluator, report: Report | None
+    ) -> None:
         steps, report_at = self.steps, 0.0
         for done, (batch, inputs) in enumerate(feed, 1):
             with timed.predict:

@@ -27,7 +27,9 @@ class Steps:
             return
         if isinstance(batch, Mapping):
             keys = list(batch)
-            labels = [k for k in keys if any(w in str(k).lower() for w in ("label", "target", "seg"))]
+            labels = [
+                k for k in keys if any(w in str(k).lower() for w in ("label", "target", "seg"))
+            ]
             first, last = (keys or ["input"])[0], (labels or keys or ["target"])[-1]
             what, inputs, target = f"a mapping with the keys {keys}", f"[{first!r}]", f"[{last!r}]"
         else:

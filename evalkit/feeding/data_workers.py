@@ -84,7 +84,9 @@ class DataWorkers:
             name, stack = f"{self.name} {worker}", None
             if self._processes:
                 threads = threads_each(count)
-                child = Child(f"data worker {name}", fetchers.serve, shipment, crew.relay, threads=threads)
+                child = Child(
+                    f"data worker {name}", fetchers.serve, shipment, crew.relay, threads=threads
+                )
                 crew.children.append(child)
                 chunks, stack = fetchers.in_process(child, seed, worker, count), child.stack
             else:

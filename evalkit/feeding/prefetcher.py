@@ -37,7 +37,9 @@ def prefetch(
     limits = Limits(queue_size, max_bytes, stall_after, timeout)
     if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
         raise InputError(f"prefetch() needs an iterable, not a {type(iterable).__name__}.")
-    stage = None if device is None else functools.partial(send_to_device, device=checked_device(device))
+    stage = (
+        None if device is None else functools.partial(send_to_device, device=checked_device(device))
+    )
     return (SizedPrefetcher if isinstance(iterable, Sized) else Prefetcher)(iterable, limits, stage)
 
 

@@ -134,7 +134,11 @@ class Producer:
                         return END, 0, None
                     if limits.timeout is not None and waited >= limits.timeout:
                         raise TimeoutError(self._stalled(waited, "timeout"))
-                    if not warned and limits.stall_after is not None and waited > limits.stall_after:
+                    if (
+                        not warned
+                        and limits.stall_after is not None
+                        and waited > limits.stall_after
+                    ):
                         warned = True
                         warnings.warn(self._stalled(waited, "stall_after"), EvalkitWarning, 4)
         finally:

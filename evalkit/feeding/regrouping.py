@@ -17,7 +17,12 @@ def _parts(value: Any, path: str) -> list[tuple[Any, Any]] | None:
     """The keys and values of a container. A list of samples is a field, and not a container."""
     if isinstance(value, Mapping):
         return list(value.items())
-    fields = isinstance(value, list) and not path and value and all(isinstance(v, _ARRAYS) for v in value)
+    fields = (
+        isinstance(value, list)
+        and not path
+        and value
+        and all(isinstance(v, _ARRAYS) for v in value)
+    )
     return list(enumerate(value)) if fields or isinstance(value, tuple) else None
 
 
@@ -46,7 +51,11 @@ def _kind(field: Any) -> str:
     """What has to be the same for two fields to be joined."""
     if isinstance(field, list):
         return "a list"
-    dtype = field.dtype.kind if isinstance(field, np.ndarray) and field.dtype.kind in "SU" else field.dtype
+    dtype = (
+        field.dtype.kind
+        if isinstance(field, np.ndarray) and field.dtype.kind in "SU"
+        else field.dtype
+    )
     shape = ", ".join(["n", *map(str, field.shape[1:])])
     return f"{'a tensor' if isinstance(field, torch.Tensor) else 'an array'} of {dtype}, shaped ({shape})"
 

@@ -15,7 +15,9 @@ def replay(batches: Iterable[T], *, times: int | None = None) -> list[T]:
     Time a run on it against the real one. Its scores mean nothing.
     """
     if times is None and not isinstance(batches, Sized):
-        raise InputError("These batches have no length. Say how many there are: replay(b, times=50).")
+        raise InputError(
+            "These batches have no length. Say how many there are: replay(b, times=50)."
+        )
     count = len(batches) if times is None else whole_number("times", times)  # type: ignore[arg-type]
     for first in batches:
         return [first] * count

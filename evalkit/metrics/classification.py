@@ -57,7 +57,9 @@ class Classification(LabelMetric):
         """Ties go to the lower class, as in argmax, so that top-1 is the accuracy."""
         true = truth.clamp(0, scores.shape[1] - 1).unsqueeze(1)
         own = scores.gather(1, true)
-        labels = torch.arange(scores.shape[1], device=scores.device).view(-1, *[1] * (truth.ndim - 1))
+        labels = torch.arange(scores.shape[1], device=scores.device).view(
+            -1, *[1] * (truth.ndim - 1)
+        )
         ahead = torch.where(labels < true, scores >= own, scores > own).sum(1)
         if self.ignore_index is not None:
             ahead.masked_fill_(truth == self.ignore_index, max(self.top_k))

@@ -25,7 +25,9 @@ class Dice(CaseMetric):
 
     def update(self, output: Any, target: Any) -> None:
         classes = self.num_classes
-        predicted, truth = inputs.label_pair(*inputs.as_pair(output, target), classes, self.threshold)
+        predicted, truth = inputs.label_pair(
+            *inputs.as_pair(output, target), classes, self.threshold
+        )
         if not len(truth):
             return
         if inputs.uses_numpy(truth):

@@ -23,8 +23,14 @@ def as_tensor(value: Any, what: str) -> torch.Tensor:
     else:
         try:
             array = np.asarray(value)
-            usable = array.flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0
-            tensor = torch.from_numpy(array if usable else array.astype(array.dtype.newbyteorder("=")))
+            usable = (
+                array.flags.writeable
+                and array.dtype.isnative
+                and min(array.strides, default=0) >= 0
+            )
+            tensor = torch.from_numpy(
+                array if usable else array.astype(array.dtype.newbyteorder("="))
+            )
         except (TypeError, ValueError, RuntimeError):
             raise InputError(
                 f"{what} must be a tensor or a NumPy array of numbers, not a "
@@ -81,7 +87,9 @@ def _from_scores(
         scores = scores.squeeze(1) if one_channel and scores.shape != target.shape else scores
         wide = scores if scores.element_size() >= 4 else scores.float()
         return torch.where(scores.isnan(), NAN_LABEL, (wide > threshold).int())
-    if classes == 2 and (one_channel or (scores.shape == target.shape and scores.shape[1:2] != (2,))):
+    if classes == 2 and (
+        one_channel or (scores.shape == target.shape and scores.shape[1:2] != (2,))
+    ):
         raise InputError(
             "The output is a single channel of scores, which could be logits or probabilities. "
             "Say where class 1 begins: threshold=0.0 for logits, threshold=0.5 for probabilities."
@@ -155,6 +163,8 @@ class LabelFaults:
 
     def check(self) -> None:
         for extremes in self._extremes.values():
-            for side, (low, high) in zip(("output", "target"), extremes.view(2, 2).tolist(), strict=True):
+            for side, (low, high) in zip(
+                ("output", "target"), extremes.view(2, 2).tolist(), strict=True
+            ):
                 if low > 0 or high >= self._classes:
                     raise label_error(side, -low if low > 0 else high, self._classes)

@@ -60,7 +60,9 @@ class CaseMetric(LabelMetric):
         self._sums["by_class"].add(scores.sum(1))
         self._sums["by_case"].add((scores.sum(2) / classes.clamp(min=1)).sum(1))
         self._sums["present"].add(present.sum(0))
-        self._sums["cases"].add(torch.stack([torch.ones_like(classes), classes.clamp(max=1)]).sum(1))
+        self._sums["cases"].add(
+            torch.stack([torch.ones_like(classes), classes.clamp(max=1)]).sum(1)
+        )
 
     def _averages(self, first_class: int) -> dict[str, Any]:
         classes, names = self.num_classes - first_class, self._SCORES

@@ -39,7 +39,10 @@ class _Ranking:
                 f"{type(self).__name__} needs one score for each sample, and the output has two. "
                 "Pass output.softmax(1)[:, 1], with Apply if need be."
             )
-        if all(inputs.without_channel(a, b.shape) is None for a, b in [(output, target), (target, output)]):
+        if all(
+            inputs.without_channel(a, b.shape) is None
+            for a, b in [(output, target), (target, output)]
+        ):
             raise InputError(
                 f"The shapes differ: the output is {tuple(output.shape)} and the target is "
                 f"{tuple(target.shape)}. Give one score for each 0 or 1 in the target."

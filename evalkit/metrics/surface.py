@@ -37,7 +37,9 @@ class SurfaceDistance(CaseMetric):
 
     def update(self, output: Any, target: Any) -> None:
         classes = self.num_classes
-        predicted, truth = inputs.label_pair(*inputs.as_pair(output, target), classes, self.threshold)
+        predicted, truth = inputs.label_pair(
+            *inputs.as_pair(output, target), classes, self.threshold
+        )
         if truth.ndim > 3 and truth.shape[1] == 1 and len(self.spacing) != truth.ndim - 1:
             predicted, truth = predicted.squeeze(1), truth.squeeze(1)
         axes = truth.ndim - 1
@@ -69,5 +71,7 @@ def _checked_spacing(spacing: Any) -> tuple[float, ...]:
     except (TypeError, ValueError):
         sizes = ()
     if not 1 <= len(sizes) <= 3 or not all(0 < size < math.inf for size in sizes):
-        raise InputError(f"spacing must be a positive number, or one for each axis, not {spacing!r}.")
+        raise InputError(
+            f"spacing must be a positive number, or one for each axis, not {spacing!r}."
+        )
     return sizes

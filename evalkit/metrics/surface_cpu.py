@@ -70,7 +70,10 @@ def _boxes(labels: NDArray[Any], classes: int, side: str) -> list[Box | None]:
 
         boxes = find_objects(inside, classes - 1)
     return [
-        box and tuple(slice(o.start + b.start, o.start + b.stop) for o, b in zip(outer, box, strict=True))
+        box
+        and tuple(
+            slice(o.start + b.start, o.start + b.stop) for o, b in zip(outer, box, strict=True)
+        )
         for box in boxes
     ]
 
@@ -143,6 +146,8 @@ def _nearest(asked: _Surface, surface: _Surface, spacing: tuple[float, ...]) -> 
     if len(far):
         from scipy.spatial import KDTree
 
-        tree = KDTree(surface.points.T * spacing, leafsize=32, balanced_tree=False, compact_nodes=True)
+        tree = KDTree(
+            surface.points.T * spacing, leafsize=32, balanced_tree=False, compact_nodes=True
+        )
         result[far] = tree.query(asked.points[:, far].T * spacing)[0]
     return result

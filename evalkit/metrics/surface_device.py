@@ -40,7 +40,9 @@ def _surfaces(masks: torch.Tensor) -> torch.Tensor:
     interior = masks.clone()
     for axis, size in list(enumerate(masks.shape))[1:]:
         for start, edge in ((0, size - 1), (1, 0)):
-            interior.narrow(axis, start, size - 1).logical_and_(masks.narrow(axis, 1 - start, size - 1))
+            interior.narrow(axis, start, size - 1).logical_and_(
+                masks.narrow(axis, 1 - start, size - 1)
+            )
             interior.select(axis, edge).fill_(False)
     return masks & ~interior
 

@@ -57,7 +57,9 @@ def _count_pairs(predicted: NDArray[Any], truth: NDArray[Any], classes: int) -> 
             if not 0 <= np.bitwise_or.reduce(labels) < 256:
                 return None
             pairs[: len(labels), column] = labels
-        found = torch.bincount(torch.from_numpy(pairs[: len(labels)].view("<u2")[:, 0].astype(np.int32)))
+        found = torch.bincount(
+            torch.from_numpy(pairs[: len(labels)].view("<u2")[:, 0].astype(np.int32))
+        )
         counts[: len(found)] += found
     return counts.view(256, 256).numpy()
 
@@ -76,7 +78,9 @@ def _count(
         guesses, guess_weights = _select(predicted != ignore, predicted, weights)
     for side, labels in (("output", guesses), ("target", truth)):
         if len(labels) and labels.view(np.uint64).max() >= classes:  # negatives look huge
-            raise label_error(side, int(labels.min() if labels.min() < 0 else labels.max()), classes)
+            raise label_error(
+                side, int(labels.min() if labels.min() < 0 else labels.max()), classes
+            )
     hits = _select(predicted == truth, truth, weights)
     counts = np.empty((3, classes), np.int64)
     for row, (labels, by) in enumerate((hits, (guesses, guess_weights), (truth, weights))):

@@ -1,9 +1,9 @@
 """Each rank's side of an exchange. Nothing here is a collective, so no rank can freeze another.
 
-    any rank    counts up "asked"           when it peeks
-    rank 0      counts up "round"           as often as the cost allows
-    each rank   posts "part/ROUND/RANK"     or, once it is in compute(), "final/RANK"
-    rank 0      posts "running/ROUND"       or, when every rank is in compute(), "result"
+any rank    counts up "asked"           when it peeks
+rank 0      counts up "round"           as often as the cost allows
+each rank   posts "part/ROUND/RANK"     or, once it is in compute(), "final/RANK"
+rank 0      posts "running/ROUND"       or, when every rank is in compute(), "result"
 """
 
 import threading
@@ -107,7 +107,9 @@ class Courier:
 
     def _read_result(self) -> bool:
         box = self._box
-        left = box.absentee([0]) if box.rank else None  # first: it posts the result before it leaves
+        left = (
+            box.absentee([0]) if box.rank else None
+        )  # first: it posts the result before it leaves
         if self._leader is not None:
             outcome = self._leader.outcome
         else:

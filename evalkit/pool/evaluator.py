@@ -201,7 +201,9 @@ class AsyncEvaluator:
         for name, failure in part.failures.items():
             raise failure.error(f"The metric {name!r} failed to compute")
         self._running.accept(part)
-        return Snapshot({n: part.scores[n] for n in self._running.names}, part.samples, part.batches)
+        return Snapshot(
+            {n: part.scores[n] for n in self._running.names}, part.samples, part.batches
+        )
 
     def reset(self) -> None:
         """Start a new epoch with the same workers, or with new ones if any has failed."""

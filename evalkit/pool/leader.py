@@ -85,7 +85,10 @@ class Leader:
     def _serve_peeks(self) -> bool:
         box = self._box
         if self._parts is None:
-            if time.monotonic() < self._next_round_at or (asked := box.count("asked")) == self._asked:
+            if (
+                time.monotonic() < self._next_round_at
+                or (asked := box.count("asked")) == self._asked
+            ):
                 return False
             self._asked, self._parts, self._round = asked, {}, box.count("round", 1)
             self._owned = self._owner.gather("peek") if self._owner else None

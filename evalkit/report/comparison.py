@@ -55,7 +55,9 @@ class Comparison(Shown):
             return f"The scores of {baseline} change from run to run, so nothing can be compared."
         wrong = ", ".join(shortened(v.variant, 40) for v in self._variants if v.agrees is False)
         caveat = f"; other scores come from {wrong}" if wrong else ""
-        if first.seconds - best.seconds > max(0.05 * first.seconds, (first.spread + best.spread) / 2):
+        if first.seconds - best.seconds > max(
+            0.05 * first.seconds, (first.spread + best.spread) / 2
+        ):
             return (
                 f"{name} is {best.speedup:.1f} times as fast as {baseline} ({seconds(best.seconds)} "
                 f"against {seconds(first.seconds)}), with the same scores{caveat}."
@@ -64,7 +66,13 @@ class Comparison(Shown):
         return f"Nothing with the same scores is clearly faster than {baseline}: {stay}{caveat}."
 
     def _colour(self, variant: Variant) -> str:
-        return colour("accumulate" if variant is self._best else "unaccounted" if variant.agrees else "compute")
+        return colour(
+            "accumulate"
+            if variant is self._best
+            else "unaccounted"
+            if variant.agrees
+            else "compute"
+        )
 
     def _page(self) -> Page:
         slowest = max(v.seconds for v in self._variants if v.agrees is not None) or 1.0
@@ -83,7 +91,9 @@ class Comparison(Shown):
             for v in self._variants
         ]
         columns = ["", "time", "", "spread", "speed-up", "agrees", "forecast", "start-up", ""]
-        note = "Time is the median of the warm runs, and start-up is what the first run took on top."
+        note = (
+            "Time is the median of the warm runs, and start-up is what the first run took on top."
+        )
         return Page(self._verdict(), [Table("", columns, "lrlrrrrrl", rows)], footnotes=[note])
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
@@ -97,7 +107,9 @@ class Comparison(Shown):
                 continue
             ax.barh(at, v.seconds, 0.65, color=self._colour(v), xerr=v.spread / 2, capsize=3)
             end = max(v.seconds + v.spread / 2, v.forecast if v.forecast > 0 else 0.0)
-            label = f"{seconds(v.seconds)}, " + (f"{v.speedup:.2f}x" if v.agrees else "other scores")
+            label = f"{seconds(v.seconds)}, " + (
+                f"{v.speedup:.2f}x" if v.agrees else "other scores"
+            )
             ax.annotate(label, (end, at), (8, 0), textcoords="offset points", va="center")
             right = max(right, end)
         forecasts = [v.forecast for v in variants]

@@ -33,7 +33,9 @@ class Diff(Shown):
     def regressions(self, percent: float) -> list[str]:
         """The rows that grew by over `percent`, and by over 2% of the wall time and 10 ms."""
         noise = max(_NOISE_SECONDS, _NOISE_SHARE * self._rows[_TOTAL][0])
-        return [p for p, (old, new) in self._rows.items() if new - old > max(noise, old * percent / 100)]
+        return [
+            p for p, (old, new) in self._rows.items() if new - old > max(noise, old * percent / 100)
+        ]
 
     def _page(self) -> Page:
         old, new = self._rows[_TOTAL]
@@ -41,7 +43,13 @@ class Diff(Shown):
         for phase, (was, now) in list(self._phases.items())[:1]:
             verdict += f"; the largest change is {shortened(phase, 40)}, {_signed(now - was)}"
         rows: list[list[Cell]] = [
-            [shortened(p, 40), seconds(a), seconds(b), _signed(b - a), f"{b / a - 1:+.0%}" if a else "new"]
+            [
+                shortened(p, 40),
+                seconds(a),
+                seconds(b),
+                _signed(b - a),
+                f"{b / a - 1:+.0%}" if a else "new",
+            ]
             for p, (a, b) in self._rows.items()
         ]
         first, second = (f"{m.gpu or m.cpu} with {m.cores} cores" for m in self._machines)

@@ -39,14 +39,18 @@ def is_serial(record: Record) -> bool:
     return serial and not any(lane.kind == "rank" for lane in record.lanes)
 
 
-def forecast(record: Record, workers: int | None = None, cores: int | None = None) -> dict[str, float]:
+def forecast(
+    record: Record, workers: int | None = None, cores: int | None = None
+) -> dict[str, float]:
     if not is_serial(record):
         raise InputError("A forecast needs the profile of a serial run. Use strategy='serial'.")
     return Model(Ledger(record), workers, cores).forecast()
 
 
 class Model:
-    def __init__(self, ledger: Ledger, workers: int | None = None, cores: int | None = None) -> None:
+    def __init__(
+        self, ledger: Ledger, workers: int | None = None, cores: int | None = None
+    ) -> None:
         self._ledger, record = ledger, ledger.record
         self._loads = {load.label: load for load in record.loads}
         self.cores = record.machine.cores if cores is None else whole_number("cores", cores)
@@ -71,7 +75,9 @@ class Model:
         others = max(0.0, self._loop - self.scoring.wall - self._data.wall)
         scale = min(1.0, others / self._rest.wall) if self._rest.wall else 0.0
         untimed = max(0.0, others - self._rest.wall)
-        self._rest = Work(others, self._rest.cpu * scale + untimed, self._rest.gil * scale + untimed)
+        self._rest = Work(
+            others, self._rest.cpu * scale + untimed, self._rest.gil * scale + untimed
+        )
 
     def _work(self, entry: Entry) -> Work:
         load = self._loads.get(entry.code)

@@ -63,7 +63,15 @@ def lines(record: Record) -> "DataFrame":
             seen = record.frames[index]
             phases[seen.file, seen.line][sample.phase] += round(sample.seconds * 1e6)
     rows = [
-        (it.file, it.line, it.function, _most(phases[it.file, it.line]), it.seconds, it.hits, it.source)
+        (
+            it.file,
+            it.line,
+            it.function,
+            _most(phases[it.file, it.line]),
+            it.seconds,
+            it.hits,
+            it.source,
+        )
         for it in sorted(record.lines, key=lambda it: -it.seconds)
         if it.hits
     ]

@@ -52,7 +52,9 @@ class Scaling(Shown):
         for phase in dict.fromkeys(phase for m in points for phase in m.seconds):
             times = np.array([m.seconds.get(phase, 0.0) for m in points])
             fixed, *shares = nnls(design, times)[0].tolist()
-            slopes = {name: share / ranges[name][1] for name, share in zip(ranges, shares, strict=True)}
+            slopes = {
+                name: share / ranges[name][1] for name, share in zip(ranges, shares, strict=True)
+            }
             noise = max(0.01, 0.01 * longest, 0.2 * times.max())
             grows = [n for n, (low, high) in ranges.items() if slopes[n] * (high - low) > noise]
             if times.max() > 0:
@@ -75,7 +77,10 @@ class Scaling(Shown):
         others = " or ".join(name for name in self._ranges if name not in fit.grows_with)
         name = shortened(fit.phase, 40)
         if not fit.grows_with:
-            return f"{name} is a fixed {seconds(fit.largest)}" + f": a smaller {others} will not help" * leads
+            return (
+                f"{name} is a fixed {seconds(fit.largest)}"
+                + f": a smaller {others} will not help" * leads
+            )
         sentence = f"{name} grows with {' and '.join(fit.grows_with)}"
         if others:
             sentence += f", not {others}" + f": a smaller {others} set will not help" * leads
@@ -94,25 +99,40 @@ class Scaling(Shown):
             ]
             for fit in self._fits
         ]
-        columns = ["phase", "fixed", *(f"+ {n}={high:g}" for n, (_, high) in self._ranges.items()), "grows with"]
+        columns = [
+            "phase",
+            "fixed",
+            *(f"+ {n}={high:g}" for n, (_, high) in self._ranges.items()),
+            "grows with",
+        ]
         table = Table("", columns, f"lr{'r' * len(self._ranges)}l", rows)
-        return Page(verdict, [table], footnotes=["Straight-line fits: the plot shows how well they hold."])
+        return Page(
+            verdict, [table], footnotes=["Straight-line fits: the plot shows how well they hold."]
+        )
 
     def plot(self, ax: Any = None) -> Any:
         """A panel for each size, with the measurements and the fits. Returns the Axes."""
         if ax is None:
-            options = {"sharey": True, "layout": "constrained", "figsize": (4 * len(self._ranges) + 1.5, 3.2)}
+            options = {
+                "sharey": True,
+                "layout": "constrained",
+                "figsize": (4 * len(self._ranges) + 1.5, 3.2),
+            }
             ax = require("matplotlib.pyplot").subplots(1, len(self._ranges), **options)[1]
         panels = np.ravel(ax)
         if len(panels) != len(self._ranges):
-            raise InputError(f"ax must hold {len(self._ranges)} Axes, one for each size that varies.")
+            raise InputError(
+                f"ax must hold {len(self._ranges)} Axes, one for each size that varies."
+            )
         smallest, fits = self._measurements[0].sizes, self._fits[:6]
         for panel, (name, ends) in zip(panels, self._ranges.items(), strict=True):
             points = [m for m in self._measurements if {**m.sizes, name: ends[0]} == smallest]
             lines = []
             for fit in fits:
                 base = fit.fixed + sum(s * smallest[n] for n, s in fit.slopes.items() if n != name)
-                lines += panel.plot(ends, [base + fit.slopes[name] * end for end in ends], color=colour(fit.phase))
+                lines += panel.plot(
+                    ends, [base + fit.slopes[name] * end for end in ends], color=colour(fit.phase)
+                )
                 times = [m.seconds.get(fit.phase, 0.0) for m in points]
                 panel.plot([m.sizes[name] for m in points], times, "o", color=colour(fit.phase))
             held = ", ".join(f"{n}={smallest[n]:g}" for n in self._ranges if n != name)

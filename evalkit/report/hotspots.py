@@ -103,7 +103,9 @@ class Blame:
 def _folded(frames: list[Frame]) -> str:
     """The user's own functions if there are any, or else where the library was entered."""
     own = [frame.function for frame in frames if not frame.library]
-    public = [f.function for f in frames if not f.function.rpartition(".")[2].startswith(("_", "<"))]
+    public = [
+        f.function for f in frames if not f.function.rpartition(".")[2].startswith(("_", "<"))
+    ]
     ours = ("TorchWatcher", "Phase.", "Track.", "ReadWatcher", "CallerProbe")
     names = list(dict.fromkeys(own or [name for name in public if not name.startswith(ours)][:1]))
     return " > ".join(names if len(names) <= 3 else [*names[:2], "...", names[-1]])

@@ -22,7 +22,9 @@ def _template(name: str) -> jinja2.Template:
 
 def render(page: Page, heading: str = "", picture: str = "") -> str:
     tables = [table.without_empty_columns() for table in page.tables]
-    return _template("fragment.html").render(page=page, tables=tables, heading=heading, picture=picture)
+    return _template("fragment.html").render(
+        page=page, tables=tables, heading=heading, picture=picture
+    )
 
 
 def fragment(record: Record, heading: str = "") -> str:

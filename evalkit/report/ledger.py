@@ -49,7 +49,9 @@ class Ledger:
     def entries(self) -> list[Entry]:
         record, rows = self.record, self.record.spans.rows
         width = max(len(record.labels), 1)
-        keys, groups = np.unique(rows["lane"].astype(np.int64) * width + rows["label"], return_inverse=True)
+        keys, groups = np.unique(
+            rows["lane"].astype(np.int64) * width + rows["label"], return_inverse=True
+        )
         totals: defaultdict[tuple[int, int], list[float]] = defaultdict(lambda: [0, 0.0])
         sums = np.bincount(groups, rows["own"]) / 1e9
         for key, calls, seconds in zip(keys.tolist(), np.bincount(groups), sums, strict=True):
@@ -135,7 +137,9 @@ class Ledger:
                 parts: defaultdict[str, float] = defaultdict(float)
                 for entry in entries:
                     parts[entry.label.name] += entry.seconds
-                sampled = sum(e.seconds for e in entries if e.label.source == "sampled") > seconds / 20
+                sampled = (
+                    sum(e.seconds for e in entries if e.label.source == "sampled") > seconds / 20
+                )
                 calls = 0 if sampled else max((entry.calls for entry in entries), default=0)
                 if phase == "data" and self.batches:  # the fetch that finds the end is no batch
                     calls = min(calls, self.batches)
@@ -166,4 +170,9 @@ class Ledger:
         inside = max(0.0, end - begin - within(begin, end, *_FIXED))
         after = wall - end - within(end, wall, TRAINING) + within(begin, end, "compute")
         before = wall - inside - after - training
-        return {"before": max(0.0, before), "in": inside, "after": max(0.0, after), TRAINING: training}
+        return {
+            "before": max(0.0, before),
+            "in": inside,
+            "after": max(0.0, after),
+            TRAINING: training,
+        }

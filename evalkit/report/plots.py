@@ -30,7 +30,13 @@ def name_rows(ax: "Axes", names: Iterable[str]) -> None:
 
 def legend(ax: "Axes", handles: list[Any], names: Iterable[str]) -> None:
     if handles:
-        box = ax.legend(handles, [f" {n}" for n in names], loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        box = ax.legend(
+            handles,
+            [f" {n}" for n in names],
+            loc="upper left",
+            bbox_to_anchor=(1, 1),
+            frameon=False,
+        )
         for text in box.get_texts():
             text.set_parse_math(False)
 
@@ -43,7 +49,9 @@ def ledger(record: Record, ax: "Axes | None") -> "Axes":
     ax.bar_label(bars, [f"{seconds(row.seconds)} ({row.share:.0%})" for row in rows], padding=4)
     if any(row.warm_up > 0.01 * record.wall for row in rows):
         warm = [row.warm_up for row in rows]
-        hatched = ax.barh(places, warm, height=0.7, fill=False, hatch="////", linewidth=0, edgecolor="white")
+        hatched = ax.barh(
+            places, warm, height=0.7, fill=False, hatch="////", linewidth=0, edgecolor="white"
+        )
         hatched.set_label("warm-up")
         ax.set_xlabel("seconds (hatched: warm-up of the first batch)")
     else:

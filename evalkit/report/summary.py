@@ -57,7 +57,9 @@ class Summary(Evidence):
         if not self.matters(self.gains[change]):
             return ", and no strategy is forecast to do much better: stay serial"
         option = "prefetch=2" if change == "prefetch" else f"strategy={change!r}"
-        return f", and with {option} the run is forecast to take {seconds(wall - self.gains[change])}"
+        return (
+            f", and with {option} the run is forecast to take {seconds(wall - self.gains[change])}"
+        )
 
     def no_help(self) -> str:
         """The usual remedies that cannot win much here."""
@@ -75,7 +77,12 @@ class Summary(Evidence):
         return f"Would not help: {'; '.join(small)}." if small else ""
 
     def tables(self) -> list[Table]:
-        tables = [self._ledger_table(), self._lanes_table(), self._hotspots_table(), *self._listings()]
+        tables = [
+            self._ledger_table(),
+            self._lanes_table(),
+            self._hotspots_table(),
+            *self._listings(),
+        ]
         return [table for table in tables if table.rows]
 
     def _ledger_table(self) -> Table:
@@ -87,7 +94,9 @@ class Summary(Evidence):
             warm_up = seconds(row.warm_up) if row.warm_up else ""
             bar = Bar(row.share, colour(row.phase))
             rows.append([shortened(row.phase, 40), time, f"{row.share:.0%}", bar, *steady, warm_up])
-            parts = [part for part in row.parts if part[1] >= 0.005 * wall or row.phase == "accumulate"]
+            parts = [
+                part for part in row.parts if part[1] >= 0.005 * wall or row.phase == "accumulate"
+            ]
             if len(parts) > MOST_PARTS + 1:
                 rest = parts[MOST_PARTS:]
                 parts = [*parts[:MOST_PARTS], (f"{len(rest)} more", sum(s for _, s in rest))]
@@ -97,7 +106,9 @@ class Summary(Evidence):
             ]
         if rest_rows := ledger.rows[MOST_ROWS:]:
             left = sum(row.seconds for row in rest_rows)
-            rows.append([f"{len(rest_rows)} more phases", seconds(left), f"{left / wall:.0%}", *[""] * 4])
+            rows.append(
+                [f"{len(rest_rows)} more phases", seconds(left), f"{left / wall:.0%}", *[""] * 4]
+            )
         columns = ["phase", "time", "share", "", "calls", "each", "warm-up"]
         return Table("Ledger", columns, "lrrlrrr", rows)
 
@@ -111,10 +122,14 @@ class Summary(Evidence):
                 doing = ", ".join(f"{shortened(phase, 24)} {seconds(s)}" for phase, s in most)
                 busy = sum(phases.values())
                 share = f"{busy / (self.record.wall or 1.0):.0%}"
-                rows.append([shortened(lane.name, 40), share, seconds(waited) if waited else "", doing])
+                rows.append(
+                    [shortened(lane.name, 40), share, seconds(waited) if waited else "", doing]
+                )
         if len(rows) > MOST_ROWS:
             rows[MOST_ROWS:] = [[f"{len(rows) - MOST_ROWS} more lanes", "", "", ""]]
-        return Table("Other lanes, not part of that total", ["lane", "busy", "blocked", "with"], "lrrl", rows)
+        return Table(
+            "Other lanes, not part of that total", ["lane", "busy", "blocked", "with"], "lrrl", rows
+        )
 
     def _hotspots_table(self) -> Table:
         spots = [it for it in self.blame.hotspots if it.phase not in NOT_VALIDATION]
@@ -174,7 +189,9 @@ class Summary(Evidence):
         if record.lines:
             notes.append("Line timing slows the traced functions, and so inflates their phases.")
         if folded := sum(total.count for total in record.folded):
-            notes.append(f"The {folded:,} shortest spans are in the totals but not in the timeline.")
+            notes.append(
+                f"The {folded:,} shortest spans are in the totals but not in the timeline."
+            )
         machine = record.machine
         hardware = [machine.gpu, machine.cpu, counted(machine.cores, "core")]
         return [*notes, visible(", ".join(filter(None, hardware))) + "."]

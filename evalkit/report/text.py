@@ -68,6 +68,8 @@ def profile(record: Record) -> Rendering:
 def plain(rendering: Rendering) -> str:
     file = io.StringIO()
     width = max(shutil.get_terminal_size((110, 24)).columns, 100)
-    console = Console(file=file, width=width, force_terminal=False, force_jupyter=False, color_system=None)
+    console = Console(
+        file=file, width=width, force_terminal=False, force_jupyter=False, color_system=None
+    )
     console.print(rendering, crop=False)
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())

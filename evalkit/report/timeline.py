@@ -52,14 +52,18 @@ def timeline(record: Record) -> Timeline:
         for first, last in itertools.pairwise(edges):
             if shown[first] >= 0:
                 label = record.labels[spans["label"][shown[first]]]
-                fill = legend[legend_entry(label.phase, label.name)] = colour(label.phase, label.name)
+                fill = legend[legend_entry(label.phase, label.name)] = colour(
+                    label.phase, label.name
+                )
                 # A hairline between long spans lets batches be counted.
                 gap = 1 if last - first > 12 and label.source != "sampled" else 0
                 boxes.append(Box(first * step, (last - first - gap) * step, fill))
         strips.append(Strip(shortened(record.lanes[lane].name, 24), _joined(boxes, step)))
     notes = [f"{len(lanes) - MOST_LANES} more lanes are not drawn."] * (len(lanes) > MOST_LANES)
     if len(rows) > STEPS * len(lanes):
-        notes.append(f"Each lane is looked at every {step * 1e3:.2g} ms, so shorter spans may not show.")
+        notes.append(
+            f"Each lane is looked at every {step * 1e3:.2g} ms, so shorter spans may not show."
+        )
     return Timeline(wall, strips, {shortened(k, 28): v for k, v in legend.items()}, " ".join(notes))
 
 

@@ -17,7 +17,13 @@ def encode(record: Record) -> bytes:
         for at, name in enumerate(names)
     ]
     events += [
-        {"ph": "C", "pid": 1, "name": f"{feed.name} queue", "ts": at * 1e6, "args": {"items": depth}}
+        {
+            "ph": "C",
+            "pid": 1,
+            "name": f"{feed.name} queue",
+            "ts": at * 1e6,
+            "args": {"items": depth},
+        }
         for feed in record.feeds
         for at, depth in feed.depth
     ]

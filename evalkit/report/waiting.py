@@ -112,16 +112,23 @@ def backlog(evidence: Evidence) -> Iterator[Finding]:
     if scoring is None or not scoring.workers:
         return
     full, finishing = ledger.time("wait", "backlog full"), ledger.time("wait", "workers finishing")
-    working = sum(e.seconds for e in ledger.entries if e.lane != CALLER and e.label.phase == "accumulate")
-    waited = full + finishing - working / max(ledger.batches, 1)  # the last batch is always waited for
+    working = sum(
+        e.seconds for e in ledger.entries if e.lane != CALLER and e.label.phase == "accumulate"
+    )
+    waited = (
+        full + finishing - working / max(ledger.batches, 1)
+    )  # the last batch is always waited for
     loads = {load.label: load for load in record.loads}
     contended = sum(
         entry.seconds * (loads[entry.code].gil or 0.0)
         for entry in ledger.entries
         if entry.lane == CALLER and entry.code in loads and loads[entry.code].cores < 1.3
-        if entry.label.name in ("backlog full", "workers finishing") or entry.label.phase == "predict"
+        if entry.label.name in ("backlog full", "workers finishing")
+        or entry.label.phase == "predict"
     )
-    holds_the_gil = scoring.strategy == "thread" and contended > 0.6 * min(working, ledger.validation)
+    holds_the_gil = scoring.strategy == "thread" and contended > 0.6 * min(
+        working, ledger.validation
+    )
     if holds_the_gil and evidence.matters(gain := min(working, contended) / 2):
         yield Finding(
             "gil",

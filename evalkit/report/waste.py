@@ -51,7 +51,9 @@ def set_up(evidence: Evidence) -> Iterator[Finding]:
 
 def _own_phases(evidence: Evidence) -> list[str]:
     standard = ("scorer-init", "data", "predict", "truth", "accumulate", "compute", "wait")
-    return [p for p in evidence.ledger.seconds if p not in (*standard, UNACCOUNTED, *NOT_VALIDATION)]
+    return [
+        p for p in evidence.ledger.seconds if p not in (*standard, UNACCOUNTED, *NOT_VALIDATION)
+    ]
 
 
 def repetition(evidence: Evidence) -> Iterator[Finding]:
@@ -64,7 +66,9 @@ def repetition(evidence: Evidence) -> Iterator[Finding]:
         phases = {hotspot.phase for hotspot in blame.hotspots if hotspot.frame == frame}
         files = [it for it in group if it.kind == "file"]
         # Objects that are built while batches are handled are most likely the batches.
-        builds = [it for it in group if it.kind == "object" and phases <= {"scorer-init", UNACCOUNTED}]
+        builds = [
+            it for it in group if it.kind == "object" and phases <= {"scorer-init", UNACCOUNTED}
+        ]
         if not (files or builds) or phases & set(NOT_VALIDATION):
             continue
         times, again = (sum(getattr(it, n) for it in files or builds) for n in ("times", "again"))
@@ -165,11 +169,17 @@ def built_ins(evidence: Evidence) -> Iterator[Finding]:
     for entry in evidence.ledger.entries:
         name = entry.label.name
         kind = scoring.kinds.get(name, name) if scoring else name
-        if entry.label.phase in ("accumulate", "compute") and not kind.startswith("evalkit.metrics"):
+        if entry.label.phase in ("accumulate", "compute") and not kind.startswith(
+            "evalkit.metrics"
+        ):
             kind = "classification.f1_score" if kind == "f1_score()" else kind.lower()
-            match = next((b for b, parts in _BUILT_INS.items() if any(p in kind for p in parts)), None)
+            match = next(
+                (b for b, parts in _BUILT_INS.items() if any(p in kind for p in parts)), None
+            )
             if match and "curve" not in kind and "atfixed" not in kind:
-                spent.setdefault(match, {})[name] = spent.get(match, {}).get(name, 0) + entry.seconds
+                spent.setdefault(match, {})[name] = (
+                    spent.get(match, {}).get(name, 0) + entry.seconds
+                )
     blocked = sum(evidence.ledger.seconds[phase] for phase in ("accumulate", "compute", "wait"))
     for built_in, names in spent.items():
         # Half: each built-in is at least twice as fast as its peers in benchmarks/metrics.py.

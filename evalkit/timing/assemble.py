@@ -90,14 +90,18 @@ class Assembly:
         """The `Record` fields, with only the labels that were used."""
         rows = np.concatenate(self._parts) if len(self._parts) > 1 else self._parts[0]
         self._parts = []
-        used = np.union1d(np.flatnonzero(np.bincount(rows["label"])), [t.label for t in self._folded])
+        used = np.union1d(
+            np.flatnonzero(np.bincount(rows["label"])), [t.label for t in self._folded]
+        )
         index = {int(code): at for at, code in enumerate(used)}
         rows["label"] = np.searchsorted(used, rows["label"])
         return {
             "lanes": tuple(self._lanes),
             "labels": tuple(LABELS[code] for code in index),
             "spans": Spans(rows),
-            "folded": tuple(Total(t.lane, index[t.label], t.count, t.seconds) for t in self._folded),
+            "folded": tuple(
+                Total(t.lane, index[t.label], t.count, t.seconds) for t in self._folded
+            ),
             "loads": tuple(Load(index[x.label], x.cores, x.gil) for x in loads if x.label in index),
         }
 
@@ -113,4 +117,6 @@ def with_ranks(own: Record, others: list[tuple[int, Record]]) -> Record:
 
 
 def _codes(rows: Rows, wanted: Any) -> list[int]:
-    return [code for code in np.flatnonzero(np.bincount(rows["label"])).tolist() if wanted(LABELS[code])]
+    return [
+        code for code in np.flatnonzero(np.bincount(rows["label"])).tolist() if wanted(LABELS[code])
+    ]

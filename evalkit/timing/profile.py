@@ -139,7 +139,9 @@ class Profile:
     def __repr__(self) -> str:
         from evalkit.report import text
 
-        return text.plain(text.profile(self._finished)) if self._finished else "<Profile: recording>"
+        return (
+            text.plain(text.profile(self._finished)) if self._finished else "<Profile: recording>"
+        )
 
     def __rich__(self) -> Any:
         from evalkit.report import text

@@ -15,7 +15,14 @@ CALLER = 0  # the lane of the calling thread
 
 # Times are nanoseconds since the run began. `own` leaves out nested spans.
 SPAN = np.dtype(
-    [("lane", "i4"), ("label", "i4"), ("depth", "i4"), ("start", "i8"), ("end", "i8"), ("own", "i8")]
+    [
+        ("lane", "i4"),
+        ("label", "i4"),
+        ("depth", "i4"),
+        ("start", "i8"),
+        ("end", "i8"),
+        ("own", "i8"),
+    ]
 )
 Rows: TypeAlias = NDArray[Any]
 

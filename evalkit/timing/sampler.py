@@ -141,7 +141,9 @@ class Sampler:
             self.track.revise(rows)
         for (stack, _, _, weight), code in zip(self._fresh, rows["label"].tolist(), strict=True):
             phase = LABELS[code].phase
-            while len(self._samples) >= MAX_STACKS and stack and (stack, phase) not in self._samples:
+            while (
+                len(self._samples) >= MAX_STACKS and stack and (stack, phase) not in self._samples
+            ):
                 stack = stack[:-1]
             self._samples[stack, phase] += weight
         self._fresh.clear()

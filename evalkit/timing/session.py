@@ -94,7 +94,9 @@ class Session:
             self._undo.close()
         finally:
             clean_exit = isinstance(error, SystemExit) and not error.code
-            self._profile._finish(self._record(end, "" if not kind or clean_exit else kind.__name__))
+            self._profile._finish(
+                self._record(end, "" if not kind or clean_exit else kind.__name__)
+            )
 
     def _record(self, end: int, ended_by: str) -> Record:
         recorder, sampler, device = self._recorder, self._sampler, self._probe.device

@@ -72,7 +72,10 @@ def _check(record: Record) -> None:
     rows = record.spans.rows
     stacked = (*record.samples, *record.model_calls, *record.repeats)
     references = {
-        "lane": ([CALLER, *np.unique(rows["lane"]), *(t.lane for t in record.folded)], record.lanes),
+        "lane": (
+            [CALLER, *np.unique(rows["lane"]), *(t.lane for t in record.folded)],
+            record.lanes,
+        ),
         "label": (
             [*np.unique(rows["label"]), *(t.label for t in (*record.folded, *record.loads))],
             record.labels,

@@ -28,7 +28,11 @@ class Failure:
         with contextlib.suppress(Exception):
             pickled = shipping.dumps(error)
         trace = "".join(clip(part, 2000) for part in traceback.format_exception(error))
-        return cls(describe(error), clip(trace, 12_000), pickled if pickled and len(pickled) < _MAX_PICKLE else None)
+        return cls(
+            describe(error),
+            clip(trace, 12_000),
+            pickled if pickled and len(pickled) < _MAX_PICKLE else None,
+        )
 
     def original(self) -> BaseException | None:
         """The exception itself, if it survives unpickling."""

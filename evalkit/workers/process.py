@@ -131,7 +131,9 @@ class Child:
             how = f"was killed by signal {-code} ({signal.Signals(-code).name})"
         if code == -9:
             how += ", which is also how the system ends a process when memory runs out"
-        return BackgroundError(f"{self.name[0].upper()}{self.name[1:]} died: it {how}.\n{self._dumped()}".strip())
+        return BackgroundError(
+            f"{self.name[0].upper()}{self.name[1:]} died: it {how}.\n{self._dumped()}".strip()
+        )
 
     def _dumped(self) -> str:
         with contextlib.suppress(OSError, ValueError):

@@ -118,7 +118,9 @@ def _installed_roots() -> tuple[Path, ...]:
 def _is_users_file(file: str) -> bool:
     path = Path(file)
     installed = {"site-packages", "dist-packages"} & set(path.parts)
-    return path.suffix == ".py" and not (installed or any(map(path.is_relative_to, _installed_roots())))
+    return path.suffix == ".py" and not (
+        installed or any(map(path.is_relative_to, _installed_roots()))
+    )
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -151,7 +153,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._note_module(str(value.__module__))
         if not self._down and value in _received:
             return _known, (_token_of[value],)
-        if not self._down and value.__module__ == "__main__" and _named(value.__qualname__) is value:
+        if (
+            not self._down
+            and value.__module__ == "__main__"
+            and _named(value.__qualname__) is value
+        ):
             return _named, (value.__qualname__,)  # ranks under torchrun run the same script
         reduced = super().reducer_override(value)
         if self._down and reduced is not NotImplemented and value.__module__ != "builtins":
@@ -175,9 +181,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         """Only the elements in view, by way of the CPU. torch would send the whole storage."""
         if not is_plain(tensor):
-            return NotImplemented if tensor.is_cpu or tensor.is_meta else tensor.cpu().__reduce_ex__(5)
+            return (
+                NotImplemented if tensor.is_cpu or tensor.is_meta else tensor.cpu().__reduce_ex__(5)
+            )
         layout = {4: "channels_last", 5: "channels_last_3d"}.get(tensor.ndim, "contiguous_format")
-        if not tensor.is_contiguous() and tensor.is_contiguous(memory_format=getattr(torch, layout)):
+        if not tensor.is_contiguous() and tensor.is_contiguous(
+            memory_format=getattr(torch, layout)
+        ):
             return _channels_last, (tensor.contiguous(), layout)
         flat = dense(tensor.detach().cpu()).as_strided((tensor.numel(),), (1,))
         data = pickle.PickleBuffer(flat.view(torch.uint8).numpy()) if len(flat) else bytearray()

@@ -61,7 +61,9 @@ def shutdown() -> None:
         _templates.clear()
 
 
-def _interpreter(module: str, descriptors: list[int], **variables: str) -> "subprocess.Popen[bytes]":
+def _interpreter(
+    module: str, descriptors: list[int], **variables: str
+) -> "subprocess.Popen[bytes]":
     # The current folder stays off the path, so that no file of the user's shadows a library.
     path = [entry for entry in sys.path if os.path.isabs(entry)]
     path.append(str(Path(__file__).parents[2]))

@@ -29,7 +29,9 @@ def library_of(metric: object) -> str | None:
 def adapt(metric: Any, name: str) -> Any:
     """`metric` with `update`, `compute` and `reset`. It is neither copied nor changed."""
     if isinstance(metric, type):
-        raise InputError(f"The metric {name!r} is a class. Pass an instance: {metric.__name__}(...).")
+        raise InputError(
+            f"The metric {name!r} is a class. Pass an instance: {metric.__name__}(...)."
+        )
     if library := library_of(metric):
         return import_module(f"{__name__}.for_{library}").adapt(metric, name)
     missing = [m for m in ("update", "compute", "reset") if not callable(getattr(metric, m, None))]

@@ -62,6 +62,8 @@ class Spread(Replayed):
 
     def compute(self) -> Any:
         batches = [buffers for _, buffers in sorted(self._batches, key=itemgetter(0))]
-        columns = [[row for rows in column for row in rows] for column in zip(*batches, strict=True)]
+        columns = [
+            [row for rows in column for row in rows] for column in zip(*batches, strict=True)
+        ]
         self._inner._buffers = columns or None
         return super().compute()

@@ -17,7 +17,9 @@ def adapt(metric: Any, name: str) -> "Replayed":
 
 def _members(metric: Any) -> list[Any]:
     # values() also gives each member of a compute group its leader's state
-    return list(metric.values(copy_state=False)) if isinstance(metric, MetricCollection) else [metric]
+    return (
+        list(metric.values(copy_state=False)) if isinstance(metric, MetricCollection) else [metric]
+    )
 
 
 def _only_sums(metric: Any) -> bool:

@@ -1,0 +1,1 @@
+"""evalkit inside other hosts: scripts, IPython, ignite and Lightning."""

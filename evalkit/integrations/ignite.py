@@ -1,0 +1,118 @@
+"""Background metrics for an ignite evaluator, in one line."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+
+from evalkit.base.errors import InputError
+from evalkit.distributed.even import EvenShard
+from evalkit.integrations.epochs import EpochTimer, as_arguments
+from evalkit.pool.evaluator import AsyncEvaluator
+from evalkit.pool.roster import Metrics
+from evalkit.timing.phases import DATA, timed
+from evalkit.timing.profile import Profile
+
+__all__ = ["Attachment", "attach"]
+
+
+def attach(
+    engine: Engine,
+    metrics: Metrics,
+    *,
+    output_transform: Callable[[Any], Any] | None = None,
+    distributed: bool = False,
+    presharded: bool = False,
+    **options: Any,
+) -> "Attachment":
+    """Score `engine.state.output` in the background, and put the results in `state.metrics`.
+
+    They are there before any other EPOCH_COMPLETED handler runs. With `distributed`, the engine's
+    data is shared out among the ranks, unless it is `presharded`. Other `options`, such as
+    `strategy` and `on_batch`, go to `AsyncEvaluator`.
+    """
+    if not isinstance(engine, Engine):
+        raise InputError(f"attach() needs an ignite Engine first, not a {type(engine).__name__}.")
+    pool = AsyncEvaluator(metrics, distributed=distributed, **options)
+    return Attachment(engine, pool, output_transform, distributed and not presharded)
+
+
+class Attachment:
+    """Its workers last from run to run, until `close` or until the engine is dropped."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        pool: AsyncEvaluator,
+        transform: Callable[[Any], Any] | None,
+        shards: bool,
+    ) -> None:
+        self._pool, self._transform, self._shards = pool, transform, shards
+        self._timer = EpochTimer()
+        self._step = 0
+        stops = Events.COMPLETED | Events.TERMINATE | Events.INTERRUPT
+        handlers: list[tuple[Any, Any]] = [
+            (Events.STARTED, self._started),
+            (Events.EPOCH_STARTED, self._epoch_started),
+            (Events.GET_BATCH_STARTED, lambda: self._timer.switch(DATA)),
+            (Events.GET_BATCH_COMPLETED, lambda: self._timer.switch(None)),
+            (Events.ITERATION_STARTED, lambda: self._timer.switch(timed.predict)),
+            (stops, self._timer.end),
+            (Events.EXCEPTION_RAISED, self._failed),
+        ]
+        self._handles = [engine.add_event_handler(event, handler) for event, handler in handlers]
+        for event, handler in (
+            (Events.ITERATION_COMPLETED, self._iteration_completed),
+            (Events.EPOCH_COMPLETED, self._epoch_completed),
+        ):
+            self._handles.append(engine.add_event_handler(event, handler))
+            queue = engine._event_handlers[event]  # ignite has no priorities, and only appends
+            queue.insert(0, queue.pop())
+
+    @property
+    def profiles(self) -> list[Profile]:
+        """One for each epoch that the engine has run."""
+        return self._timer.profiles
+
+    def close(self) -> None:
+        """Detach from the engine, and end the workers."""
+        while self._handles:
+            self._handles.pop().remove()
+        self._timer.end()
+        self._pool.close()
+
+    def _started(self, engine: Engine) -> None:
+        if self._shards and not isinstance(engine.state.dataloader, EvenShard):
+            batches = EvenShard(engine.state.dataloader)
+            engine.set_data(batches)
+            engine.state.epoch_length = len(batches)
+
+    def _epoch_started(self) -> None:
+        self._timer.begin()
+        self._pool.reset()
+        self._step = 0
+
+    def _iteration_completed(self, engine: Engine) -> None:
+        self._timer.switch(None)
+        data, output = engine.state.dataloader, engine.state.output
+        if not isinstance(data, EvenShard) or data.is_real(self._step):
+            self._pool.update(*as_arguments(self._transform(output) if self._transform else output))
+        self._step += 1
+
+    def _epoch_completed(self, engine: Engine) -> None:
+        self._timer.switch(None)
+        for name, value in self._pool.compute().items():
+            if isinstance(value, Mapping):  # as ignite does with a metric that gives several
+                engine.state.metrics.update(value)
+            scalar = isinstance(value, torch.Tensor) and not value.ndim
+            if not (isinstance(value, Mapping) and name in value):
+                engine.state.metrics[name] = value.item() if scalar else value
+        self._timer.end()
+
+    def _failed(self, engine: Engine, error: BaseException) -> None:
+        self._timer.end()
+        # With any handler for it, ignite drops an exception. Ours must not count as one.
+        handlers = engine._event_handlers[Events.EXCEPTION_RAISED]
+        if all(isinstance(getattr(h[0], "__self__", None), Attachment) for h in handlers):
+            raise error

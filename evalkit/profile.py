@@ -1,0 +1,178 @@
+"""`python -m evalkit.profile`. Nothing imports this module, and it imports torch only if it must."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from evalkit.base.errors import EvalkitError, InputError
+from evalkit.base.files import check_writable
+
+DEMOS = ("mri", "tagger", "digits")
+_OUTPUTS = {"json": "save", "html": "to_html", "trace": "to_trace"}
+_EXAMPLES = """\
+examples:
+  python -m evalkit.profile                          the MRI demo
+  python -m evalkit.profile validate.py --epochs 1   your script, unedited
+  python -m evalkit.profile --lines validate --html report.html -m package.cli
+  python -m evalkit.profile --diff old.json new.json --threshold 10
+
+Options come before the script. The exit code is the script's own, 1 for a
+regression, and 2 for bad input."""
+
+
+def _percent(text: str) -> float:
+    if not 0 <= (value := float(text.removesuffix("%"))) < float("inf"):
+        raise ValueError
+    return value
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m evalkit.profile",
+        usage="%(prog)s [options] [SCRIPT [ARGS ...] | -m MODULE [ARGS ...]]",
+        description="Show where a PyTorch validation run spends its time, and what would win it back.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument_group("your code").add_argument
+    add("script", nargs=argparse.REMAINDER, help="a script and its arguments")
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments")
+    add(
+        "--lines", action="append", default=[], metavar="FUNCTION", help="also time it line by line"
+    )
+    add = parser.add_argument_group("demos").add_argument
+    add("--demo", choices=DEMOS, help="run a demo (default: mri)")
+    add("--devices", nargs="+", metavar="DEVICE", help="run it on ranks: all, or cuda:0,cuda:1")
+    add("--train", metavar="FILE", help="the tagger's training set, in CoNLL-U")
+    add("--dev", metavar="FILE", help="the tagger's dev set, in CoNLL-U")
+    add = parser.add_argument_group("saved profiles").add_argument
+    add("--json", metavar="FILE", help="save the profile")
+    add("--html", metavar="FILE", help="write a self-contained report")
+    add("--trace", metavar="FILE", help="write a trace for Perfetto")
+    add("--show", nargs="+", metavar="FILE", help="show a saved profile, or several ranks' as one")
+    add("--diff", nargs=2, metavar=("BEFORE", "AFTER"), help="compare two saved profiles")
+    add("--threshold", type=_percent, metavar="PERCENT", help="fail if a phase grew by more")
+    return parser
+
+
+def _check(args: argparse.Namespace) -> None:
+    code = args.script or args.module
+    jobs = {"a script": code, "--demo": args.demo, "--show": args.show, "--diff": args.diff}
+    if len(chosen := [name for name, value in jobs.items() if value]) > 1:
+        raise InputError(f"{' and '.join(chosen)} do not go together. Choose one.")
+    needs = [
+        (args.module == [], "-m needs the name of a module."),
+        (args.lines and not code, "--lines needs a script or -m."),
+        (args.threshold is not None and not args.diff, "--threshold needs --diff."),
+        (
+            (args.train or args.dev) and args.demo != "tagger",
+            "--train and --dev need --demo tagger.",
+        ),
+        (bool(args.train) != bool(args.dev), "--train and --dev go together. Give both."),
+        (args.devices and chosen not in ([], ["--demo"]), "--devices is for demos. Use torchrun."),
+        (args.diff and _outputs(args), "--diff writes no files. Use --show to convert a profile."),
+    ]
+    for broken, message in needs:
+        if broken:
+            raise InputError(message)
+    inputs = [*args.script[:1], *(args.show or ()), *filter(None, (args.train, args.dev))]
+    taken = {Path(name).resolve() for name in inputs}
+    for path in _outputs(args).values():
+        check_writable(path)
+        if path.resolve() in taken:
+            raise InputError(f"Writing {path} would overwrite another file of this run. Rename it.")
+        taken.add(path.resolve())
+
+
+def _outputs(args: argparse.Namespace) -> dict[str, Path]:
+    """Absolute, since a script may change directory. Under torchrun, each rank has its own."""
+    paths = {
+        m: Path(p).expanduser().absolute() for o, m in _OUTPUTS.items() if (p := getattr(args, o))
+    }
+    if int(os.environ.get("WORLD_SIZE") or 1) > 1 and (args.script or args.module):
+        rank = os.environ.get("RANK", "0")
+        return {method: path.with_stem(f"{path.stem}.rank{rank}") for method, path in paths.items()}
+    return paths
+
+
+def _print(view: Any) -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    stream = sys.__stdout__  # a script may have replaced sys.stdout
+    if stream is None or stream.closed:
+        return
+    if stream.isatty():
+        Console(file=stream).print(Text(view) if isinstance(view, str) else view, "")
+    else:  # in one write, so that ranks do not interleave
+        stream.write(
+            f"{view}\n\n".encode(stream.encoding, "backslashreplace").decode(stream.encoding)
+        )
+        stream.flush()
+
+
+def _run(args: argparse.Namespace) -> int:
+    from evalkit.timing.assemble import with_ranks
+    from evalkit.timing.profile import Profile
+
+    outputs = _outputs(args)
+
+    def report(profile: Profile, view: object) -> None:
+        try:
+            for method, path in outputs.items():
+                getattr(profile, method)(path)
+        finally:  # a full disk must not cost the report as well
+            _print(view)
+
+    if args.diff:
+        diff = Profile.load(args.diff[0]).diff(Profile.load(args.diff[1]))
+        _print(diff)
+        if args.threshold is not None and (slower := diff.regressions(args.threshold)):
+            _print(f"Over {args.threshold:g}% slower: {', '.join(map(repr, slower))}")
+            return 1
+    elif args.show:
+        first, *rest = (Profile.load(path)._record for path in args.show)
+        shown = Profile(with_ranks(first, list(enumerate(rest, 1))) if rest else first)
+        report(shown, shown)
+    elif args.script or args.module:
+        from evalkit.integrations import scripts
+
+        command = args.module + args.script if args.module else args.script
+        profile, code = scripts.run(command[command[0] == "--" :], bool(args.module), args.lines)
+        if profile is not None:
+            report(profile, profile)
+        return code
+    else:
+        from evalkit.workloads import demos
+
+        devices = [name for names in args.devices or () for name in names.split(",")]
+        devices_or_all = "all" if devices == ["all"] else devices or None
+        for view in demos.run(args.demo or "mri", devices_or_all, args.train, args.dev):
+            found = getattr(view, "profile", view)
+            if isinstance(found, Profile):
+                report(found, view)
+            else:
+                _print(view)
+    return 0
+
+
+def main() -> int:
+    args = _parser().parse_args()
+    try:
+        _check(args)
+        return _run(args)
+    except EvalkitError as error:
+        print(f"evalkit: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Small real jobs for the demos, the lessons and the benchmarks. None needs a download."""

@@ -1,0 +1,1 @@
+"""Checks for workshops: of the attendee's set-up, and of their exercises."""

@@ -1,4 +1,4 @@
-"""`python -m evalkit.profile`. Nothing imports this module, and it imports torch only if it must."""
+"""`python -m evalkit.profile`. Nothing imports this, and it imports torch only if it must."""
 
 import argparse
 import os
@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m evalkit.profile",
         usage="%(prog)s [options] [SCRIPT [ARGS ...] | -m MODULE [ARGS ...]]",
-        description="Show where a PyTorch validation run spends its time, and what would win it back.",
+        description="Show where PyTorch validation spends its time, and what would win it back.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,

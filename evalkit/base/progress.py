@@ -25,7 +25,7 @@ class Progress:
 
     def __init__(self, description: str, total: int | None, unit: str, show: bool | None) -> None:
         self._bar: Any = None
-        self._options = {"desc": description, "total": total, "unit": unit}
+        self._options: dict[str, Any] = {"desc": description, "total": total, "unit": unit}
         self._show = show
 
     def __enter__(self) -> Self:
@@ -42,7 +42,7 @@ class Progress:
 
             Bar.set_lock(threading.RLock())  # its own is a semaphore with a tracker
             self._bar = Progress._drawn = Bar(
-                **self._options,  # type: ignore[arg-type]
+                **self._options,
                 file=sys.stdout if notebook else sys.stderr,  # a notebook paints stderr red
                 delay=0 if self._show else 0.5,
                 leave=False,

@@ -51,7 +51,8 @@ def _parts(value: Any) -> dict[Any, Any] | None:
         return dict(enumerate(value))
     if hasattr(value, "to_dict"):  # pandas
         return value.to_dict()
-    plain = type(value).__eq__ is object.__eq__ or dataclasses.is_dataclass(value)
+    plain = not any("__eq__" in vars(kind) for kind in type(value).__mro__[:-1])
+    plain = plain or dataclasses.is_dataclass(value)
     return vars(value) if plain and hasattr(value, "__dict__") else None
 
 

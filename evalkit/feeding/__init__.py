@@ -1,1 +1,1 @@
-"""Building batches in the background: `prefetch` is one `Producer`, and `DataWorkers` is several."""
+"""Building batches in the background: `prefetch` is one `Producer`, `DataWorkers` is several."""

@@ -57,7 +57,8 @@ def _kind(field: Any) -> str:
         else field.dtype
     )
     shape = ", ".join(["n", *map(str, field.shape[1:])])
-    return f"{'a tensor' if isinstance(field, torch.Tensor) else 'an array'} of {dtype}, shaped ({shape})"
+    what = "a tensor" if isinstance(field, torch.Tensor) else "an array"
+    return f"{what} of {dtype}, shaped ({shape})"
 
 
 def _joined(pieces: list[Any]) -> Any:

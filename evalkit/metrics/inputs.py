@@ -72,7 +72,8 @@ def label_pair(
     truth = without_channel(target, predicted.shape)
     if truth is None or not predicted.ndim:
         raise InputError(
-            f"The shapes differ: the output is {tuple(output.shape)} ({output.dtype}) and the target "
+            f"The shapes differ: the output is {tuple(output.shape)} ({output.dtype}) and the "
+            "target "
             f"is {tuple(target.shape)}. Give scores as (N, classes, ...) floats or labels as "
             "(N, ...) integers, and the target as labels. For one-hot data, take .argmax(1)."
         )

@@ -56,7 +56,7 @@ class _Ranking:
         self._unsplit += other._unsplit
 
     def _sorted(self) -> tuple[Any, Any]:
-        """The negatives' and the positives' scores, ascending, as tensors where a device has them."""
+        """The negatives' and the positives' scores, ascending: tensors if a device has them."""
         if len({scores.device for scores, _ in self._unsplit}) == 1 and not any(self._scores):
             scores, labels = (torch.cat(column) for column in zip(*self._unsplit, strict=True))
             _check(bool(scores.isnan().any()), bool((labels > 1).any()))

@@ -12,7 +12,7 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 class Sum:
-    """An int64 or float64 sum. Without float64, a float32 sum with its rounding error kept aside."""
+    """An int64 or float64 sum. Without float64, a float32 sum and its rounding error."""
 
     def __init__(self) -> None:
         self._host: Any = 0

@@ -49,7 +49,7 @@ def _bounds(mask: Mask) -> Box | None:
         if not len(used):
             return None
         box.append(slice(used[0], used[-1] + 1))
-        mask = mask[box[-1]].any(0)
+        mask = np.asarray(mask[box[-1]].any(0))
     return tuple(box)
 
 

@@ -12,7 +12,7 @@ WORKSPACE = 1 << 25  # elements in the distance transform's one large temporary:
 def distances(
     predicted: torch.Tensor, truth: torch.Tensor, classes: int, spacing: tuple[float, ...]
 ) -> torch.Tensor:
-    """(3, cases, classes - 1): NaN where the truth lacks the class, infinity where it was missed."""
+    """(3, cases, classes - 1): NaN where the truth lacks the class, infinity for a miss."""
     scores = [
         _scores(torch.stack([guess == label, true == label]), spacing)
         for guess, true in zip(predicted, truth, strict=True)

@@ -71,7 +71,7 @@ class Gpu(Serial):
 
 
 def _staged(array: Array, device: torch.device) -> Array:
-    """The copy to the device is still under way on return, so it must not read the caller's memory."""
+    """The copy is still under way on return, so it must not read the caller's memory."""
     if isinstance(array, torch.Tensor) and array.is_cpu and device.type == "cuda":
         array = torch.empty(array.shape, dtype=array.dtype, pin_memory=True).copy_(array)
     return transfer.moved(array, device)

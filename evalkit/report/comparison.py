@@ -59,7 +59,8 @@ class Comparison(Shown):
             0.05 * first.seconds, (first.spread + best.spread) / 2
         ):
             return (
-                f"{name} is {best.speedup:.1f} times as fast as {baseline} ({seconds(best.seconds)} "
+                f"{name} is {best.speedup:.1f} times as fast as {baseline} "
+                f"({seconds(best.seconds)} "
                 f"against {seconds(first.seconds)}), with the same scores{caveat}."
             )
         stay = "stay serial" if first.variant == "serial" else "keep it"

@@ -1,4 +1,4 @@
-"""One colour for each phase, everywhere. The strong ones are Okabe and Ito's, and waiting is pale."""
+"""One colour for each phase, everywhere. The strong ones are Okabe and Ito's. Waiting is pale."""
 
 import zlib
 

@@ -48,7 +48,8 @@ def data(evidence: Evidence) -> Iterator[Finding]:
         yield Finding(
             "loader-startup",
             start_up,
-            f"The loader takes {seconds(start_up)} to get going, over {counted(max(starts, 1), 'start')}. "
+            f"The loader takes {seconds(start_up)} to get going, "
+            f"over {counted(max(starts, 1), 'start')}. "
             "With DataLoader workers, pass persistent_workers=True and keep the loader between "
             "epochs, or use fewer workers for so short a run.",
         )
@@ -60,7 +61,7 @@ def data(evidence: Evidence) -> Iterator[Finding]:
         elif record.loader_workers or record.feeds:
             change = "It loads in the background already, so add workers or cache the decoded data"
         else:
-            change = "A prefetch thread would gain little, so cache the decoded data or load in processes"
+            change = "Prefetching would gain little, so cache decoded data or load in processes"
         yield Finding(
             "starved",
             starved,
@@ -172,5 +173,6 @@ def stragglers(evidence: Evidence) -> Iterator[Finding]:
             gain,
             f"{shortened(slowest, 40)} works for {seconds(busy[slowest])} against a mean of "
             f"{seconds(even)}, with the excess mostly in {shortened(phase, 40)}, and the others "
-            "wait for it. Use smaller batches, or sort the samples by cost so that each turn is even.",
+            "wait for it. Use smaller batches, "
+            "or sort the samples by cost so that each turn is even.",
         )

@@ -43,7 +43,8 @@ def set_up(evidence: Evidence) -> Iterator[Finding]:
         yield Finding(
             "setup",
             scorers + other,
-            f"Set-up before the first batch takes {seconds(scorers + other)}{evidence.at(*phases)}. "
+            "Set-up before the first batch takes "
+            f"{seconds(scorers + other)}{evidence.at(*phases)}. "
             f"The loop takes {seconds(ledger.stages()['in'])}, so fewer batches or a faster model "
             "cannot win this back. Build it once and keep it, with reset() between epochs.",
         )
@@ -82,7 +83,8 @@ def repetition(evidence: Evidence) -> Iterator[Finding]:
             yield Finding(
                 "repeated-read",
                 wasted,
-                f"{quoted(frame)} opens a file {counted(times, 'time')}, and {again:,} of those are "
+                f"{quoted(frame)} opens a file {counted(times, 'time')}, "
+                f"and {again:,} of those are "
                 f"of one that was read before, such as {name}. The line takes {seconds(spent)}. "
                 "Read it once, and pass on what you need from it.",
             )
@@ -90,7 +92,8 @@ def repetition(evidence: Evidence) -> Iterator[Finding]:
             yield Finding(
                 "repeated-build",
                 wasted,
-                f"{quoted(frame)} builds {shortened(builds[0].subject, 60)} at least {times} times, "
+                f"{quoted(frame)} builds {shortened(builds[0].subject, 60)} at least {times} "
+                "times, "
                 f"in {seconds(spent)}. Do the work that the builds share once, and keep the "
                 "objects from one epoch to the next.",
             )
@@ -107,7 +110,8 @@ def model_use(evidence: Evidence) -> Iterator[Finding]:
 
     if twice := [it for it in calls if it.repeats * 2 >= it.calls]:
         again = {lines[it] for it in twice}
-        wasted = sum(it.seconds for it in calls if lines[it] in again)
+        sampled = sum(it.seconds for it in blame.hotspots if it.frame in again and it.phase == "predict")
+        wasted = min(max(sampled, sum(it.seconds for it in calls if lines[it] in again)), predict / 2)
         if wasted >= 0.2 * predict and wasted >= 0.01:
             yield Finding(
                 "double-forward",
@@ -187,7 +191,8 @@ def built_ins(evidence: Evidence) -> Iterator[Finding]:
             yield Finding(
                 "built-in",
                 gain,
-                f"{shortened(', '.join(names), 80)} takes {seconds(sum(names.values()))}, and by its "
+                f"{shortened(', '.join(names), 80)} takes {seconds(sum(names.values()))}, "
+                "and by its "
                 f"name evalkit.metrics.{built_in} does the same job faster. Check that the scores "
                 "agree with evalkit.compare().",
             )

@@ -11,7 +11,7 @@ METRIC_LIBRARIES = (
     *("seqeval", "pycocotools", "faster_coco_eval", "jiwer", "sacrebleu", "rouge_score"),
     "evalkit.metrics",
 )
-# Users do not edit these. Any other package may hold their validation code, wherever it is installed.
+# Users do not edit these. Any other package may be their own, wherever it is installed.
 _INFRASTRUCTURE = (
     *METRIC_LIBRARIES,
     *("torch", "torchvision", "torchaudio", "timm", "transformers", "tokenizers", "datasets"),

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable
+from time import perf_counter_ns
 from types import FrameType
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -89,7 +90,7 @@ class Session:
             self._watcher.install(undo)
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
-        end = time.perf_counter_ns()
+        end = perf_counter_ns()
         try:
             self._undo.close()
         finally:

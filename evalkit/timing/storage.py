@@ -70,14 +70,15 @@ def _spans(_: type, columns: Any) -> Spans:
 def _check(record: Record) -> None:
     """What the types cannot say: references resolve, and the ledger can add up."""
     rows = record.spans.rows
-    stacked = (*record.samples, *record.model_calls, *record.repeats)
+    stacked: tuple[Any, ...] = (*record.samples, *record.model_calls, *record.repeats)
+    labelled: tuple[Any, ...] = (*record.folded, *record.loads)
     references = {
         "lane": (
             [CALLER, *np.unique(rows["lane"]), *(t.lane for t in record.folded)],
             record.lanes,
         ),
         "label": (
-            [*np.unique(rows["label"]), *(t.label for t in (*record.folded, *record.loads))],
+            [*np.unique(rows["label"]), *(it.label for it in labelled)],
             record.labels,
         ),
         "frame": ([index for item in stacked for index in item.stack], record.frames),

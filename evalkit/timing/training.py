@@ -26,7 +26,7 @@ class TrainingClock:
             self._stretches[-1][1] = perf_counter_ns()
 
     def relabel(self, rows: Rows) -> None:
-        """Move what was recognised during training into the `training` row. Explicit phases stay."""
+        """Move what was recognised in training into the `training` row. Explicit phases stay."""
         if not self._stretches:
             return
         starts, ends = np.array(self._stretches).T

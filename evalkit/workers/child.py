@@ -197,7 +197,7 @@ def main(descriptors: list[int]) -> NoReturn:
         settings: Settings = pickle.loads(owner.receive())
         settings.apply()
         _forward_output(owner)
-        ForkingPickler.reducer_override = staticmethod(shipping.reduce_received)  # type: ignore[method-assign]
+        ForkingPickler.reducer_override = staticmethod(shipping.reduce_received)  # type: ignore[assignment]
         if sys.platform == "linux":  # from 3.14 the default could not find code sent by value
             multiprocessing.set_start_method("fork", force=True)
         module, function = settings.entry

@@ -106,10 +106,18 @@ def copy_array(array: Array) -> Array:
     simple = array.is_cpu and is_plain(array) and not (array.is_conj() or array.is_neg())
     if simple and array.numel() >= _PARALLEL_COPY and array.is_contiguous():
         # On one core: woken OpenMP threads go on spinning on the cores that the workers need.
-        twin = torch.empty_like(array)
+        twin = _empty_like(array)
         ctypes.memmove(twin.data_ptr(), array.data_ptr(), array.nbytes)
         return twin
     return array.clone()
+
+
+def _empty_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Aligned by hand: glibc cannot reuse a freed block for torch's next aligned one of the same
+    size, so a bounded backlog would still grow the heap several times over."""
+    block = np.empty(tensor.nbytes + 64, np.uint8)
+    aligned = block[-block.ctypes.data % 64 :][: tensor.nbytes]
+    return torch.frombuffer(aligned, dtype=tensor.dtype).view(tensor.shape)
 
 
 def reduce_subclass(tensor: torch.Tensor) -> tuple[Any, ...] | None:

@@ -42,7 +42,8 @@ class Relay:
             except IndexError:  # another consumer was quicker
                 return
             if kind == "warning":
-                warnings.warn_explicit(*value, registry=self._shown)
+                message, category, file, line = value
+                warnings.warn_explicit(message, category, file, line, registry=self._shown)
             else:
                 getattr(sys, kind).write(value)
 

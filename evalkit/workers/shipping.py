@@ -123,7 +123,7 @@ def _is_users_file(file: str) -> bool:
     )
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):
     def __init__(self, down: bool, user_modules: bool = False) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=5)
@@ -190,5 +190,5 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         ):
             return _channels_last, (tensor.contiguous(), layout)
         flat = dense(tensor.detach().cpu()).as_strided((tensor.numel(),), (1,))
-        data = pickle.PickleBuffer(flat.view(torch.uint8).numpy()) if len(flat) else bytearray()
+        data = pickle.PickleBuffer(flat.view(torch.uint8).numpy().data) if len(flat) else bytearray()
         return _tensor, (data, tensor.dtype, tuple(tensor.shape))

@@ -21,6 +21,9 @@ from evalkit.base.errors import BackgroundError
 from evalkit.workers.template import NUMBER
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# glibc reaches these by itself in a process that has done large work. A new one would instead map
+# and fault in every temporary array anew, which slows a NumPy metric by a third.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 _BOOT = (
     "import importlib, json, sys; module, sys.path[:], fds = json.loads(sys.argv[1]); "
     "importlib.import_module(module).main(fds)"
@@ -67,7 +70,7 @@ def _interpreter(
     # The current folder stays off the path, so that no file of the user's shadows a library.
     path = [entry for entry in sys.path if os.path.isabs(entry)]
     path.append(str(Path(__file__).parents[2]))
-    environment = {**os.environ, **dict.fromkeys(THREAD_VARIABLES, "1"), **variables}
+    environment = {**_MALLOC, **os.environ, **dict.fromkeys(THREAD_VARIABLES, "1"), **variables}
     return subprocess.Popen(
         [sys.executable, "-P", "-c", _BOOT, json.dumps([module, path, descriptors])],
         env=environment,

@@ -20,7 +20,7 @@ def run(name: str, devices: Any, train: StrPath | None, dev: StrPath | None) -> 
     variants: dict[str, Callable[[], Any]]
     if name == "tagger":
         job = tagger.load(train, dev)
-        yield f"Tagging {len(job.dev)} sentences for {len(job.model.tags)} tasks, with unedited code."
+        yield f"Tagging {len(job.dev)} sentences for {len(job.model.tags)} tasks, unedited."
         if ranks is None:
             with profiling() as profile:
                 tagger.validate(job)
@@ -32,7 +32,7 @@ def run(name: str, devices: Any, train: StrPath | None, dev: StrPath | None) -> 
     else:
         workload = mri.load() if name == "mri" else digits.load()
         yield {
-            "mri": "Segmenting patches of a brain MRI, scored with Dice and SciPy's Hausdorff distance.",
+            "mri": "Segmenting a brain MRI, scored with Dice and SciPy's Hausdorff distance.",
             "digits": "Classifying handwritten digits, scored with accuracy, F1 and the loss.",
         }[name]
     if ranks is not None:

@@ -59,7 +59,7 @@ class SlowMetric:
 
 
 class SlowLoader:
-    """`count` batches of one sample, each of `megabytes`, after a wait that stands in for a disk."""
+    """`count` batches of `megabytes`, each after a wait that stands in for a disk."""
 
     def __init__(self, count: int, seconds: float = 0.0, megabytes: float = 0.001) -> None:
         self.count, self.seconds, self.megabytes = count, seconds, megabytes

@@ -1,6 +1,6 @@
 """One validation of the tagger in two forms with identical scores. Neither knows of evalkit.
 
-The default data is the Turkish Web Treebank (Google Research), from the `turkish-treebanks` package.
+The default data is the Turkish Web Treebank (Google Research), from `turkish-treebanks`.
 """
 
 import hashlib

@@ -1,0 +1,140 @@
+import collections
+import os
+import random
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from helpers import BACKGROUND, eventually, workers_alive
+
+from evalkit import BackgroundError, DataWorkers, EvalkitWarning, InputError
+
+Pair = collections.namedtuple("Pair", "x y")
+
+
+def up_to(count, make=lambda number: number):
+    return lambda number: make(number) if number < count else None
+
+
+@pytest.mark.parametrize("strategy", BACKGROUND)
+def test_the_order_is_fixed_whatever_the_timing(strategy, gate):
+    def first_is_last(number):
+        (gate.wait if number == 0 else gate.open if number == 2 else int)()
+        return number
+
+    with DataWorkers(up_to(8, first_is_last), workers=3, strategy=strategy) as source:
+        assert list(source) == list(source) == list(range(8))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda x: x, lambda x: x),
+        (lambda x: x.numpy(), lambda x: x),
+        (lambda x: Pair(x, x.numpy()), lambda pair: pair.y),
+        (lambda x: [x, x], lambda fields: fields[1]),
+        (lambda x: {"a": (x, x), "ids": x.tolist()}, lambda batch: np.array(batch["ids"])),
+    ],
+)
+def test_chunks_are_regrouped_and_the_tail_is_kept(wrap, unwrap):
+    chunks = torch.arange(23).split([3, 0, 11, 1, 8])
+    batches = list(DataWorkers(up_to(5, lambda number: wrap(chunks[number])), batch_size=5))
+    assert [unwrap(b).tolist() for b in batches] == [part.tolist() for part in torch.arange(23).split(5)]
+    assert type(batches[0]) is type(wrap(chunks[0]))
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ({"x": torch.ones(2, 3), "y": torch.ones(1)}, r"chunk 1, the field \['y'\] has 1 samples"),
+        ({"x": torch.ones(2, 4), "y": torch.ones(2)}, r"chunk 1, the field \['x'\].*\(n, 4\).*\(n, 3\)"),
+        ({"x": torch.ones(2, 3), "y": torch.ones(2).long()}, r"chunk 1, the field \['y'\].*int64"),
+        ({"x": torch.ones(2, 3)}, r"chunk 1, the field \['y'\] is missing"),
+        ({"x": torch.ones(2, 3), "y": 5}, r"chunk 1, the field \['y'\] is a int"),
+    ],
+)
+def test_chunks_that_do_not_fit_are_named(second, message):
+    chunks = [{"x": torch.ones(2, 3), "y": torch.ones(2)}, second]
+    with pytest.raises(InputError, match=message):
+        list(DataWorkers(up_to(2, chunks.__getitem__), batch_size=3))
+    assert len(list(DataWorkers(up_to(2, chunks.__getitem__)))) == 2
+
+
+def test_each_batch_goes_to_exactly_one_consumer():
+    together, shares = threading.Barrier(3), [[], [], []]
+
+    def consume(share):
+        for batch in source:
+            share.append(batch)
+            if len(share) == 1:
+                together.wait()
+
+    with DataWorkers(up_to(300)) as source:
+        consumers = [threading.Thread(target=consume, args=(share,)) for share in shares]
+        for action in (threading.Thread.start, threading.Thread.join):
+            list(map(action, consumers))
+    assert all(shares) and sorted(batch for share in shares for batch in share) == list(range(300))
+
+
+def test_train_and_val_stop_and_restart_independently():
+    with DataWorkers(lambda n: n, name="train") as train, DataWorkers(up_to(3), name="val") as val:
+        steps = iter(train)
+        for epoch in range(3):
+            assert next(steps) == epoch
+            assert next(iter(val)) == 0  # and dropped: no stale item starts the next pass
+            assert list(val) == [0, 1, 2] and val.stop()
+        train.stop()
+        with pytest.raises(InputError, match="stopped before the end"):
+            next(steps)
+        assert next(iter(train)) == 0
+
+
+def test_stop_frees_the_buffers():
+    made = []
+
+    def fetch(number):
+        made.append(weakref.ref(chunk := torch.ones(4)))
+        return chunk
+
+    source = DataWorkers(fetch).start()
+    assert eventually(lambda: len(made) == 6)
+    assert source.stop() and all(chunk() is None for chunk in made)
+
+
+def test_stop_says_that_a_thread_is_stuck_and_kills_a_process(gate):
+    source = DataWorkers(lambda _: gate.wait(), workers=1).start()
+    assert gate.reached()
+    with pytest.warns(EvalkitWarning, match="stuck"):
+        assert source.stop(timeout=0.05) is False
+    os.remove(f"{gate.path}.reached")
+    source = DataWorkers(lambda _: gate.wait(), workers=1, strategy="process", timeout=0.1).start()
+    assert gate.reached()
+    with pytest.raises(TimeoutError, match="in wait"):
+        list(source)
+    assert source.stop() and workers_alive() == []
+    gate.open()
+
+
+@pytest.mark.parametrize("strategy", BACKGROUND)
+def test_an_error_comes_after_the_samples_before_it(strategy):
+    seen = []
+    with pytest.raises(ZeroDivisionError):
+        seen.extend(DataWorkers(lambda n: torch.tensor([6 // (3 - n)]), batch_size=2, strategy=strategy))
+    assert [batch.tolist() for batch in seen] == [[2, 3], [6]]
+
+
+def test_a_dead_process_is_reported():
+    with pytest.raises(BackgroundError, match=r"Data worker val 1 died.*code 0"):
+        list(DataWorkers(lambda n: os._exit(0) if n == 1 else n, strategy="process"))
+
+
+def test_processes_have_distinct_seeds_that_follow_torchs():
+    def draws():
+        torch.manual_seed(0)
+        fetch = up_to(3, lambda _: (random.random(), np.random.rand(), torch.rand(()).item()))
+        return list(DataWorkers(fetch, workers=3, strategy="process"))
+
+    first = draws()
+    assert len({value for chunk in first for value in chunk}) == 9 and draws() == first

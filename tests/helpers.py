@@ -1,0 +1,115 @@
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+STRATEGIES = ("serial", "thread", "process")
+BACKGROUND = ("thread", "process")
+BIG = 2**15 + 1  # elements: enough for torch to use its thread pool
+ROOT = Path(__file__).parents[1]
+
+
+def eventually(condition, timeout=20):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.005)
+    return True
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def workers_alive():
+    """Children of the templates. The templates themselves are allowed to stay."""
+    found = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if "evalkit.workers.template" in " ".join(child.cmdline()):
+                found += child.children()
+            elif "evalkit.workers.child" in " ".join(child.cmdline()):
+                found.append(child)
+    return [process for process in found if not is_gone(process)]
+
+
+class Gate:
+    """An event that any process can wait for."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def open(self):
+        Path(self.path).touch()
+
+    def wait(self):
+        Path(f"{self.path}.reached").touch()
+        assert eventually(lambda: os.path.exists(self.path), 120)
+
+    def reached(self):
+        return eventually(lambda: os.path.exists(f"{self.path}.reached"), 60)
+
+
+class Ordered:
+    """Has no merge, and gives what it was fed, in order."""
+
+    def __init__(self, gate=None):
+        self.gate, self.seen = gate, []
+
+    def reset(self):
+        self.seen = []
+
+    def update(self, output, target=None):
+        if self.gate:
+            self.gate.wait()
+        self.seen.append(output)
+
+    def compute(self):
+        return [int(torch.as_tensor(value).reshape(-1)[0]) for value in self.seen]
+
+
+class Total:
+    """Can merge. `hook` sees each batch first."""
+
+    def __init__(self, hook=None):
+        self.hook, self.total = hook, 0
+
+    def reset(self):
+        self.total = 0
+
+    def update(self, output, target=None):
+        if self.hook:
+            self.hook(output)
+        self.total += int(torch.as_tensor(output).reshape(-1)[0])
+
+    def merge(self, other):
+        self.total += other.total
+
+    def compute(self):
+        return self.total
+
+
+def numbered(count):
+    return [(torch.tensor([number]), torch.tensor([number])) for number in range(count)]
+
+
+def python(*arguments, cwd=None, **variables):
+    environment = {**os.environ, **variables}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environment, timeout=170)
+
+
+def script(folder, source, name="job.py"):
+    path = folder / name
+    path.write_text(textwrap.dedent(source))
+    return path

@@ -1,0 +1,163 @@
+"""The built-ins against scikit-learn and MONAI, and the contract that they all keep."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from pytest import approx
+from scipy import ndimage
+from sklearn import metrics as sk
+
+from evalkit import InputError
+from evalkit.metrics import (
+    AUROC,
+    Apply,
+    AveragePrecision,
+    Classification,
+    Dice,
+    Mean,
+    PerBatch,
+    SurfaceDistance,
+    surface_device,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+quick = settings(max_examples=30, suppress_health_check=list(HealthCheck))
+seeds = st.integers(0, 10**6)
+
+
+def blobs(rng, shape, classes, smooth):
+    noise = rng.normal(size=(classes, *shape))
+    return ndimage.gaussian_filter(noise, (0, 0, *[smooth] * (len(shape) - 1))).argmax(0)
+
+
+@quick
+@given(seeds, st.sampled_from([2, 5, 19, 300]), st.sampled_from([(7,), (3, 5), (2, 70, 70)]), st.sampled_from([None, 0, -100, 255]), st.sampled_from([0, 9]))
+def test_classification_is_scikit_learns(path, seed, classes, shape, ignore, smooth):
+    rng = np.random.default_rng(seed)
+    scores = ndimage.gaussian_filter(rng.normal(size=(shape[0], classes, *shape[1:])), (0, 0, *[smooth] * (len(shape) - 1)))
+    target = blobs(rng, shape, classes, smooth)
+    if ignore is not None:
+        target[1:2] = ignore
+    keep = target != ignore
+    if not keep.any():
+        return
+    metric = Classification(classes, ignore_index=ignore)
+    metric.update(scores, target)
+    result, truth, guess = metric.compute(), target[keep], scores.argmax(1)[keep]
+    options = {"labels": sorted({*truth, *guess} - {ignore}), "average": "macro", "zero_division": 0}
+    expected = [*sk.precision_recall_fscore_support(truth, guess, **options)[:3], sk.jaccard_score(truth, guess, **options)]
+    assert [result[key] for key in ("precision", "recall", "f1", "iou")] == approx(expected, abs=1e-12)
+    assert result["accuracy"] == approx(sk.accuracy_score(truth, guess), abs=1e-12)
+
+
+@quick
+@given(seeds, st.sampled_from([2, 50, 30_000]), st.sampled_from([0, 2, 9]), st.sampled_from([0.1, 0.5, 0.9]), st.sampled_from([torch.bfloat16, torch.float32, torch.float64]))
+def test_ranking_is_scikit_learns(path, seed, size, decimals, share, dtype):
+    rng = np.random.default_rng(seed)
+    labels = np.r_[0, 1, rng.random(size) < share]
+    scores = torch.from_numpy((rng.normal(size=len(labels)) + labels).round(decimals)).to(dtype)
+    for metric, reference in ((AUROC(), sk.roc_auc_score), (AveragePrecision(), sk.average_precision_score)):
+        metric.update(scores[:3], labels[:3])
+        metric.update(scores[3:, None], labels[3:])
+        assert metric.compute() == approx(reference(labels, scores.double()), abs=1e-12)
+
+
+@quick
+@given(seeds, st.sampled_from([2, 3, 10]), st.sampled_from([(2, 40, 90), (2, 30, 20, 34)]), st.sampled_from([1, 6]), st.booleans())
+def test_dice_and_distances_are_monais(path, seed, classes, shape, smooth, spaced):
+    from monai import metrics as monai
+
+    rng = np.random.default_rng(seed)
+    output, target = (blobs(rng, shape, classes, smooth) for _ in range(2))
+    for label in range(1, classes):  # no class is missed, and some stray far
+        output[(slice(None), label, *[0] * (len(shape) - 2))] = label
+    spacing = rng.uniform(0.3, 3, len(shape) - 1).tolist() if spaced else None
+    hot = [torch.nn.functional.one_hot(torch.from_numpy(x), classes).movedim(-1, 1) for x in (output, target)]
+    absent = hot[1].flatten(2).sum(2)[:, 1:] == 0
+    expected = {
+        "dice": monai.compute_dice(*hot, include_background=False),
+        "iou": monai.compute_iou(*hot, include_background=False),
+        "hausdorff": monai.compute_hausdorff_distance(*hot, spacing=spacing),
+        "hd95": monai.compute_hausdorff_distance(*hot, percentile=95, spacing=spacing),
+        "assd": monai.compute_average_surface_distance(*hot, symmetric=True, spacing=spacing),
+    }
+    for metric in (Dice(classes), SurfaceDistance(classes, spacing)):
+        metric.update(output, target)
+        result = metric.compute()
+        for key in result.keys() & expected.keys():
+            table = expected[key].masked_fill(absent, np.nan)
+            assert result[key] == approx(table.nanmean(1).nanmean().item(), rel=1e-4, nan_ok=True)
+            assert result["per_class"][key] == approx(table.nanmean(0).tolist(), rel=1e-4, nan_ok=True)
+
+
+@pytest.mark.parametrize("workspace", [50, 2**25])
+def test_the_distance_transform_is_exact_in_any_workspace(workspace, monkeypatch):
+    monkeypatch.setattr(surface_device, "WORKSPACE", workspace)
+    features, spacing = np.random.default_rng(0).random((13, 9, 11)) < 0.01, (0.7, 2.0, 1.1)
+    squares = surface_device.squared_distance_transform(torch.from_numpy(features)[None], spacing)
+    assert squares[0].sqrt().numpy() == approx(ndimage.distance_transform_edt(~features, spacing), abs=1e-12)
+
+
+def foreground(output, target):
+    return output[:, 1], target == 1
+
+
+BUILT_INS = {
+    "classification": lambda: Classification(3, ignore_index=2, top_k=(2,)),
+    "dice": lambda: Dice(3),
+    "surface": lambda: SurfaceDistance(3, spacing=(1, 2)),
+    "auroc": lambda: Apply(foreground, AUROC()),
+    "precision": lambda: Apply(foreground, AveragePrecision()),
+    "mean": lambda: Mean(torch.nn.functional.cross_entropy),
+    "per batch": lambda: PerBatch(torch.nn.functional.cross_entropy, reduce=max),
+}
+
+
+@pytest.mark.parametrize("name", BUILT_INS)
+def test_the_contract(path, name):
+    from evalkit.experiments.agreement import worst_difference
+
+    def fed(*batches):
+        metric = BUILT_INS[name]()
+        for batch in batches:
+            metric.update(*batch)
+        return metric
+
+    def same(first, second):
+        return worst_difference(first, second, {}).size < 1e-9
+
+    torch.manual_seed(0)
+    batches = [(torch.randn(size, 3, 9, 9), torch.randint(3, (size, 9, 9))) for size in (1, 4, 2)]
+    originals, expected = copy.deepcopy(batches), fed(*batches).compute()
+    for order in ((0, 1, 2, 3), (3, 2, 0, 1)):
+        shards = [fed(batches[0]), fed(), pickle.loads(pickle.dumps(fed(*batches[1:]))), fed()]
+        whole, *others = (shards[at] for at in order)
+        for other in others:
+            whole.merge(other)
+        assert same(whole.compute(), expected) and same(whole.compute(), expected)
+    assert same(shards[2].compute(), fed(*batches[1:]).compute())
+    whole.reset()
+    whole.update(*batches[0])
+    assert same(whole.compute(), fed(batches[0]).compute()) and same(batches, originals)
+
+
+@pytest.mark.parametrize("name", BUILT_INS)
+def test_update_never_syncs(name):
+    """On the meta device, anything that needs a value on the host raises."""
+    metric, output = BUILT_INS[name](), torch.ones(2, 3, 64, 64, device="meta")
+    with pytest.raises((RuntimeError, NotImplementedError)):
+        output[output > 0].sum().item()
+    for _ in range(2):
+        metric.update(output.half() if name == "dice" else output, torch.ones(2, 64, 64).long().to("meta"))
+    with pytest.raises((RuntimeError, NotImplementedError)):  # the values are first needed here
+        float(metric.compute())
+
+
+def test_only_like_metrics_merge():
+    with pytest.raises(InputError, match="same settings"):
+        Dice(3).merge(Dice(3, include_background=True))

@@ -1,0 +1,189 @@
+import contextlib
+import threading
+
+import numpy as np
+import pytest
+import torch
+from helpers import BACKGROUND, STRATEGIES, Ordered, Total, eventually, numbered
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn import metrics as sk
+
+import evalkit
+from evalkit import AsyncEvaluator, InputError, UnavailableError
+from evalkit.metrics import AUROC, Apply, Classification, Dice, Mean, PerBatch
+from evalkit.workers import transfer
+
+
+class Smoothed:
+    """Depends on the order and on the batches' boundaries, and its compute destroys it."""
+
+    def reset(self):
+        self.value = 0.0
+
+    def update(self, output, target):
+        self.value = 0.5 * self.value + float(output[:, 0].mean())
+
+    def compute(self):
+        value, self.value = self.value, None
+        return value
+
+
+def scores_of(output, target):
+    return output[:, 0], target == 0
+
+
+METRICS = {
+    "accuracy": (Classification(3), lambda o, t, _: sk.accuracy_score(t, o.argmax(1))),
+    "mean": (Mean(lambda o, t: o.sum(1)), lambda o, t, _: o.sum(1).mean()),
+    "auroc": (Apply(scores_of, AUROC()), lambda o, t, _: sk.roc_auc_score(t == 0, o[:, 0])),
+    "sizes": (PerBatch(lambda o, t: len(t)), lambda o, t, parts: [len(part) for part in parts]),
+    "smoothed": (Smoothed(), lambda o, t, parts: sum(p[:, 0].mean() / 2**n for n, p in enumerate(parts[::-1]))),
+}
+
+
+@settings(max_examples=60)
+@given(
+    names=st.sets(st.sampled_from(sorted(METRICS)), min_size=1),
+    strategy=st.sampled_from(STRATEGIES),
+    workers=st.integers(1, 3),
+    steps=st.lists(st.tuples(st.integers(2, 9), st.sampled_from(["", "peek", "compute"])), min_size=1, max_size=12),
+    max_bytes=st.sampled_from([1, 4000, 2**29]),
+)
+def test_the_score_is_the_references(names, strategy, workers, steps, max_bytes):
+    rng = np.random.default_rng(len(steps))
+    outputs = [rng.normal(size=(size, 3)) for size, _ in steps]
+    targets = [np.arange(size) % 3 for size, _ in steps]
+    metrics = {name: METRICS[name][0] for name in sorted(names)}
+    with AsyncEvaluator(metrics, strategy=strategy, workers=workers, max_bytes=max_bytes) as pool:
+        for output, target, (_, then) in zip(outputs, targets, steps, strict=True):
+            pool.update(torch.from_numpy(output), target)
+            if then:
+                getattr(pool, then)()
+        first, second = pool.compute(), pool.compute()
+        assert (pool.peek().batches, pool.peek().samples) == (len(steps), sum(map(len, targets)))
+    for name in names:
+        expected = METRICS[name][1](np.concatenate(outputs), np.concatenate(targets), outputs)
+        for scores in (first, second):
+            got = scores[name]["accuracy"] if name == "accuracy" else scores[name]
+            assert got == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize("strategy", BACKGROUND)
+def test_peek_never_waits_and_its_counts_match_its_scores(strategy, gate):
+    metrics = {"sum": Total(), "seen": Ordered(gate)}
+    with AsyncEvaluator(metrics, strategy=strategy, workers=2) as pool:
+        pool.update(torch.ones(2))
+        assert gate.reached() and pool.peek().metrics == {}
+        gate.open()
+        for _ in range(200):
+            pool.update(torch.ones(2))
+            now = pool.peek()
+            assert now.metrics.get("sum", 0) == len(now.metrics.get("seen", [])) == now.batches
+        assert eventually(lambda: pool.peek().samples == 402)
+        pool.reset()
+        assert (pool.peek().metrics, pool.peek().batches) == ({}, 0)
+
+
+@pytest.mark.parametrize("strategy", BACKGROUND)
+def test_values_come_in_batch_order_on_the_calling_thread(strategy, gate):
+    def first_finishes_last(output, target):
+        (gate.wait if output == 0 else gate.open if output == 9 else int)()
+        return int(output) * 2
+
+    calls = []
+    metrics = {"double": PerBatch(first_finishes_last), "quiet": Ordered()}
+
+    def note(index, values):
+        calls.append((index, values, threading.current_thread()))
+
+    with AsyncEvaluator(metrics, strategy=strategy, workers=2, on_batch=note) as pool:
+        pool.update(*numbered(1)[0])
+        assert gate.reached()
+        for batch in numbered(10)[1:]:
+            pool.update(*batch)
+        assert eventually(lambda: pool.peek() and len(calls) == 10)  # before the epoch's end
+    assert calls == [(n, {"double": 2 * n}, threading.current_thread()) for n in range(10)]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_templates_are_left_alone_and_their_past_is_not_counted(strategy):
+    used = Total()
+    used.update(100)
+    assert evalkit.evaluate(abs, numbered(4), {"m": used}, strategy=strategy).metrics == {"m": 6}
+    assert used.total == 100
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_no_batches_is_an_error(strategy):
+    with pytest.raises(InputError, match="no batches"):
+        evalkit.evaluate(abs, [], {"m": Total()}, strategy=strategy)
+
+
+def test_index_gives_the_order():
+    with AsyncEvaluator({"m": PerBatch(int)}) as pool:
+        for index in (2, 0, 1):
+            pool.update(index * 10, index=index)
+        assert pool.compute() == {"m": [0, 10, 20]}
+        with pytest.raises(InputError, match="given twice"):
+            pool.update(0, index=1)
+    with AsyncEvaluator({"m": Ordered()}) as pool, pytest.raises(InputError, match="in order"):
+        pool.update(0, index=1)
+        pool.update(0, index=0)
+
+
+@pytest.mark.parametrize(
+    ("metrics", "options", "message"),
+    [
+        ({"m": Total()}, {"strategy": "threads"}, "one of serial, thread, process, gpu"),
+        ({"m": Total()}, {"workers": 0}, "workers must be a whole number"),
+        ({"m": Total()}, {"workers": True}, "workers must be a whole number"),
+        ({"m": Total()}, {"max_bytes": 2.5}, "max_bytes must be"),
+        ({"m": Total()}, {"distributed": True}, "needs a process group"),
+        ({"m": Total}, {}, r"Pass an instance: Total\("),
+        ({"m": len}, {}, r"'m'.*no update.*PerBatch"),
+        (Total(), {}, "must be a dict"),
+        ({}, {}, "at least one metric"),
+    ],
+)
+def test_bad_arguments_say_what_is_wrong(metrics, options, message):
+    with pytest.raises(InputError, match=message):
+        AsyncEvaluator(metrics, **options)
+
+
+def test_the_method_that_macos_and_windows_use(monkeypatch):
+    monkeypatch.setenv("EVALKIT_START_METHOD", "spawn")
+    metrics = {"sum": Total(), "seen": Ordered()}
+    result = evalkit.evaluate(abs, numbered(5), metrics, strategy="process", workers=1)
+    assert result.metrics == {"sum": 10, "seen": [0, 1, 2, 3, 4]}
+
+
+class TestGpuStrategyOnTheMetaDevice:
+    """Any operation that needs a value on the host raises there."""
+
+    @pytest.fixture
+    def pool(self, monkeypatch):
+        monkeypatch.setattr(transfer, "accelerator", lambda: torch.device("meta"))
+        with contextlib.ExitStack() as stack:
+            yield lambda **metrics: stack.enter_context(AsyncEvaluator(metrics, strategy="gpu"))
+
+    def test_it_is_never_imitated(self, monkeypatch):
+        monkeypatch.setattr(transfer, "accelerator", lambda: None)
+        with pytest.raises(UnavailableError, match="needs an accelerator"):
+            AsyncEvaluator({"m": Total()}, strategy="gpu")
+
+    def test_targets_and_metrics_follow_the_outputs_without_a_sync(self, pool):
+        loss = Mean(torch.nn.CrossEntropyLoss(weight=torch.ones(3)))
+        evaluator = pool(dice=Dice(3), loss=loss, where=Apply(lambda o, t: t, Ordered()))
+        evaluator.update(torch.ones(2, 3, 8, 8, device="meta"), torch.ones(2, 8, 8).long())
+        metrics = evaluator._backend._scorer.metrics
+        assert metrics["where"]._inner.seen[0].is_meta and metrics["loss"]._inner.weight.is_meta
+        assert loss._inner.weight.is_cpu
+
+    def test_outputs_on_the_cpu_are_refused(self, pool):
+        with pytest.raises(UnavailableError, match="these are on the CPU"):
+            pool(m=Total()).update(torch.ones(1))
+
+    def test_a_numpy_metric_is_refused_by_name(self, pool):
+        with pytest.raises(UnavailableError, match=r"cannot run on meta.*'scipy'"):
+            pool(scipy=PerBatch(lambda x: x.numpy())).update(torch.ones(1, device="meta"))

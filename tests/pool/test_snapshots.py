@@ -1,0 +1,151 @@
+import collections
+import dataclasses
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from helpers import BACKGROUND, BIG, STRATEGIES, Ordered, Total
+
+from evalkit import AsyncEvaluator
+from evalkit.metrics import PerBatch
+from evalkit.metrics.counting import count_samples
+from evalkit.workers import shipping
+from evalkit.workers.packing import pack
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass
+class Box:
+    tensor: torch.Tensor
+    words: list
+
+
+def echoed(strategy, *values):
+    with AsyncEvaluator({"echo": PerBatch(lambda value: value)}, strategy=strategy) as pool:
+        for value in values:
+            pool.update(value)
+        return pool.compute()["echo"]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("make", [torch.zeros, np.zeros, lambda size: [0] * size])
+def test_a_refilled_buffer_is_scored_as_it_was(strategy, make, gate):
+    buffer = make(BIG)
+    metric = Ordered(gate if strategy != "serial" else None)
+    with AsyncEvaluator({"kept": metric}, strategy=strategy) as pool:
+        for value in range(10):
+            buffer[0] = value
+            pool.update(buffer)
+        gate.open()
+        assert np.mean(pool.compute()["kept"]) == 4.5
+    assert buffer[0] == 9 and not (torch.is_tensor(buffer) and buffer.is_shared())
+    assert metric.seen == []
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_metric_that_alters_its_input_harms_no_one(strategy):
+    metrics = {"vandal": Total(lambda x: x.zero_()), "next": Total(), "kept": Ordered()}
+    tensor = torch.ones(BIG)
+    with AsyncEvaluator(metrics, strategy=strategy, workers=2) as pool, torch.inference_mode():
+        for _ in range(5):
+            pool.update(tensor)
+        assert pool.compute() == {"vandal": 0, "next": 5, "kept": [1] * 5}
+    assert tensor.all()
+
+
+@pytest.mark.parametrize("first_kept", [0, 6])
+def test_a_kept_input_is_never_a_view_of_reused_memory(first_kept):
+    class Late(Ordered):
+        def update(self, output):
+            if output[0] >= first_kept:
+                self.seen.append(output.numpy()[:1])
+
+    with AsyncEvaluator({"m": Late()}, strategy="process", max_bytes=1) as pool:
+        pool_of_one = [torch.full((BIG,), value) for value in range(12)]
+        for tensor in pool_of_one:
+            pool.update(tensor)
+        assert pool.compute()["m"] == list(range(first_kept, 12))
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_odd_tensors_arrive_with_their_values(strategy):
+    base = torch.randn(600, 600)
+    tensors = [
+        *(base[3, :5], base[::7, ::3], base.T, base.bfloat16(), base > 0, base[0, 0], base[:0]),
+        *(base[:1].expand(9, 600), torch.complex(base, base).conj(), base[:9].to_sparse()),
+        base.view(6, 6, 100, 100).to(memory_format=torch.channels_last),
+    ]
+    for sent, got in zip(tensors, echoed(strategy, *tensors), strict=True):
+        torch.testing.assert_close(got, sent, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_no_graph_or_big_storage_is_kept(strategy):
+    huge = torch.ones(10**7, requires_grad=True) * 2
+    storage = weakref.ref(huge.untyped_storage())
+    assert len(shipping.dumps(huge[:4])) < 1000 > pack((huge[:4],)).nbytes
+    (got,) = echoed(strategy, huge[:4])
+    del huge
+    gc.collect()
+    assert storage() is None and got.grad_fn is None and got.untyped_storage().nbytes() == 16
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_snapshots_keep_their_types(strategy):
+    from monai.data import MetaTensor
+    from transformers.modeling_outputs import SequenceClassifierOutput
+
+    one = torch.ones(2)
+    meta = MetaTensor(one, affine=torch.eye(4) * 2, meta={"file": "a.nii"})
+    ragged = collections.defaultdict(list, words=[["a"], ["b", "c"]], raw=np.array(["x", None]))
+    values = [Pair(one, [one, "s"]), Box(one, ["w"]), SequenceClassifierOutput(logits=one), meta, ragged]
+    got = echoed(strategy, *values, np.arange(6).reshape(2, 3).T, np.array(["ab", "c"]))
+    assert [type(value) for value in got[:5]] == [type(value) for value in values]
+    assert got[0].right[1] == "s" and got[1].words == ["w"] and got[2].logits.equal(got[2]["logits"])
+    assert got[3].meta["file"] == "a.nii" and got[3].affine[0, 0] == 2
+    assert got[4]["words"] == ragged["words"] and got[4]["words"] is not ragged["words"]
+    assert (got[5].tolist(), got[6].tolist()) == ([[0, 3], [1, 4], [2, 5]], ["ab", "c"])
+
+
+@pytest.mark.parametrize("strategy", BACKGROUND)
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu", torch.bfloat16)]
+)
+def test_the_callers_modes_give_the_same_value_everywhere(strategy, mode):
+    class Product:
+        def reset(self):
+            self.total = torch.zeros(())
+
+        def update(self, matrix):
+            product = matrix @ matrix
+            self.total += product.sum()
+            self.dtype = product.dtype
+
+        def compute(self):
+            return self.total.item(), self.dtype
+
+    def run(strategy):
+        with mode(), AsyncEvaluator({"m": Product()}, strategy=strategy) as pool:
+            pool.update(torch.full((8, 8), 1.001))
+            return pool.compute()["m"]
+
+    with mode():
+        inline = torch.full((8, 8), 1.001) @ torch.full((8, 8), 1.001)
+        assert run(strategy) == run("serial") == (inline.sum().item(), inline.dtype)
+
+
+@pytest.mark.parametrize(
+    ("args", "samples"),
+    [
+        ((torch.ones(4, 3), np.ones(4)), 4),
+        (({"loss": torch.tensor(1.0), "logits": torch.ones(4, 3)}, ["a"] * 4), 4),
+        (([{"boxes": torch.ones(7, 4)}] * 2, [{}] * 2), 2),
+        ((torch.ones(9, 4), torch.ones(4)), None),
+        (("a sentence", 3.0), None),
+    ],
+)
+def test_samples_are_counted_only_where_that_is_clear(args, samples):
+    assert count_samples(*args) == samples

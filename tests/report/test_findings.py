@@ -1,0 +1,126 @@
+"""Each rule, both ways, on records that are built to order."""
+
+import numpy as np
+import pytest
+from pytest import approx
+
+from evalkit import InputError, Profile
+from evalkit.timing.record import SPAN, Label, Lane, Load, Machine, Record, Scoring, Spans
+
+WAITS, NATIVE, PYTHON, ALL_CORES = (0, 0), (1, 0), (1, 1), (4, 0)
+
+
+def run(*, before=(), each=(), after=(), lanes=None, threads=4, **fields):
+    """20 batches on 4 cores. A step is (phase[/name], seconds, (cores, GIL share))."""
+    labels, loads, rows = [], {}, []
+    all_lanes = {Lane("caller", "caller"): [*before, *list(each) * 20, *after], **(lanes or {})}
+    for lane, steps in enumerate(all_lanes.values()):
+        now = 0
+        for name, seconds, load in steps:
+            label, length = Label(*name.split("/")), round(seconds * 1e9)
+            labels += [label] * (label not in labels)
+            loads[labels.index(label)] = Load(labels.index(label), *load)
+            rows.append((lane, labels.index(label), 0, now, now + length, length))
+            now += length
+        fields.setdefault("wall", now / 1e9)
+    spans, machine = Spans(np.array(rows, SPAN)), Machine("cpu", 4, threads)
+    common = {"lanes": tuple(all_lanes), "labels": tuple(labels), "loads": tuple(loads.values())}
+    return Profile(Record(started=0, machine=machine, spans=spans, **common, **fields))
+
+
+def scoring(strategy="serial", workers=0, spread=True, kind="mine.Metric", nbytes=100):
+    return Scoring(strategy, workers, ("m",) * spread, ("m",) * (not spread), {"m": kind}, nbytes)
+
+
+MODEL = ("predict", 0.1, WAITS)
+
+
+def workers(load, waited, count=2):
+    lanes = {Lane(f"worker {n}", "thread"): [("accumulate/m", 2 + waited, load)] for n in range(count)}
+    return {"lanes": lanes, "after": [("wait/backlog full", waited, load)], "scoring": scoring("thread", count)}
+
+
+def ranks(slowest):
+    lanes = {Lane(f"rank {n}", "rank"): [("predict", slowest if n == 2 else 2, WAITS)] for n in range(4)}
+    return {"lanes": lanes, "before": [("wait/ranks", slowest, WAITS)]}
+
+
+CASES = {
+    "setup": lambda bad: run(before=[("scorer-init", 5 if bad else 0.05, PYTHON)], each=[MODEL]),
+    "slow-metric": lambda bad: run(each=[MODEL, ("accumulate/m", 0.1 if bad else 0.002, NATIVE)]),
+    "slow-truth": lambda bad: run(each=[MODEL, ("truth", 0.1 if bad else 0.002, PYTHON)]),
+    "slow-compute": lambda bad: run(each=[MODEL], after=[("compute/m", 3 if bad else 0.03, PYTHON)]),
+    "starved": lambda bad: run(each=[("data", 0.1 if bad else 0.002, WAITS), MODEL]),
+    "loader-startup": lambda bad: run(before=[("data/start-up", 2 if bad else 0.01, WAITS)], each=[MODEL]),
+    "oversubscription": lambda bad: run(each=[("predict", 0.1, ALL_CORES)], threads=64 if bad else 4),
+    "backlog": lambda bad: run(each=[MODEL], **workers(NATIVE, 3 if bad else 0.01)),
+    "gil": lambda bad: run(each=[MODEL], **workers(PYTHON if bad else NATIVE, 9 if bad else 0.01)),
+    "straggler": lambda bad: run(**ranks(5 if bad else 2.1)),
+}
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_a_fault_is_the_only_finding_and_its_absence_gives_none(kind):
+    assert [finding.kind for finding in CASES[kind](True).findings] == [kind]
+    assert CASES[kind](False).findings == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "suggested"),
+    [
+        ("monai.metrics.hausdorff_distance.HausdorffDistanceMetric", "SurfaceDistance"),
+        ("torchmetrics.classification.f_beta.MulticlassF1Score", "Classification"),
+        ("evalkit.metrics.surface.SurfaceDistance", None),
+        ("seqeval.metrics.sequence_labeling.f1_score", None),
+    ],
+)
+def test_a_built_in_is_suggested_only_for_its_equivalents(kind, suggested):
+    profile = run(each=[MODEL, ("accumulate/m", 0.2, NATIVE)], scoring=scoring(kind=kind))
+    messages = [finding.message for finding in profile.findings if finding.kind == "built-in"]
+    assert [f"metrics.{suggested} " in message for message in messages] == [True] * bool(suggested)
+
+
+def test_findings_are_ranked_and_point_to_the_next_step():
+    profile = run(before=[("scorer-init", 1, PYTHON)], each=[("data", 0.1, WAITS), MODEL])
+    assert [(it.kind, it.seconds) for it in profile.findings] == [("starved", approx(2)), ("setup", 1)]
+    assert "evalkit.replay(loader)" in profile.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("model", "metric", "spread", "thread", "process"),
+    [
+        (WAITS, NATIVE, True, 2.3, 2.4),  # hidden behind the model, but for the last call
+        (WAITS, PYTHON, True, 6.1, 2.4),  # threads take turns at the GIL
+        (WAITS, NATIVE, False, 6.1, 6.1),  # one owner
+        (ALL_CORES, NATIVE, True, 3.5, 3.7),  # 14 core-seconds on 4 cores
+    ],
+)
+def test_the_forecast_follows_the_busiest_resource(model, metric, spread, thread, process):
+    each = [("predict", 0.1, model), ("accumulate/m", 0.3, metric)]
+    forecast = run(each=each, scoring=scoring(spread=spread)).forecast()
+    assert forecast == approx({"serial": 8, "thread": thread, "process": process, "prefetch": 8}, rel=0.04)
+
+
+def test_the_forecast_minds_workers_cores_and_hand_over():
+    each = [("predict", 0.01, WAITS), ("accumulate/m", 0.4, NATIVE)]
+    profile = run(each=each, scoring=scoring())
+    assert profile.forecast(workers=2)["thread"] == approx(4, rel=0.02)
+    assert profile.forecast(workers=20)["thread"] == approx(2, rel=0.03)
+    assert profile.forecast(workers=20, cores=64)["thread"] == approx(0.62, rel=0.05)
+    heavy = run(each=[MODEL, ("accumulate/m", 0.03, NATIVE)], scoring=scoring(nbytes=10**9))
+    assert heavy.forecast()["process"] > heavy.wall
+    assert "stay serial" in heavy.verdict
+
+
+def test_only_a_serial_run_has_a_forecast():
+    with pytest.raises(InputError, match="serial run"):
+        CASES["backlog"](True).forecast()
+
+
+def test_a_diff_goes_phase_by_phase_and_ignores_noise():
+    before = run(each=[MODEL, ("truth", 0.0001, PYTHON), ("accumulate/m", 0.05, NATIVE)])
+    after = run(each=[MODEL, ("truth", 0.0003, PYTHON), ("accumulate/m", 0.06, NATIVE)])
+    diff = before.diff(after)
+    assert diff.table.change.to_dict()["accumulate"] == approx(0.2)
+    assert (diff.regressions(10), diff.regressions(25), after.diff(before).regressions(0)) == (["accumulate"], [], [])
+    assert "the largest change is accumulate, +0.20 s" in str(diff)

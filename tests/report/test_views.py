@@ -1,0 +1,99 @@
+import base64
+import io
+import json
+import os
+import re
+import shutil
+import time
+from xml.etree import ElementTree
+
+import matplotlib.pyplot as plt
+import pytest
+from helpers import Total, numbered
+from rich.console import Console
+
+import evalkit
+
+NAMES = ["<script>alert(1)</script>", "[bold]x[/red]", "$\\nope{$", "_a\x1b[2J\nb", "é\udcff{0}%s"]
+
+
+@pytest.fixture(scope="module")
+def profile():
+    with evalkit.profiling() as profile:
+        for name in NAMES:
+            evalkit.timed.phase(name)(time.sleep)(0.02)
+        metrics = {name: Total() for name in NAMES}
+        evalkit.evaluate(abs, numbered(4), metrics, strategy="thread", prefetch=1)
+    return profile
+
+
+def test_names_stay_text_in_a_terminal(profile):
+    terminal = io.StringIO()
+    Console(file=terminal, force_terminal=True, width=200).print(profile)
+    for text in (str(profile), terminal.getvalue()):
+        assert all(name in text for name in NAMES[:3])
+        assert "_a\\x1b[2J\\nb" in text and "\x1b[2J" not in text
+    assert "\x1b" not in str(profile)
+
+
+def test_names_stay_text_in_html_and_its_picture(profile):
+    html = profile._repr_html_()
+    assert "<script" not in html and "&lt;script&gt;" in html
+    picture = ElementTree.fromstring(base64.b64decode(re.search(r'base64,([^"]+)', html)[1]))
+    assert {NAMES[0], "caller", "worker 0"} <= {element.text for element in picture.iter()}
+
+
+@pytest.mark.parametrize("view", ["plot", "plot_timeline"])
+def test_plots_draw_any_name_on_the_given_axes(profile, view):
+    figure, ax = plt.subplots()
+    assert getattr(profile, view)(ax=ax) is ax
+    figure.canvas.draw()
+    texts = [*ax.get_yticklabels(), *(ax.get_legend().get_texts() if ax.get_legend() else ())]
+    assert set(NAMES[:3]) <= {text.get_text().strip() for text in texts}
+    plt.close(figure)
+
+
+def test_the_trace_has_every_span_and_lane(profile, tmp_path):
+    profile.to_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert sum(event["ph"] == "X" for event in events) == len(profile.spans())
+    assert set(profile.spans().lane) <= {e["args"]["name"] for e in events if e["ph"] == "M"}
+    assert any(event["ph"] == "C" for event in events)  # the prefetch queue's depth
+
+
+def test_a_saved_profile_gives_the_same_views(profile, tmp_path):
+    profile.save(tmp_path / "p.json")
+    assert evalkit.Profile.load(tmp_path / "p.json")._repr_html_() == profile._repr_html_()
+
+
+def test_an_empty_profile_can_be_shown():
+    with evalkit.profiling() as empty:
+        pass
+    assert "untimed code" in str(empty) and empty._repr_html_()
+    assert empty.hotspots().empty and empty.lines().empty and empty.spans().empty
+    plt.close(empty.plot().figure)
+    plt.close(empty.plot_timeline().figure)
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_the_report_in_a_browser(profile, tmp_path, scheme):
+    browser = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if browser is None and not os.environ.get("CI"):
+        pytest.skip("Chromium is not installed")
+    from playwright.sync_api import sync_playwright
+
+    profile.to_html(tmp_path / "report.html")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=browser, args=quiet) as chromium:
+        page = chromium.new_page(color_scheme=scheme, viewport={"width": 800, "height": 600})
+        requests, dialogs = [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("dialog", lambda dialog: (dialogs.append(dialog), dialog.dismiss()))
+        page.goto((tmp_path / "report.html").as_uri())
+        assert page.inner_text("body").startswith(profile.verdict)
+        assert NAMES[0] in page.inner_text("table")
+        assert page.evaluate("document.images[0].naturalWidth") > 0
+        assert page.evaluate("document.documentElement.scrollWidth") <= 800
+        colour = page.evaluate("getComputedStyle(document.querySelector('td')).color")
+        assert colour == {"light": "rgb(0, 0, 0)", "dark": "rgb(255, 255, 255)"}[scheme]
+        assert not dialogs and all(url.startswith(("file:", "data:")) for url in requests)

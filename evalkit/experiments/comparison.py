@@ -3,9 +3,9 @@
 import functools
 import math
 import statistics
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
 from evalkit.base.checks import one_of, whole_number
@@ -111,7 +111,7 @@ def _compare(
             bar.reach(turn, f"{name} {so_far}")
             if mine.skipped:
                 continue
-            began = time.perf_counter()
+            began = perf_counter()
             try:
                 outcome = variants[name]()
             except UnavailableError as error:
@@ -119,7 +119,7 @@ def _compare(
                     raise
                 mine.skipped = str(error)
                 continue
-            mine.times.append(time.perf_counter() - began)
+            mine.times.append(perf_counter() - began)
             mine.scores = outcome.metrics if isinstance(outcome, Result) else outcome
             mine.profile = outcome.profile if isinstance(outcome, Result) else None
             if mine.scores is None:

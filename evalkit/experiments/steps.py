@@ -30,7 +30,8 @@ class Steps:
             labels = [
                 k for k in keys if any(w in str(k).lower() for w in ("label", "target", "seg"))
             ]
-            first, last = (keys or ["input"])[0], (labels or keys or ["target"])[-1]
+            first = next((key for key in keys if key not in labels), "input")
+            last = (labels or keys or ["target"])[-1]
             what, inputs, target = f"a mapping with the keys {keys}", f"[{first!r}]", f"[{last!r}]"
         else:
             what, inputs, target = f"a {type(batch).__name__}", "...", "..."

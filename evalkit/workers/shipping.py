@@ -8,6 +8,9 @@ as tokens: unpickling a class by value would overwrite the user's own with a sta
 import contextlib
 import functools
 import io
+import linecache
+import marshal
+import os
 import pickle
 import site
 import sys
@@ -16,7 +19,7 @@ import threading
 import uuid
 import weakref
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -97,6 +100,14 @@ def _named(name: str) -> Any:
     return found
 
 
+def _code(data: bytes, cell: list[str] | None) -> CodeType:
+    """With a notebook cell's source, which no file holds, so that tracebacks can show it."""
+    code = marshal.loads(data)
+    if cell:
+        linecache.cache.setdefault(code.co_filename, (0, None, cell, code.co_filename))
+    return code
+
+
 def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     with torch.inference_mode(False):
         if not data:
@@ -146,6 +157,10 @@ class _Pickler(cloudpickle.Pickler):
         self._last = value
         if isinstance(value, torch.Tensor):
             return reduce_subclass(value) or self._reduce_tensor(value)
+        if isinstance(value, CodeType):  # cloudpickle would drop its file's name
+            file = value.co_filename
+            cell = None if os.path.exists(file) else linecache.getlines(file)
+            return _code, (marshal.dumps(value), cell)
         if isinstance(value, ModuleType):
             self._note_module(value.__name__)
         if not isinstance(value, type | FunctionType):

@@ -1,0 +1,84 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from helpers import STRATEGIES, Ordered, Total, numbered
+from torch import nn
+
+import evalkit
+from evalkit import InputError, evaluate
+from evalkit.metrics import PerBatch
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_each_metric_is_timed_by_name_in_its_own_lane(strategy, prefetch):
+    result = evaluate(abs, numbered(5), lambda: {"sum": Total(), "seen": Ordered()}, strategy=strategy, prefetch=prefetch)
+    assert (result.metrics, result.samples, result.batches) == ({"sum": 10, "seen": [0, 1, 2, 3, 4]}, 5, 5)
+    updates = result.profile.spans().query("phase == 'accumulate' and name != '(hand-over)'")
+    assert updates.name.value_counts().to_dict() == {"sum": 5, "seen": 5}
+    assert all((lane == "caller") == (strategy == "serial") for lane in updates.lane)
+    assert sum(result.profile.seconds.values()) == pytest.approx(result.profile.wall)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_modes_and_random_state_are_restored(fails):
+    model = nn.Sequential(nn.Dropout(), nn.BatchNorm1d(1).eval())
+
+    def predict(model, batch):
+        assert not torch.is_grad_enabled() and not any(part.training for part in model.modules())
+        return [random.random(), np.random.rand(), torch.rand(1), 1 / (not fails)]
+
+    def draws(between):
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(0)
+        between()
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+    def run():
+        try:
+            evaluate(model, numbered(2), {"m": Total(), "n": Total()}, predict=lambda *a: predict(*a)[-1])
+        except ZeroDivisionError:
+            assert fails
+
+    assert draws(run) == draws(int)
+    assert [part.training for part in model.modules()] == [True, True, False] and torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("prefetch", [0, 1])
+def test_the_model_gets_a_moved_batch_and_truth_the_original(prefetch):
+    result = evaluate(
+        nn.Linear(1, 1, device="meta"),
+        [{"x": torch.ones(1), "n": 7}],
+        {"where": PerBatch(lambda *devices: devices)},
+        predict=lambda model, batch: batch["x"].device.type,
+        truth=lambda batch: batch["x"].device.type,
+        count=lambda batch: batch["n"],
+        prefetch=prefetch,
+    )
+    assert (result.metrics["where"], result.samples) == ([("meta", "cpu")], 7)
+
+
+def test_a_pool_can_be_reused():
+    with evalkit.AsyncEvaluator({"m": Total()}) as pool:
+        assert [evaluate(abs, numbered(n), pool).metrics["m"] for n in (4, 3)] == [6, 3]
+        with pytest.raises(InputError, match="brings its own strategy"):
+            evaluate(abs, numbered(1), pool, strategy="process")
+
+
+@pytest.mark.parametrize(
+    ("batches", "options", "message"),
+    [
+        ([{"label": 1, "image": 2}], {}, r"model\(batch\['image'\]\),\n.*truth=lambda batch: batch\['label'\]"),
+        ([torch.ones(4, 2)], {}, "this one is a Tensor"),
+        (5, {}, "must be an iterable"),
+        ([], {"prefetch": -1}, "prefetch must be"),
+        ([], {"truth": "label"}, "truth must be a function"),
+        ([], {"presharded": True}, "needs ranks"),
+        (iter([]), {"devices": ["cpu"]}, "an iterator does not allow"),
+    ],
+)
+def test_bad_input_says_what_to_write(batches, options, message):
+    with pytest.raises(InputError, match=message):
+        evaluate(abs, batches, {"m": Total()}, **options)

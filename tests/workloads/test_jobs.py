@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import evalkit
+from evalkit.workloads import digits, mri, tagger
+
+
+def test_the_mri_model_is_real_and_both_hausdorffs_agree():
+    usual, built_in = (mri.load(4, built_in=flag).run().metrics for flag in (False, True))
+    assert usual["dice"]["dice"] > 0.85 and 0 < usual["hausdorff"] < 48
+    assert built_in["hausdorff"] == pytest.approx(usual["hausdorff"], abs=1e-9)
+
+
+def test_a_damaged_cache_is_fitted_again_to_the_same_model():
+    state = torch.get_rng_state()
+    first = digits.load().run().metrics
+    (cached,) = Path(os.environ["XDG_CACHE_HOME"], "evalkit").glob("digits*")
+    cached.write_bytes(b"cut short")
+    assert digits.load().run().metrics["loss"] == pytest.approx(first["loss"], rel=1e-3)
+    assert first["digits"]["accuracy"] > 0.9 and cached.stat().st_size > 1000
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_tagger_is_diagnosed_unedited_and_its_forms_agree():
+    job = tagger.load().sized(train=1500, dev=128)
+    with evalkit.profiling() as profile:
+        slow = tagger.validate(job)
+    with evalkit.profiling() as fixed:
+        assert tagger.validate_fixed(job) == slow
+    assert len(slow) == 1 + 11 and slow["UPOS"]["known"] > slow["UPOS"]["unknown"] > 0.4
+    assert profile.hotspots().source[0].startswith("scorers[task] = Scorer(")
+    faults = {"repeated-read", "double-forward"}
+    assert faults <= {it.kind for it in profile.findings}
+    assert not faults & {it.kind for it in fixed.findings}
+    assert job.workload().run(strategy="process").metrics["UPOS"] == slow["UPOS"]

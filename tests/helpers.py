@@ -106,7 +106,9 @@ def numbered(count):
 def python(*arguments, cwd=None, **variables):
     environment = {**os.environ, **variables}
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environment, timeout=170)
+    return subprocess.run(
+        command, capture_output=True, text=True, cwd=cwd, env=environment, timeout=170
+    )
 
 
 def script(folder, source, name="job.py"):

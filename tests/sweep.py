@@ -98,15 +98,24 @@ INPUTS = {
     "boxes": detections,
     "panoptic": lambda: (labels(2, 6, 6, 2), labels(2, 6, 6, 2)),
     "instances": lambda: (labels(2, 2, 8, 8), labels(2, 2, 8, 8)),
-    "sharpened": lambda: (rand(2, 3, 32, 32), {"ms": rand(2, 3, 16, 16), "pan": rand(2, 3, 32, 32), "pan_lr": rand(2, 3, 16, 16)}),
+    "sharpened": lambda: (
+        rand(2, 3, 32, 32),
+        {"ms": rand(2, 3, 16, 16), "pan": rand(2, 3, 32, 32), "pan_lr": rand(2, 3, 16, 16)},
+    ),
     "answers": answers,
     "tasks": lambda: ({"a": rand(12)}, {"a": rand(12)}),
+    "many classes": lambda: (rand(12, 9), labels(12)),
+    "binary floats": lambda: (rand(12), labels(12, classes=2).float()),
     "ensemble": lambda: (rand(12, 3), rand(12)),
 }
 
 
 def absolute_error(first, second):
-    return (first - second).abs().flatten(1).mean(1) if first.ndim > 1 else (first - second).abs().mean()
+    return (
+        (first - second).abs().flatten(1).mean(1)
+        if first.ndim > 1
+        else (first - second).abs().mean()
+    )
 
 
 def settings(library):
@@ -114,7 +123,14 @@ def settings(library):
     common = {
         **dict.fromkeys(["num_classes", "num_labels", "n_gram"], 3),
         **dict.fromkeys(["min_precision", "min_recall", "min_sensitivity", "min_specificity"], 0.5),
-        **{"beta": 2.0, "p": 3, "num_groups": 2, "threshold": 0.5, "data_range": 1.0, "max_val": 1.0},
+        **{
+            "beta": 2.0,
+            "p": 3,
+            "num_groups": 2,
+            "threshold": 0.5,
+            "data_range": 1.0,
+            "max_val": 1.0,
+        },
         **{"things": {0, 1}, "stuffs": {2}, "class_thresholds": [1.0, 1.0], "spatial_dims": 2},
         **{"mouth_map": [0, 1], "top_k": [2], "groups": [0, 1], "labels": None},
     }
@@ -124,12 +140,28 @@ def settings(library):
         from torchmetrics.functional.audio import signal_noise_ratio
 
         inner = dict.fromkeys(["base_metric", "wrapped_metric"], Error())
-        return {**common, **inner, "metric": MulticlassRecall(3, average=None), "num_outputs": 3, "task_metrics": {"a": Error()}, "metric_func": signal_noise_ratio, "operator": torch.add, "metric_a": Error(), "metric_b": 1.0}
+        return {
+            **common,
+            **inner,
+            "metric": MulticlassRecall(3, average=None),
+            "num_outputs": 3,
+            "task_metrics": {"a": Error()},
+            "metric_func": signal_noise_ratio,
+            "operator": torch.add,
+            "metric_a": Error(),
+            "metric_b": 1.0,
+        }
     if library == "ignite":
         from ignite.metrics import Accuracy
 
         functions = {"loss_fn": torch.nn.functional.cross_entropy, "op": torch.add}
-        return {**common, **functions, "compute_fn": lambda a, b: float(a.sum()), "metrics": {"a": Accuracy()}, "base_metric": Accuracy()}
+        return {
+            **common,
+            **functions,
+            "compute_fn": lambda a, b: float(a.sum()),
+            "metrics": {"a": Accuracy()},
+            "base_metric": Accuracy(),
+        }
     return {**common, "loss_fn": absolute_error}
 
 
@@ -152,10 +184,18 @@ def classes(library):
 
 def build(kind, library):
     known, parameters = settings(library), inspect.signature(kind.__init__).parameters
-    wanted = [p for p in list(parameters.values())[1:] if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    wanted = [
+        p for p in list(parameters.values())[1:] if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+    ]
     required = {p.name: known[p.name] for p in wanted if p.default is p.empty}
     if "num_classes" in parameters and library != "MONAI":
         required["num_classes"] = 3
+    if kind.__name__ == "MetricsLambda":
+        return known["base_metric"] * 2
+    required |= {
+        "RunningAverage": {"src": known.get("base_metric")},
+        "TopKMultilabelAccuracy": {"k": 2},
+    }.get(kind.__name__, {})
     return kind(**required)
 
 
@@ -180,7 +220,9 @@ def sweep(library, strategies=("serial", "thread", "process")):
     outcomes, groups = defaultdict(list), defaultdict(dict)
     for kind in classes(library):
         name = kind.__name__
-        name += f" ({kind.__module__.split('.')[-2]})" * any(name in v for v in (*outcomes.values(), *groups.values()))
+        name += f" ({kind.__module__.split('.')[-2]})" * any(
+            name in v for v in (*outcomes.values(), *groups.values())
+        )
         if kind.__name__ in NEEDS_A_DOWNLOAD:
             outcomes["not tried: needs a download"].append(name)
             continue
@@ -217,7 +259,11 @@ def sweep(library, strategies=("serial", "thread", "process")):
                 if step == 2:
                     pool.peek()
             scores = pool.compute()
-        wrong |= {n for n in members if not worst_difference(members[n][1], scores[n], {None: 1e-4}).allowed}
+        wrong |= {
+            n
+            for n in members
+            if not worst_difference(members[n][1], scores[n], {None: 1e-4}).allowed
+        }
     for members in groups.values():
         for name, (_, _, outcome) in members.items():
             outcomes["wrong" if name in wrong else outcome].append(name)
@@ -226,8 +272,18 @@ def sweep(library, strategies=("serial", "thread", "process")):
 
 def table(library, outcomes):
     version = importlib.import_module(PACKAGES[library][0].split(".")[0]).__version__
-    rows = [f"| {outcome} | {len(names)} | {', '.join(names)} |" for outcome, names in outcomes.items()]
-    return "\n".join([f"\n### {library} {version}\n", "| Outcome | Classes | |", "| --- | --- | --- |", *rows, ""])
+    rows = [
+        f"| {outcome} | {len(names)} | {', '.join(names)} |" for outcome, names in outcomes.items()
+    ]
+    return "\n".join(
+        [
+            f"\n### {library} {version}\n",
+            "| Outcome | Classes | |",
+            "| --- | --- | --- |",
+            *rows,
+            "",
+        ]
+    )
 
 
 if __name__ == "__main__":

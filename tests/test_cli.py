@@ -20,7 +20,9 @@ def test_the_default_demo_end_to_end(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     assert Profile.load(tmp_path / "p.json").verdict in done.stdout and "\x1b" not in done.stdout
     rows = {line[:16].strip(): line for line in done.stdout.splitlines()}
-    assert all(" yes " in rows[name] for name in ("serial", "thread", "process", "built-in, serial"))
+    assert all(
+        " yes " in rows[name] for name in ("serial", "thread", "process", "built-in, serial")
+    )
     assert " yes " in rows["gpu"] or "skipped" in rows["gpu"]
     assert "hausdorff" in (tmp_path / "p.html").read_text()
     assert json.loads((tmp_path / "t.json").read_text())["traceEvents"]
@@ -50,10 +52,16 @@ def test_a_script_runs_as_it_does_under_python(tmp_path, start, ending):
     """
     script(tmp_path / "pkg", source)
     arguments = [*start, "--json", "theirs", "-m", "x"]
-    plain, ours = python(*arguments, cwd=tmp_path), cli("--json", "p.json", *arguments, cwd=tmp_path)
+    plain, ours = (
+        python(*arguments, cwd=tmp_path),
+        cli("--json", "p.json", *arguments, cwd=tmp_path),
+    )
     assert ours.stdout.startswith(plain.stdout) and "Ledger" in ours.stdout
     assert ours.returncode == plain.returncode
-    assert ours.stderr.splitlines()[-3:] == plain.stderr.splitlines()[-3:] and "evalkit" not in ours.stderr
+    assert (
+        ours.stderr.splitlines()[-3:] == plain.stderr.splitlines()[-3:]
+        and "evalkit" not in ours.stderr
+    )
     assert (tmp_path / "p.json").exists()
 
 
@@ -70,7 +78,16 @@ def test_torch_is_recognised_though_the_script_imports_it_first(tmp_path):
         print("threads", torch.get_num_threads())
     """
     script(tmp_path, "def decode(output):\n    return output.argmax()", "helper.py")
-    done = cli("--lines", "validate", "--lines", "decode", "--json", "p.json", script(tmp_path, source), cwd=tmp_path)
+    done = cli(
+        "--lines",
+        "validate",
+        "--lines",
+        "decode",
+        "--json",
+        "p.json",
+        script(tmp_path, source),
+        cwd=tmp_path,
+    )
     profile = Profile.load(tmp_path / "p.json")
     assert "threads 1" in done.stdout and profile.seconds["imports"] > 0.1
     assert len(profile.spans().query("phase == 'predict' and source == 'recognised'")) == 3
@@ -85,7 +102,9 @@ def test_ctrl_c_still_gives_the_report(tmp_path):
         while True: time.sleep(0.01)
     """
     command = [sys.executable, "-m", "evalkit.profile", script(tmp_path, source)]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
         assert eventually((tmp_path / "started").exists)
         process.send_signal(signal.SIGINT)
         assert b"until KeyboardInterrupt ended it" in process.communicate()[0]
@@ -97,7 +116,10 @@ def test_a_threshold_fails_a_slower_run(tmp_path):
     slower["run"]["wall"] *= 2
     (tmp_path / "slower.json").write_text(json.dumps(slower))
     pair = [SAVED, tmp_path / "slower.json"]
-    assert [cli("--diff", *p, "--threshold", "10%").returncode for p in (pair, pair[::-1])] == [1, 0]
+    assert [cli("--diff", *p, "--threshold", "10%").returncode for p in (pair, pair[::-1])] == [
+        1,
+        0,
+    ]
 
 
 @pytest.mark.parametrize(

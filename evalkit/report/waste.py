@@ -110,8 +110,12 @@ def model_use(evidence: Evidence) -> Iterator[Finding]:
 
     if twice := [it for it in calls if it.repeats * 2 >= it.calls]:
         again = {lines[it] for it in twice}
-        sampled = sum(it.seconds for it in blame.hotspots if it.frame in again and it.phase == "predict")
-        wasted = min(max(sampled, sum(it.seconds for it in calls if lines[it] in again)), predict / 2)
+        sampled = sum(
+            it.seconds for it in blame.hotspots if it.frame in again and it.phase == "predict"
+        )
+        wasted = min(
+            max(sampled, sum(it.seconds for it in calls if lines[it] in again)), predict / 2
+        )
         if wasted >= 0.2 * predict and wasted >= 0.01:
             yield Finding(
                 "double-forward",

@@ -205,5 +205,7 @@ class _Pickler(cloudpickle.Pickler):
         ):
             return _channels_last, (tensor.contiguous(), layout)
         flat = dense(tensor.detach().cpu()).as_strided((tensor.numel(),), (1,))
-        data = pickle.PickleBuffer(flat.view(torch.uint8).numpy().data) if len(flat) else bytearray()
+        data = (
+            pickle.PickleBuffer(flat.view(torch.uint8).numpy().data) if len(flat) else bytearray()
+        )
         return _tensor, (data, tensor.dtype, tuple(tensor.shape))

@@ -41,7 +41,12 @@ def test_output_is_labelled_and_threads_are_capped(capsys):
     cores = evalkit.base.machine.usable_cores()
     assert launch(talk, devices=["cpu"] * 2) == [min(2, max(1, cores // 2))] * 2
     out, err = capsys.readouterr()
-    assert sorted(out.splitlines()) == ["[rank 0] one", "[rank 0] two 0", "[rank 1] one", "[rank 1] two 1"]
+    assert sorted(out.splitlines()) == [
+        "[rank 0] one",
+        "[rank 0] two 0",
+        "[rank 1] one",
+        "[rank 1] two 1",
+    ]
     assert "[rank 1] oops" in err
 
 
@@ -125,4 +130,8 @@ def test_a_device_that_is_not_there_lists_those_that_are(devices):
 def test_nccl_is_for_ranks_with_a_gpu_each(monkeypatch):
     monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
     groups = (["cuda:0", "cuda:1"], ["cuda:0", "cuda:0"], ["cuda:0", "cpu"])
-    assert ["nccl" in backend_for(list(map(torch.device, names))) for names in groups] == [True, False, False]
+    assert ["nccl" in backend_for(list(map(torch.device, names))) for names in groups] == [
+        True,
+        False,
+        False,
+    ]

@@ -24,14 +24,18 @@ def cpus(count):
 
 
 def loader(outputs, targets, batch_size=1, **options):
-    return DataLoader(TensorDataset(torch.tensor(outputs), torch.tensor(targets)), batch_size, **options)
+    return DataLoader(
+        TensorDataset(torch.tensor(outputs), torch.tensor(targets)), batch_size, **options
+    )
 
 
 IDS = {"ids": PerBatch(lambda ids, *_: ids.tolist())}
 
 
 def test_13_samples_on_8_ranks():
-    result = evaluate(abs, loader([0] * 3 + [1] * 10, [1] * 13), {"m": Classification(2)}, devices=cpus(8))
+    result = evaluate(
+        abs, loader([0] * 3 + [1] * 10, [1] * 13), {"m": Classification(2)}, devices=cpus(8)
+    )
     assert (result.metrics["m"]["accuracy"], result.samples, result.batches) == (10 / 13, 13, 13)
     spans = result.profile.spans()
     assert {f"rank {n}" for n in range(8)} <= set(spans.lane)
@@ -41,8 +45,12 @@ def test_13_samples_on_8_ranks():
 
 def test_no_mean_of_means_and_no_trouble_with_an_empty_rank():
     mean = {"m": Mean(lambda output, _: output.mean())}
-    assert evaluate(abs, loader([0.0, 0, 0, 0, 10], [0] * 5, 4), mean, devices=cpus(2)).metrics == {"m": 2.0}
-    assert evaluate(abs, loader([0.2, 0.8], [0, 1]), {"m": AUROC()}, devices=cpus(3)).metrics == {"m": 1.0}
+    assert evaluate(abs, loader([0.0, 0, 0, 0, 10], [0] * 5, 4), mean, devices=cpus(2)).metrics == {
+        "m": 2.0
+    }
+    assert evaluate(abs, loader([0.2, 0.8], [0, 1]), {"m": AUROC()}, devices=cpus(3)).metrics == {
+        "m": 1.0
+    }
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
@@ -51,7 +59,9 @@ def test_each_id_comes_exactly_once_whatever_the_seeds(ranks):
 
     def job(rank):
         torch.manual_seed(rank.index)
-        shards = [shard(DataLoader(range(n), size, shuffle=bool(n and mixed))) for n, size, mixed in cases]
+        shards = [
+            shard(DataLoader(range(n), size, shuffle=bool(n and mixed))) for n, size, mixed in cases
+        ]
         return [(len(own), [batch.tolist() for batch in own]) for own in shards]
 
     for (n, size, _), *shares in zip(cases, *launch(job, devices=cpus(ranks)), strict=True):
@@ -63,14 +73,20 @@ def test_each_id_comes_exactly_once_whatever_the_seeds(ranks):
 
 def test_a_shuffled_loader_gives_the_serial_batches():
     shuffled = loader(list(range(9)), [0] * 9, 2, shuffle=True)
-    assert evaluate(abs, shuffled, IDS, devices=cpus(2)).metrics == evaluate(abs, shuffled, IDS).metrics
+    assert (
+        evaluate(abs, shuffled, IDS, devices=cpus(2)).metrics
+        == evaluate(abs, shuffled, IDS).metrics
+    )
 
 
 def test_padding_and_dropping_are_reported():
     def job(rank):
         padded = DataLoader(range(5), 2, sampler=DistributedSampler(range(5)))
         with warnings.catch_warnings(record=True, action="always") as said:
-            ids = [[b.tolist() for b in shard(it)] for it in (padded, DataLoader(range(5), 2, drop_last=True))]
+            ids = [
+                [b.tolist() for b in shard(it)]
+                for it in (padded, DataLoader(range(5), 2, drop_last=True))
+            ]
         return ids, [str(warning.message) for warning in said]
 
     (first, said), (second, _) = launch(job, devices=cpus(2))
@@ -99,12 +115,15 @@ def test_a_self_sharding_stream_is_not_silently_sharded_again():
 
 
 @pytest.mark.parametrize(
-    ("strategy", "peekers"), [("serial", {0}), ("thread", {2}), *((s, {0, 1, 2}) for s in STRATEGIES)]
+    ("strategy", "peekers"),
+    [("serial", {0}), ("thread", {2}), *((s, {0, 1, 2}) for s in STRATEGIES)],
 )
 def test_running_scores_on_uneven_ranks_over_two_epochs(strategy, peekers):
     def job(rank):
         results, metrics = [], {"sum": Total(), "order": Ordered()}
-        with AsyncEvaluator(metrics, strategy=strategy, workers=1, distributed=True, max_bytes=64) as pool:
+        with AsyncEvaluator(
+            metrics, strategy=strategy, workers=1, distributed=True, max_bytes=64
+        ) as pool:
             for _ in range(2):
                 counts = []
                 for batch in shard(numbered(10)):
@@ -214,7 +233,9 @@ def test_in_the_middle_of_ddp_training():
     for (scores, state), (_, undisturbed) in results:
         assert [together for together, _ in scores] == pytest.approx(serial, abs=1e-9)
         assert state == undisturbed
-    assert [alone for _, alone in results[1][0][0]] != pytest.approx(serial)  # its buffers do differ
+    assert [alone for _, alone in results[1][0][0]] != pytest.approx(
+        serial
+    )  # its buffers do differ
 
 
 def test_a_sharded_model_is_refused():
@@ -246,11 +267,26 @@ def test_two_nodes_under_torchrun_each_with_a_profile(tmp_path):
     """
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1"]
-    job = [f"--master-port={port}", "-m", "evalkit.profile", "--json", "p.json", script(tmp_path, source)]
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+    ]
+    job = [
+        f"--master-port={port}",
+        "-m",
+        "evalkit.profile",
+        "--json",
+        "p.json",
+        script(tmp_path, source),
+    ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        agents = [subprocess.Popen([*command, f"--node-rank={n}", *job], cwd=tmp_path) for n in (0, 1)]
+        agents = [
+            subprocess.Popen([*command, f"--node-rank={n}", *job], cwd=tmp_path) for n in (0, 1)
+        ]
     try:
         assert [agent.wait(150) for agent in agents] == [0, 0]
     finally:

@@ -51,7 +51,9 @@ def test_all_strategies_with_the_forecast_beside_them():
     table = result.table
     assert list(table.index) == ["serial", "thread", "process", "gpu"]
     assert table.agrees[:3].all() and (table.forecast[:3] > 0).all()
-    assert table.note["gpu"].startswith("skipped: strategy='gpu'") and math.isnan(table.seconds["gpu"])
+    assert table.note["gpu"].startswith("skipped: strategy='gpu'") and math.isnan(
+        table.seconds["gpu"]
+    )
     assert result.scores["process"] == {"m": 3}
     assert result.profiles["thread"].spans().lane.str.startswith("worker").any()
 
@@ -109,7 +111,10 @@ def test_scaling_fits_and_says_it_in_words():
     sizes = [(100, 10), (200, 10), (400, 10), (100, 20), (100, 40)]
     result = Scaling(
         tuple(
-            Measurement({"train": t, "dev": d}, {"scorer-init": 1 + 0.05 * t, "predict": 0.1 * d, "compute": 2})
+            Measurement(
+                {"train": t, "dev": d},
+                {"scorer-init": 1 + 0.05 * t, "predict": 0.1 * d, "compute": 2},
+            )
             for t, d in sizes
         )
     )

@@ -14,8 +14,18 @@ from evalkit.metrics import PerBatch
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_each_metric_is_timed_by_name_in_its_own_lane(strategy, prefetch):
-    result = evaluate(abs, numbered(5), lambda: {"sum": Total(), "seen": Ordered()}, strategy=strategy, prefetch=prefetch)
-    assert (result.metrics, result.samples, result.batches) == ({"sum": 10, "seen": [0, 1, 2, 3, 4]}, 5, 5)
+    result = evaluate(
+        abs,
+        numbered(5),
+        lambda: {"sum": Total(), "seen": Ordered()},
+        strategy=strategy,
+        prefetch=prefetch,
+    )
+    assert (result.metrics, result.samples, result.batches) == (
+        {"sum": 10, "seen": [0, 1, 2, 3, 4]},
+        5,
+        5,
+    )
     updates = result.profile.spans().query("phase == 'accumulate' and name != '(hand-over)'")
     assert updates.name.value_counts().to_dict() == {"sum": 5, "seen": 5}
     assert all((lane == "caller") == (strategy == "serial") for lane in updates.lane)
@@ -38,12 +48,18 @@ def test_modes_and_random_state_are_restored(fails):
 
     def run():
         try:
-            evaluate(model, numbered(2), {"m": Total(), "n": Total()}, predict=lambda *a: predict(*a)[-1])
+            evaluate(
+                model, numbered(2), {"m": Total(), "n": Total()}, predict=lambda *a: predict(*a)[-1]
+            )
         except ZeroDivisionError:
             assert fails
 
     assert draws(run) == draws(int)
-    assert [part.training for part in model.modules()] == [True, True, False] and torch.is_grad_enabled()
+    assert [part.training for part in model.modules()] == [
+        True,
+        True,
+        False,
+    ] and torch.is_grad_enabled()
 
 
 @pytest.mark.parametrize("prefetch", [0, 1])
@@ -70,7 +86,11 @@ def test_a_pool_can_be_reused():
 @pytest.mark.parametrize(
     ("batches", "options", "message"),
     [
-        ([{"label": 1, "image": 2}], {}, r"model\(batch\['image'\]\),\n.*truth=lambda batch: batch\['label'\]"),
+        (
+            [{"label": 1, "image": 2}],
+            {},
+            r"model\(batch\['image'\]\),\n.*truth=lambda batch: batch\['label'\]",
+        ),
         ([torch.ones(4, 2)], {}, "this one is a Tensor"),
         (5, {}, "must be an iterable"),
         ([], {"prefetch": -1}, "prefetch must be"),

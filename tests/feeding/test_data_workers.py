@@ -41,7 +41,9 @@ def test_the_order_is_fixed_whatever_the_timing(strategy, gate):
 def test_chunks_are_regrouped_and_the_tail_is_kept(wrap, unwrap):
     chunks = torch.arange(23).split([3, 0, 11, 1, 8])
     batches = list(DataWorkers(up_to(5, lambda number: wrap(chunks[number])), batch_size=5))
-    assert [unwrap(b).tolist() for b in batches] == [part.tolist() for part in torch.arange(23).split(5)]
+    assert [unwrap(b).tolist() for b in batches] == [
+        part.tolist() for part in torch.arange(23).split(5)
+    ]
     assert type(batches[0]) is type(wrap(chunks[0]))
 
 
@@ -49,7 +51,10 @@ def test_chunks_are_regrouped_and_the_tail_is_kept(wrap, unwrap):
     ("second", "message"),
     [
         ({"x": torch.ones(2, 3), "y": torch.ones(1)}, r"chunk 1, the field \['y'\] has 1 samples"),
-        ({"x": torch.ones(2, 4), "y": torch.ones(2)}, r"chunk 1, the field \['x'\].*\(n, 4\).*\(n, 3\)"),
+        (
+            {"x": torch.ones(2, 4), "y": torch.ones(2)},
+            r"chunk 1, the field \['x'\].*\(n, 4\).*\(n, 3\)",
+        ),
         ({"x": torch.ones(2, 3), "y": torch.ones(2).long()}, r"chunk 1, the field \['y'\].*int64"),
         ({"x": torch.ones(2, 3)}, r"chunk 1, the field \['y'\] is missing"),
         ({"x": torch.ones(2, 3), "y": 5}, r"chunk 1, the field \['y'\] is a int"),
@@ -121,7 +126,9 @@ def test_stop_says_that_a_thread_is_stuck_and_kills_a_process(gate):
 def test_an_error_comes_after_the_samples_before_it(strategy):
     seen = []
     with pytest.raises(ZeroDivisionError):
-        seen.extend(DataWorkers(lambda n: torch.tensor([6 // (3 - n)]), batch_size=2, strategy=strategy))
+        seen.extend(
+            DataWorkers(lambda n: torch.tensor([6 // (3 - n)]), batch_size=2, strategy=strategy)
+        )
     assert [batch.tolist() for batch in seen] == [[2, 3], [6]]
 
 

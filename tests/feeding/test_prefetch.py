@@ -49,7 +49,9 @@ def test_however_the_consumer_leaves_the_thread_ends_and_the_source_is_closed(le
 
 
 def test_the_process_can_exit_in_the_middle_of_a_pass():
-    code = "import evalkit, itertools; it = iter(evalkit.prefetch(itertools.count())); print(next(it))"
+    code = (
+        "import evalkit, itertools; it = iter(evalkit.prefetch(itertools.count())); print(next(it))"
+    )
     done = python("-c", code)
     assert (done.returncode, done.stdout, done.stderr) == (0, "0\n", "")
 
@@ -66,7 +68,10 @@ def test_the_sources_error_comes_after_its_items(error):
     assert seen == [0, 1, None]
 
 
-@pytest.mark.parametrize(("options", "ahead"), [({"queue_size": 3}, 3), ({"queue_size": 99, "max_bytes": 9000}, 2), ({"max_bytes": 1}, 1)])
+@pytest.mark.parametrize(
+    ("options", "ahead"),
+    [({"queue_size": 3}, 3), ({"queue_size": 99, "max_bytes": 9000}, 2), ({"max_bytes": 1}, 1)],
+)
 def test_a_stalled_consumer_bounds_the_queue_and_loses_nothing(options, ahead):
     source = Endless(lambda number: {"x": torch.full((500,), number)})
     with prefetch(source, **options) as batches:
@@ -122,7 +127,10 @@ def test_a_stalled_source_gets_a_warning_with_its_stack_and_then_a_timeout():
         yield release.wait()
 
     with prefetch(slow_disk(), stall_after=0, timeout=0.6) as batches:
-        with pytest.warns(EvalkitWarning, match="slow_disk"), pytest.raises(TimeoutError, match="slow_disk"):
+        with (
+            pytest.warns(EvalkitWarning, match="slow_disk"),
+            pytest.raises(TimeoutError, match="slow_disk"),
+        ):
             list(batches)
         release.set()
 
@@ -164,7 +172,11 @@ def test_stops_errors_and_interrupts_at_random_points(kind, monkeypatch):
         def fetch(number, length=length, fails_at=fails_at):
             return None if number >= length else 1 // (number != fails_at) * number
 
-        source = prefetch(map(fetch, range(length)), size) if kind == "prefetch" else evalkit.DataWorkers(fetch, size)
+        source = (
+            prefetch(map(fetch, range(length)), size)
+            if kind == "prefetch"
+            else evalkit.DataWorkers(fetch, size)
+        )
         seen, expected = [], min(length, fails_at, stops_at)
         try:
             with source:

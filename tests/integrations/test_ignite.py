@@ -30,7 +30,9 @@ def test_handlers_added_before_or_after_see_this_epochs_scores(strategy):
         attachment = attach(evaluator, metrics, strategy=strategy) if background else None
         trainer = Engine(lambda *_: model.weight.data.mul_(2))
         trainer.on(Events.EPOCH_COMPLETED)(lambda: evaluator.run(data))
-        evaluator.on(Events.COMPLETED)(EarlyStopping(2, lambda e: -e.state.metrics["loss"], trainer))
+        evaluator.on(Events.COMPLETED)(
+            EarlyStopping(2, lambda e: -e.state.metrics["loss"], trainer)
+        )
         trainer.run([0], max_epochs=9)
         return seen, attachment
 
@@ -49,7 +51,9 @@ def test_per_batch_values_reach_averages():
         average.update(values["error"])
         running.update(values["error"])
 
-    attachment = attach(engine := echo(), {"error": PerBatch(lambda out, _: float(out))}, on_batch=deliver)
+    attachment = attach(
+        engine := echo(), {"error": PerBatch(lambda out, _: float(out))}, on_batch=deliver
+    )
     engine.run(numbered(3))
     attachment.close()
     assert (average.compute(), running.compute()) == (1, 1.25)

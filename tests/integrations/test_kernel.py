@@ -46,7 +46,9 @@ class Kernel:
 
     def start_until_stuck(self, options):
         (self.folder / "stuck").unlink(missing_ok=True)
-        request = self.start(f"evalkit.evaluate(abs, batches, {{'m': Stuck()}}, progress=False, {options})")
+        request = self.start(
+            f"evalkit.evaluate(abs, batches, {{'m': Stuck()}}, progress=False, {options})"
+        )
         assert eventually((self.folder / "stuck").exists, 90)
         return request
 
@@ -83,7 +85,9 @@ def test_redefined_code_runs_and_the_users_class_is_left_alone(kernel, options):
 
 def test_a_workers_traceback_shows_the_cells_source(kernel):
     kernel.run("def faulty(output, target):\n    return {}['absent']  # here")
-    shown = kernel.run("evalkit.evaluate(abs, batches, {'m': evalkit.metrics.PerBatch(faulty)}, strategy='process')")
+    shown = kernel.run(
+        "evalkit.evaluate(abs, batches, {'m': evalkit.metrics.PerBatch(faulty)}, strategy='process')"
+    )
     assert "return {}['absent']  # here" in shown
 
 

@@ -14,7 +14,12 @@ from evalkit.integrations.lightning import AsyncMetrics
 from evalkit.timing.recorder import Active
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+QUIET = {
+    "logger": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "accelerator": "cpu",
+}
 
 
 class Regressor(pl.LightningModule):
@@ -39,12 +44,17 @@ class Regressor(pl.LightningModule):
     def on_validation_end(self):
         if not self.trainer.sanity_checking:
             rate = self.trainer.optimizers[0].param_groups[0]["lr"]
-            self.history.append(({k: float(v) for k, v in self.trainer.callback_metrics.items()}, rate))
+            self.history.append(
+                ({k: float(v) for k, v in self.trainer.callback_metrics.items()}, rate)
+            )
 
     def configure_optimizers(self):
         optimiser = torch.optim.SGD(self.parameters(), 0.05)
         plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimiser, patience=0)
-        return {"optimizer": optimiser, "lr_scheduler": {"scheduler": plateau, "monitor": self.monitor}}
+        return {
+            "optimizer": optimiser,
+            "lr_scheduler": {"scheduler": plateau, "monitor": self.monitor},
+        }
 
 
 def line(slope):
@@ -53,27 +63,43 @@ def line(slope):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "loaders", "interval"), [("serial", 1, 1.0), ("thread", 2, 0.5), ("process", 1, 0.5)]
+    ("strategy", "loaders", "interval"),
+    [("serial", 1, 1.0), ("thread", 2, 0.5), ("process", 1, 0.5)],
 )
-def test_checkpoints_stopping_and_scheduling_are_as_with_inline_metrics(tmp_path, strategy, loaders, interval):
+def test_checkpoints_stopping_and_scheduling_are_as_with_inline_metrics(
+    tmp_path, strategy, loaders, interval
+):
     monitor = "error" + "/dataloader_idx_1" * (loaders > 1)
 
     def fit(*extra):
         torch.manual_seed(0)
-        model, best = Regressor(not extra, monitor), ModelCheckpoint(tmp_path / str(len(extra)), monitor=monitor)
+        model, best = (
+            Regressor(not extra, monitor),
+            ModelCheckpoint(tmp_path / str(len(extra)), monitor=monitor),
+        )
         callbacks = [best, EarlyStopping(monitor, patience=5), *extra]
-        trainer = pl.Trainer(max_epochs=30, val_check_interval=interval, callbacks=callbacks, **QUIET)
-        trainer.fit(model, line(3), [line(1), line(2)][-loaders:])  # it learns its way past the best
+        trainer = pl.Trainer(
+            max_epochs=30, val_check_interval=interval, callbacks=callbacks, **QUIET
+        )
+        trainer.fit(
+            model, line(3), [line(1), line(2)][-loaders:]
+        )  # it learns its way past the best
         return model.history, Path(best.best_model_path).name, trainer.current_epoch
 
-    callback = AsyncMetrics({"error": torchmetrics.MeanSquaredError()}, strategy=strategy, workers=2)
+    callback = AsyncMetrics(
+        {"error": torchmetrics.MeanSquaredError()}, strategy=strategy, workers=2
+    )
     (expected, *chosen), (history, *ours) = fit(), fit(callback)
     assert ours == chosen and chosen[1] < 30 and expected[-1][1] < 0.05
     for (scores, rate), (inline, inline_rate) in zip(history, expected, strict=True):
         assert scores == pytest.approx(inline, rel=1e-5) and rate == inline_rate
     assert len(callback.profiles) == len(history)
     spans = callback.profiles[0].spans()
-    assert len(spans.query("phase == 'predict'")) == len(spans.query("phase == 'accumulate' and name == 'error'")) == 5 * loaders
+    assert (
+        len(spans.query("phase == 'predict'"))
+        == len(spans.query("phase == 'accumulate' and name == 'error'"))
+        == 5 * loaders
+    )
 
 
 def test_the_test_loop_and_a_failing_metric():

@@ -25,7 +25,10 @@ def assert_same(scores, expected):
 
 
 def scored(metric, strategy, batches=BATCHES):
-    with AsyncEvaluator({"m": metric}, strategy=strategy, workers=3) as pool, torch.inference_mode():
+    with (
+        AsyncEvaluator({"m": metric}, strategy=strategy, workers=3) as pool,
+        torch.inference_mode(),
+    ):
         for _ in range(2):  # the second epoch must not see the first, nor a cached result
             pool.reset()
             for batch in batches:
@@ -49,8 +52,18 @@ def test_every_class_gives_the_librarys_own_result(library):
 @pytest.mark.parametrize(
     ("make", "spread"),
     [
-        (lambda: tm.MetricCollection([tmc.MulticlassRecall(3), tmc.MulticlassPrecision(3), tmc.MulticlassAUROC(3)]), False),
-        (lambda: tm.MetricCollection([tmc.MulticlassRecall(3), tmc.MulticlassF1Score(3)], prefix="v_"), True),
+        (
+            lambda: tm.MetricCollection(
+                [tmc.MulticlassRecall(3), tmc.MulticlassPrecision(3), tmc.MulticlassAUROC(3)]
+            ),
+            False,
+        ),
+        (
+            lambda: tm.MetricCollection(
+                [tmc.MulticlassRecall(3), tmc.MulticlassF1Score(3)], prefix="v_"
+            ),
+            True,
+        ),
         (lambda: tm.ClasswiseWrapper(tmc.MulticlassRecall(3, average=None)), False),
         (lambda: 2 * tmc.MulticlassRecall(3) + tmc.MulticlassF1Score(3), False),
         (lambda: tmc.MulticlassAUROC(3), False),
@@ -61,7 +74,8 @@ def test_torchmetrics_collections_wrappers_and_arithmetic(make, spread, strategy
     for batch in BATCHES:
         own.update(*batch)
     assert_same(scored(template, strategy), own.compute())
-    assert not any(part.update_called for part in template.modules() if isinstance(part, tm.Metric))
+    stateful = [part for part in template.modules() if getattr(part, "metric_state", None)]
+    assert not any(torch.as_tensor(s).any() for m in stateful for s in m.metric_state.values())
     assert can_merge(adapt(template, "m")) == spread
 
 
@@ -109,7 +123,9 @@ def test_no_library_syncs_across_ranks_by_itself():
 
     def job(rank):
         alone = evalkit.evaluate(torch.clone, BATCHES, metrics).metrics if rank.index == 1 else None
-        together = evalkit.evaluate(torch.clone, BATCHES, metrics, distributed=True, strategy="thread")
+        together = evalkit.evaluate(
+            torch.clone, BATCHES, metrics, distributed=True, strategy="thread"
+        )
         dist.barrier()
         return alone, together.metrics
 

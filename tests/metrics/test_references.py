@@ -36,10 +36,18 @@ def blobs(rng, shape, classes, smooth):
 
 
 @quick
-@given(seeds, st.sampled_from([2, 5, 19, 300]), st.sampled_from([(7,), (3, 5), (2, 70, 70)]), st.sampled_from([None, 0, -100, 255]), st.sampled_from([0, 9]))
+@given(
+    seeds,
+    st.sampled_from([2, 5, 19, 300]),
+    st.sampled_from([(7,), (3, 5), (2, 70, 70)]),
+    st.sampled_from([None, 0, -100, 255]),
+    st.sampled_from([0, 9]),
+)
 def test_classification_is_scikit_learns(path, seed, classes, shape, ignore, smooth):
     rng = np.random.default_rng(seed)
-    scores = ndimage.gaussian_filter(rng.normal(size=(shape[0], classes, *shape[1:])), (0, 0, *[smooth] * (len(shape) - 1)))
+    scores = ndimage.gaussian_filter(
+        rng.normal(size=(shape[0], classes, *shape[1:])), (0, 0, *[smooth] * (len(shape) - 1))
+    )
     target = blobs(rng, shape, classes, smooth)
     if ignore is not None:
         target[1:2] = ignore
@@ -49,26 +57,50 @@ def test_classification_is_scikit_learns(path, seed, classes, shape, ignore, smo
     metric = Classification(classes, ignore_index=ignore)
     metric.update(scores, target)
     result, truth, guess = metric.compute(), target[keep], scores.argmax(1)[keep]
-    options = {"labels": sorted({*truth, *guess} - {ignore}), "average": "macro", "zero_division": 0}
-    expected = [*sk.precision_recall_fscore_support(truth, guess, **options)[:3], sk.jaccard_score(truth, guess, **options)]
-    assert [result[key] for key in ("precision", "recall", "f1", "iou")] == approx(expected, abs=1e-12)
+    options = {
+        "labels": sorted({*truth, *guess} - {ignore}),
+        "average": "macro",
+        "zero_division": 0,
+    }
+    expected = [
+        *sk.precision_recall_fscore_support(truth, guess, **options)[:3],
+        sk.jaccard_score(truth, guess, **options),
+    ]
+    assert [result[key] for key in ("precision", "recall", "f1", "iou")] == approx(
+        expected, abs=1e-12
+    )
     assert result["accuracy"] == approx(sk.accuracy_score(truth, guess), abs=1e-12)
 
 
 @quick
-@given(seeds, st.sampled_from([2, 50, 30_000]), st.sampled_from([0, 2, 9]), st.sampled_from([0.1, 0.5, 0.9]), st.sampled_from([torch.bfloat16, torch.float32, torch.float64]))
+@given(
+    seeds,
+    st.sampled_from([2, 50, 30_000]),
+    st.sampled_from([0, 2, 9]),
+    st.sampled_from([0.1, 0.5, 0.9]),
+    st.sampled_from([torch.bfloat16, torch.float32, torch.float64]),
+)
 def test_ranking_is_scikit_learns(path, seed, size, decimals, share, dtype):
     rng = np.random.default_rng(seed)
     labels = np.r_[0, 1, rng.random(size) < share]
     scores = torch.from_numpy((rng.normal(size=len(labels)) + labels).round(decimals)).to(dtype)
-    for metric, reference in ((AUROC(), sk.roc_auc_score), (AveragePrecision(), sk.average_precision_score)):
+    for metric, reference in (
+        (AUROC(), sk.roc_auc_score),
+        (AveragePrecision(), sk.average_precision_score),
+    ):
         metric.update(scores[:3], labels[:3])
         metric.update(scores[3:, None], labels[3:])
         assert metric.compute() == approx(reference(labels, scores.double()), abs=1e-12)
 
 
 @quick
-@given(seeds, st.sampled_from([2, 3, 10]), st.sampled_from([(2, 40, 90), (2, 30, 20, 34)]), st.sampled_from([1, 6]), st.booleans())
+@given(
+    seeds,
+    st.sampled_from([2, 3, 10]),
+    st.sampled_from([(2, 40, 90), (2, 30, 20, 34)]),
+    st.sampled_from([1, 6]),
+    st.booleans(),
+)
 def test_dice_and_distances_are_monais(path, seed, classes, shape, smooth, spaced):
     from monai import metrics as monai
 
@@ -77,7 +109,10 @@ def test_dice_and_distances_are_monais(path, seed, classes, shape, smooth, space
     for label in range(1, classes):  # no class is missed, and some stray far
         output[(slice(None), label, *[0] * (len(shape) - 2))] = label
     spacing = rng.uniform(0.3, 3, len(shape) - 1).tolist() if spaced else None
-    hot = [torch.nn.functional.one_hot(torch.from_numpy(x), classes).movedim(-1, 1) for x in (output, target)]
+    hot = [
+        torch.nn.functional.one_hot(torch.from_numpy(x), classes).movedim(-1, 1)
+        for x in (output, target)
+    ]
     absent = hot[1].flatten(2).sum(2)[:, 1:] == 0
     expected = {
         "dice": monai.compute_dice(*hot, include_background=False),
@@ -92,7 +127,9 @@ def test_dice_and_distances_are_monais(path, seed, classes, shape, smooth, space
         for key in result.keys() & expected.keys():
             table = expected[key].masked_fill(absent, np.nan)
             assert result[key] == approx(table.nanmean(1).nanmean().item(), rel=1e-4, nan_ok=True)
-            assert result["per_class"][key] == approx(table.nanmean(0).tolist(), rel=1e-4, nan_ok=True)
+            assert result["per_class"][key] == approx(
+                table.nanmean(0).tolist(), rel=1e-4, nan_ok=True
+            )
 
 
 @pytest.mark.parametrize("workspace", [50, 2**25])
@@ -100,7 +137,9 @@ def test_the_distance_transform_is_exact_in_any_workspace(workspace, monkeypatch
     monkeypatch.setattr(surface_device, "WORKSPACE", workspace)
     features, spacing = np.random.default_rng(0).random((13, 9, 11)) < 0.01, (0.7, 2.0, 1.1)
     squares = surface_device.squared_distance_transform(torch.from_numpy(features)[None], spacing)
-    assert squares[0].sqrt().numpy() == approx(ndimage.distance_transform_edt(~features, spacing), abs=1e-12)
+    assert squares[0].sqrt().numpy() == approx(
+        ndimage.distance_transform_edt(~features, spacing), abs=1e-12
+    )
 
 
 def foreground(output, target):
@@ -153,7 +192,9 @@ def test_update_never_syncs(name):
     with pytest.raises((RuntimeError, NotImplementedError)):
         output[output > 0].sum().item()
     for _ in range(2):
-        metric.update(output.half() if name == "dice" else output, torch.ones(2, 64, 64).long().to("meta"))
+        metric.update(
+            output.half() if name == "dice" else output, torch.ones(2, 64, 64).long().to("meta")
+        )
     with pytest.raises((RuntimeError, NotImplementedError)):  # the values are first needed here
         float(metric.compute())
 

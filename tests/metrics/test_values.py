@@ -11,7 +11,16 @@ from pytest import approx
 from torch import tensor
 
 from evalkit import InputError
-from evalkit.metrics import AUROC, Apply, AveragePrecision, Classification, Dice, Mean, SurfaceDistance, sums
+from evalkit.metrics import (
+    AUROC,
+    Apply,
+    AveragePrecision,
+    Classification,
+    Dice,
+    Mean,
+    SurfaceDistance,
+    sums,
+)
 
 pytestmark = pytest.mark.usefixtures("path")
 
@@ -55,7 +64,9 @@ def test_a_mean_is_weighted_by_samples_or_by_what_is_asked():
     assert score(Mean(lambda output, _: output.mean()), values, values, 4) == 2.0
     logits, labels = torch.randn(6, 3), tensor([-100, -100, 0, 1, -100, 2])
     loss = Mean(torch.nn.functional.cross_entropy, weight=lambda _, target: (target >= 0).sum())
-    assert score(loss, logits, labels, 2) == approx(torch.nn.functional.cross_entropy(logits, labels).item())
+    assert score(loss, logits, labels, 2) == approx(
+        torch.nn.functional.cross_entropy(logits, labels).item()
+    )
 
 
 @pytest.mark.parametrize("batch_size", [1, 4])
@@ -86,7 +97,9 @@ def test_an_ignored_label_leaves_the_average_and_predicting_it_is_a_miss(ignore)
 def test_top_1_is_the_accuracy_even_with_ties():
     scores, target = tensor([[1.0, 1, 0], [1, 1, 0], [0, 1, 2], [0, 0, 9]]), tensor([0, 1, 0, -1])
     result = score(Classification(3, ignore_index=-1, top_k=(1, 2, 3)), scores, target)
-    assert [result[key] for key in ("accuracy", "top_1", "top_2", "top_3")] == approx([1 / 3, 1 / 3, 2 / 3, 1])
+    assert [result[key] for key in ("accuracy", "top_1", "top_2", "top_3")] == approx(
+        [1 / 3, 1 / 3, 2 / 3, 1]
+    )
 
 
 def test_cases_without_the_class_are_excluded_from_dice():
@@ -101,9 +114,13 @@ def test_a_miss_cannot_improve_a_distance():
 
 @pytest.mark.parametrize("channel", [False, True])
 def test_spacing_scales_each_axis(channel):
-    output, target = (mask[:, None] if channel else mask for mask in (pixels((1, 1)), pixels((4, 5))))
+    output, target = (
+        mask[:, None] if channel else mask for mask in (pixels((1, 1)), pixels((4, 5)))
+    )
     assert score(SurfaceDistance(2), output, target)["hausdorff"] == approx(5)
-    assert score(SurfaceDistance(2, spacing=(2, 0.5)), output, target)["hd95"] == approx(6.3246, abs=1e-4)
+    assert score(SurfaceDistance(2, spacing=(2, 0.5)), output, target)["hd95"] == approx(
+        6.3246, abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("kind", [Classification, Dice, SurfaceDistance])
@@ -112,7 +129,9 @@ def test_one_channel_needs_a_threshold(kind, target):
     logits = pixels((1, 1))[:, None] - 0.5
     with pytest.raises(InputError, match=r"threshold=0\.0 for logits"):
         score(kind(2), logits, target)
-    assert next(iter(score(kind(2, threshold=0.0), logits, target).values())) == (kind is not SurfaceDistance)
+    assert next(iter(score(kind(2, threshold=0.0), logits, target).values())) == (
+        kind is not SurfaceDistance
+    )
 
 
 @pytest.mark.parametrize("kind", [Classification, Dice, SurfaceDistance])
@@ -171,6 +190,8 @@ def test_nothing_scored_is_nan():
 def test_apply_feeds_several_metrics_and_merges_only_if_they_all_can():
     from helpers import Ordered
 
-    both = Apply(lambda output, target: (output > 0, target), {"a": Classification(2), "b": AUROC()})
+    both = Apply(
+        lambda output, target: (output > 0, target), {"a": Classification(2), "b": AUROC()}
+    )
     assert score(both, tensor([-1.0, 1.0]), tensor([0, 1]))["b"] == 1.0
     assert both.merge is not None and Apply(max, {"a": AUROC(), "b": Ordered()}).merge is None

@@ -38,7 +38,10 @@ METRICS = {
     "mean": (Mean(lambda o, t: o.sum(1)), lambda o, t, _: o.sum(1).mean()),
     "auroc": (Apply(scores_of, AUROC()), lambda o, t, _: sk.roc_auc_score(t == 0, o[:, 0])),
     "sizes": (PerBatch(lambda o, t: len(t)), lambda o, t, parts: [len(part) for part in parts]),
-    "smoothed": (Smoothed(), lambda o, t, parts: sum(p[:, 0].mean() / 2**n for n, p in enumerate(parts[::-1]))),
+    "smoothed": (
+        Smoothed(),
+        lambda o, t, parts: sum(p[:, 0].mean() / 2**n for n, p in enumerate(parts[::-1])),
+    ),
 }
 
 
@@ -47,7 +50,11 @@ METRICS = {
     names=st.sets(st.sampled_from(sorted(METRICS)), min_size=1),
     strategy=st.sampled_from(STRATEGIES),
     workers=st.integers(1, 3),
-    steps=st.lists(st.tuples(st.integers(2, 9), st.sampled_from(["", "peek", "compute"])), min_size=1, max_size=12),
+    steps=st.lists(
+        st.tuples(st.integers(2, 9), st.sampled_from(["", "peek", "compute"])),
+        min_size=1,
+        max_size=12,
+    ),
     max_bytes=st.sampled_from([1, 4000, 2**29]),
 )
 def test_the_score_is_the_references(names, strategy, workers, steps, max_bytes):

@@ -57,11 +57,18 @@ def feed(pool, count=5):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(
     "make",
-    [lambda: KeyError("boom"), lambda: Unpicklable("boom", 2), lambda: OSError("boom" * 2**18), lambda: SystemExit("boom")],
+    [
+        lambda: KeyError("boom"),
+        lambda: Unpicklable("boom", 2),
+        lambda: OSError("boom" * 2**18),
+        lambda: SystemExit("boom"),
+    ],
 )
 def test_a_failure_on_the_last_batch_names_metric_batch_and_line(strategy, make):
     with AsyncEvaluator({"fine": Total(), "bad": on(4, raising(make))}, strategy=strategy) as pool:
-        with pytest.raises(BackgroundError, match=r"(?s)'bad' failed on batch 4.*boom.*the_faulty_line") as caught:
+        with pytest.raises(
+            BackgroundError, match=r"(?s)'bad' failed on batch 4.*boom.*the_faulty_line"
+        ) as caught:
             feed(pool)
         assert len(str(caught.value)) < 20_000
         if not isinstance(make(), Unpicklable):
@@ -165,7 +172,9 @@ def test_a_stall_is_reported_with_its_batch_and_stack(strategy, gate):
     said = []
     with warnings.catch_warnings(action="always", category=EvalkitWarning):
         warnings.showwarning = seen
-        with AsyncEvaluator({"m": on(3, gate.wait)}, strategy=strategy, workers=1, stall_after=0.2) as pool:
+        with AsyncEvaluator(
+            {"m": on(3, gate.wait)}, strategy=strategy, workers=1, stall_after=0.2
+        ) as pool:
             assert feed(pool) == {"m": 10}
     assert "worker 0 has been on batch 3" in said[-1] and "in hook" in said[-1]
 
@@ -197,7 +206,8 @@ def test_a_dropped_pool_ends_its_workers(strategy):
 
 
 @pytest.mark.parametrize(
-    ("sent", "method"), [(signal.SIGINT, "template"), (signal.SIGKILL, "template"), (signal.SIGKILL, "spawn")]
+    ("sent", "method"),
+    [(signal.SIGINT, "template"), (signal.SIGKILL, "template"), (signal.SIGKILL, "spawn")],
 )
 def test_all_descendants_end_with_their_owner(tmp_path, sent, method):
     source = """
@@ -215,7 +225,9 @@ def test_all_descendants_end_with_their_owner(tmp_path, sent, method):
     shared_memory = set(os.listdir("/dev/shm"))
     environment = {**os.environ, "EVALKIT_START_METHOD": method}
     command = [sys.executable, script(tmp_path, source)]
-    with subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.DEVNULL) as owner:
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=environment, stderr=subprocess.DEVNULL
+    ) as owner:
         assert eventually((tmp_path / "busy").exists, 90)
         descendants = psutil.Process(owner.pid).children(recursive=True)
         owner.send_signal(sent)

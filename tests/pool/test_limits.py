@@ -54,7 +54,9 @@ def test_many_batches_need_few_descriptors(descriptors):
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(256, descriptors() + 40), hard))
     try:
         batches = [(torch.ones(BIG), 0)] * 3000
-        assert evalkit.evaluate(abs, batches, {"m": Total()}, strategy="process").metrics == {"m": 3000}
+        assert evalkit.evaluate(abs, batches, {"m": Total()}, strategy="process").metrics == {
+            "m": 3000
+        }
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
@@ -67,7 +69,9 @@ def test_without_shared_memory_the_score_is_right_with_one_warning(monkeypatch, 
     monkeypatch.setattr(os, call, full)
     batches = [(torch.full((BIG,), number), 0) for number in range(20)]
     with pytest.warns(EvalkitWarning, match="slower route") as warned:
-        assert evalkit.evaluate(abs, batches, {"m": Total()}, strategy="process").metrics == {"m": 190}
+        assert evalkit.evaluate(abs, batches, {"m": Total()}, strategy="process").metrics == {
+            "m": 190
+        }
     assert len(warned) == 1
 
 
@@ -103,7 +107,9 @@ def test_closed_pools_leave_no_descriptors(strategy, descriptors):
 @pytest.mark.parametrize("limit", ["affinity", "cgroup 1", "cgroup 2"])
 def test_workers_and_threads_follow_the_usable_cores(strategy, limit, monkeypatch, tmp_path):
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(2 if limit == "affinity" else 64)))
+    monkeypatch.setattr(
+        os, "sched_getaffinity", lambda _: set(range(2 if limit == "affinity" else 64))
+    )
     monkeypatch.setattr(machine, "CGROUP_ROOT", tmp_path)
     files = {"cgroup 1": {"cpu/cpu.cfs_quota_us": "150000", "cpu/cpu.cfs_period_us": "100000"}}
     (tmp_path / "cpu").mkdir()

@@ -101,10 +101,18 @@ def test_snapshots_keep_their_types(strategy):
     one = torch.ones(2)
     meta = MetaTensor(one, affine=torch.eye(4) * 2, meta={"file": "a.nii"})
     ragged = collections.defaultdict(list, words=[["a"], ["b", "c"]], raw=np.array(["x", None]))
-    values = [Pair(one, [one, "s"]), Box(one, ["w"]), SequenceClassifierOutput(logits=one), meta, ragged]
+    values = [
+        Pair(one, [one, "s"]),
+        Box(one, ["w"]),
+        SequenceClassifierOutput(logits=one),
+        meta,
+        ragged,
+    ]
     got = echoed(strategy, *values, np.arange(6).reshape(2, 3).T, np.array(["ab", "c"]))
     assert [type(value) for value in got[:5]] == [type(value) for value in values]
-    assert got[0].right[1] == "s" and got[1].words == ["w"] and got[2].logits.equal(got[2]["logits"])
+    assert (
+        got[0].right[1] == "s" and got[1].words == ["w"] and got[2].logits.equal(got[2]["logits"])
+    )
     assert got[3].meta["file"] == "a.nii" and got[3].affine[0, 0] == 2
     assert got[4]["words"] == ragged["words"] and got[4]["words"] is not ragged["words"]
     assert (got[5].tolist(), got[6].tolist()) == ([[0, 3], [1, 4], [2, 5]], ["ab", "c"])

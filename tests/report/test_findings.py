@@ -36,12 +36,20 @@ MODEL = ("predict", 0.1, WAITS)
 
 
 def workers(load, waited, count=2):
-    lanes = {Lane(f"worker {n}", "thread"): [("accumulate/m", 2 + waited, load)] for n in range(count)}
-    return {"lanes": lanes, "after": [("wait/backlog full", waited, load)], "scoring": scoring("thread", count)}
+    lanes = {
+        Lane(f"worker {n}", "thread"): [("accumulate/m", 2 + waited, load)] for n in range(count)
+    }
+    return {
+        "lanes": lanes,
+        "after": [("wait/backlog full", waited, load)],
+        "scoring": scoring("thread", count),
+    }
 
 
 def ranks(slowest):
-    lanes = {Lane(f"rank {n}", "rank"): [("predict", slowest if n == 2 else 2, WAITS)] for n in range(4)}
+    lanes = {
+        Lane(f"rank {n}", "rank"): [("predict", slowest if n == 2 else 2, WAITS)] for n in range(4)
+    }
     return {"lanes": lanes, "before": [("wait/ranks", slowest, WAITS)]}
 
 
@@ -49,10 +57,16 @@ CASES = {
     "setup": lambda bad: run(before=[("scorer-init", 5 if bad else 0.05, PYTHON)], each=[MODEL]),
     "slow-metric": lambda bad: run(each=[MODEL, ("accumulate/m", 0.1 if bad else 0.002, NATIVE)]),
     "slow-truth": lambda bad: run(each=[MODEL, ("truth", 0.1 if bad else 0.002, PYTHON)]),
-    "slow-compute": lambda bad: run(each=[MODEL], after=[("compute/m", 3 if bad else 0.03, PYTHON)]),
+    "slow-compute": lambda bad: run(
+        each=[MODEL], after=[("compute/m", 3 if bad else 0.03, PYTHON)]
+    ),
     "starved": lambda bad: run(each=[("data", 0.1 if bad else 0.002, WAITS), MODEL]),
-    "loader-startup": lambda bad: run(before=[("data/start-up", 2 if bad else 0.01, WAITS)], each=[MODEL]),
-    "oversubscription": lambda bad: run(each=[("predict", 0.1, ALL_CORES)], threads=64 if bad else 4),
+    "loader-startup": lambda bad: run(
+        before=[("data/start-up", 2 if bad else 0.01, WAITS)], each=[MODEL]
+    ),
+    "oversubscription": lambda bad: run(
+        each=[("predict", 0.1, ALL_CORES)], threads=64 if bad else 4
+    ),
     "backlog": lambda bad: run(each=[MODEL], **workers(NATIVE, 3 if bad else 0.01)),
     "gil": lambda bad: run(each=[MODEL], **workers(PYTHON if bad else NATIVE, 9 if bad else 0.01)),
     "straggler": lambda bad: run(**ranks(5 if bad else 2.1)),
@@ -82,7 +96,10 @@ def test_a_built_in_is_suggested_only_for_its_equivalents(kind, suggested):
 
 def test_findings_are_ranked_and_point_to_the_next_step():
     profile = run(before=[("scorer-init", 1, PYTHON)], each=[("data", 0.1, WAITS), MODEL])
-    assert [(it.kind, it.seconds) for it in profile.findings] == [("starved", approx(2)), ("setup", 1)]
+    assert [(it.kind, it.seconds) for it in profile.findings] == [
+        ("starved", approx(2)),
+        ("setup", 1),
+    ]
     assert "evalkit.replay(loader)" in profile.findings[0].message
 
 
@@ -98,7 +115,9 @@ def test_findings_are_ranked_and_point_to_the_next_step():
 def test_the_forecast_follows_the_busiest_resource(model, metric, spread, thread, process):
     each = [("predict", 0.1, model), ("accumulate/m", 0.3, metric)]
     forecast = run(each=each, scoring=scoring(spread=spread)).forecast()
-    assert forecast == approx({"serial": 8, "thread": thread, "process": process, "prefetch": 8}, rel=0.04)
+    assert forecast == approx(
+        {"serial": 8, "thread": thread, "process": process, "prefetch": 8}, rel=0.04
+    )
 
 
 def test_the_forecast_minds_workers_cores_and_hand_over():
@@ -122,5 +141,9 @@ def test_a_diff_goes_phase_by_phase_and_ignores_noise():
     after = run(each=[MODEL, ("truth", 0.0003, PYTHON), ("accumulate/m", 0.06, NATIVE)])
     diff = before.diff(after)
     assert diff.table.change.to_dict()["accumulate"] == approx(0.2)
-    assert (diff.regressions(10), diff.regressions(25), after.diff(before).regressions(0)) == (["accumulate"], [], [])
+    assert (diff.regressions(10), diff.regressions(25), after.diff(before).regressions(0)) == (
+        ["accumulate"],
+        [],
+        [],
+    )
     assert "the largest change is accumulate, +0.20 s" in str(diff)

@@ -77,14 +77,19 @@ def test_an_empty_profile_can_be_shown():
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_the_report_in_a_browser(profile, tmp_path, scheme):
-    browser = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    browser = next(
+        filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
+    )
     if browser is None and not os.environ.get("CI"):
         pytest.skip("Chromium is not installed")
     from playwright.sync_api import sync_playwright
 
     profile.to_html(tmp_path / "report.html")
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=browser, args=quiet) as chromium:
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=browser, args=quiet) as chromium,
+    ):
         page = chromium.new_page(color_scheme=scheme, viewport={"width": 800, "height": 600})
         requests, dialogs = [], []
         page.on("request", lambda request: requests.append(request.url))

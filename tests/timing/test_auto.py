@@ -80,7 +80,11 @@ def test_every_phase_is_recognised_and_the_constructing_line_is_blamed(tmp_path)
     assert all(profile.seconds[phase] >= seconds for phase, seconds in least.items()), profile
     assert sum(profile.seconds.values()) == pytest.approx(profile.wall)
     top = profile.hotspots().iloc[0]
-    assert (top.source, top.phase, top.file) == ("scorers[task] = Scorer(path)", "scorer-init", __file__)
+    assert (top.source, top.phase, top.file) == (
+        "scorers[task] = Scorer(path)",
+        "scorer-init",
+        __file__,
+    )
     assert top.below == "Scorer.__init__ > parse"
     assert kinds(profile)[:2] == ["setup", "repeated-read"]
     assert "opens a file 8 times" in profile.findings[1].message
@@ -150,7 +154,10 @@ def test_predict_methods_and_second_passes_are_found_without_a_loader():
 
 
 def test_a_healthy_loop_gets_no_finding():
-    model, batches = Net(0.05).eval(), [torch.ones(2, 4)] * 6  # the same input, but only once a step
+    model, batches = (
+        Net(0.05).eval(),
+        [torch.ones(2, 4)] * 6,
+    )  # the same input, but only once a step
     with profiling() as profile, torch.no_grad():
         for inputs in batches:
             model(inputs)
@@ -229,7 +236,10 @@ def test_a_compiled_model_neither_recompiles_nor_warns(form, warm):
         model = torch.compile(target, backend=lambda graph, _: graphs.append(graph) or graph)
         if warm:
             model(torch.ones(2, 4))
-        with warnings.catch_warnings(action="error", category=UserWarning), profiling(auto=profiled):
+        with (
+            warnings.catch_warnings(action="error", category=UserWarning),
+            profiling(auto=profiled),
+        ):
             [model(inputs) for inputs, _ in loader()]
         model(torch.ones(2, 4))
         return len(graphs)
@@ -248,5 +258,7 @@ def test_validation_code_in_site_packages_is_still_blamed(tmp_path):
             scorer = TagScorer()
     """
     script(site, source, "their_package.py")
-    code = "import evalkit, their_package as p\nwith evalkit.profiling() as r: p.validate()\nprint(r)"
+    code = (
+        "import evalkit, their_package as p\nwith evalkit.profiling() as r: p.validate()\nprint(r)"
+    )
     assert "at their_package.py:6" in python("-c", code, PYTHONPATH=str(site)).stdout

@@ -11,7 +11,9 @@ from evalkit.timing import track
 
 
 def spent(profile):
-    return {phase: round(seconds, 6) for phase, seconds in profile.seconds.items() if seconds > 1e-9}
+    return {
+        phase: round(seconds, 6) for phase, seconds in profile.seconds.items() if seconds > 1e-9
+    }
 
 
 def test_set_up_ranks_first_and_the_rows_sum_to_wall(clock):
@@ -127,7 +129,10 @@ def test_folding_bounds_the_spans_and_keeps_the_totals(clock, monkeypatch):
                 clock.pass_(5 if step == 7000 else 0.001)
     assert len(profile.spans()) <= 3000
     assert profile.spans().seconds.max() == 5
-    assert profile.summary().loc["predict", ["calls", "seconds"]].tolist() == [20_000, approx(24.999)]
+    assert profile.summary().loc["predict", ["calls", "seconds"]].tolist() == [
+        20_000,
+        approx(24.999),
+    ]
     assert "shortest spans are in the totals" in " ".join(str(profile).split())
 
 

@@ -27,7 +27,9 @@ def test_a_profile_of_format_1_opens_whole(tmp_path):
 
     saved = json.loads(SAVED.read_text())
     assert within(saved["run"], json.loads((tmp_path / "again.json").read_text())["run"])
-    assert all(value for key, value in saved["run"].items() if key != "ended_by")  # it uses them all
+    assert all(
+        value for key, value in saved["run"].items() if key != "ended_by"
+    )  # it uses them all
     assert sum(profile.seconds.values()) == pytest.approx(profile.wall)
     assert len(profile.hotspots()) and len(profile.lines()) and profile.findings
 
@@ -38,7 +40,9 @@ def test_a_profile_of_format_1_opens_whole(tmp_path):
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
         lambda text: gzip.compress(text.encode()),
-        lambda text: json.dumps(json.loads(text), indent=2, sort_keys=True).replace("\n", "\r\n").encode(),
+        lambda text: (
+            json.dumps(json.loads(text), indent=2, sort_keys=True).replace("\n", "\r\n").encode()
+        ),
     ],
 )
 def test_it_opens_however_it_was_saved_again(tmp_path, resave):
@@ -93,7 +97,9 @@ def test_a_damaged_profile_is_refused_or_can_be_shown(tmp_path, data):
     parent, key = document, "run"
     while isinstance(parent[key], dict | list) and parent[key] and data.draw(st.integers(0, 9)):
         parent = parent[key]
-        key = data.draw(st.sampled_from(list(parent) if isinstance(parent, dict) else range(len(parent))))
+        key = data.draw(
+            st.sampled_from(list(parent) if isinstance(parent, dict) else range(len(parent)))
+        )
     odd = [None, -1, 0, 1, 7, 1e-320, 1e17, 2**59, 2**70, "", "wait", "<b>", [], {}, [[]], True]
     parent[key] = data.draw(st.sampled_from(odd))
     (tmp_path / "p").write_text(json.dumps(document))

@@ -21,7 +21,10 @@ TEXT = """\
 
 1\t#é\t_\tSYM\t_\t_\t0\troot\t_\t_"""
 SENTENCES = [
-    [Token("de", {"UPOS": "ADP"}), Token("10 000\u2028", {"UPOS": "NUM", "Case": "Nom,Acc", "A": "b=c"})],
+    [
+        Token("de", {"UPOS": "ADP"}),
+        Token("10 000\u2028", {"UPOS": "NUM", "Case": "Nom,Acc", "A": "b=c"}),
+    ],
     [Token("#é", {"UPOS": "SYM"})],
 ]
 
@@ -69,7 +72,11 @@ def test_a_file_past_the_limit_is_refused(tmp_path):
         read_conllu(tmp_path / "t")
 
 
-@given(st.integers(0, len(TEXT)), st.integers(0, 9), st.binary(max_size=6) | st.text("\t\n-.|=_1²", max_size=4).map(str.encode))
+@given(
+    st.integers(0, len(TEXT)),
+    st.integers(0, 9),
+    st.binary(max_size=6) | st.text("\t\n-.|=_1²", max_size=4).map(str.encode),
+)
 def test_any_damage_gives_sentences_or_an_input_error(tmp_path, at, cut, junk):
     (tmp_path / "t").write_bytes(TEXT.encode()[:at] + junk + TEXT.encode()[at + cut :])
     with contextlib.suppress(InputError):

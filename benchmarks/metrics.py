@@ -1,0 +1,184 @@
+"""The built-in metrics beside the fastest of torchmetrics, torcheval and MONAI.
+
+Peers have their input checks off, and get their inputs in the form that they want. Every value is
+checked against evalkit's before any time is reported.
+"""
+
+import tracemalloc
+
+import numpy as np
+import torch
+from common import listed, race, report
+from monai import metrics as monai
+from scipy import ndimage
+from torcheval import metrics as torcheval
+from torchmetrics import MetricCollection, segmentation
+from torchmetrics import classification as tm
+
+from evalkit.metrics import AUROC, Classification, Dice, SurfaceDistance
+
+FAST = {"validate_args": False}
+
+
+def fed(metric, batches):
+    for batch in batches:
+        metric.update(*batch)
+    return metric.compute()
+
+
+def logits(device, scale=1):
+    target = torch.arange(50_000 * scale, device=device) % 1000
+    scores = torch.randn(50_000, 1000, device=device).scatter_(1, target[:50_000, None], 3.5)
+    batches = list(zip(scores.split(256), target[:50_000].split(256), strict=True)) * scale
+    macro = {"num_classes": 1000, "average": "macro"}
+
+    def torchmetrics():
+        kinds = (tm.MulticlassPrecision, tm.MulticlassRecall, tm.MulticlassF1Score)
+        # One compute group, so that the counts are taken once.
+        members = {"a": tm.MulticlassAccuracy(1000, average="macro", **FAST)}
+        members |= {name: kind(**macro, **FAST) for name, kind in zip("bcd", kinds, strict=True)}
+        return list(fed(MetricCollection(members).to(device), batches).values())
+
+    def theirs():
+        kinds = (
+            torcheval.MulticlassPrecision,
+            torcheval.MulticlassRecall,
+            torcheval.MulticlassF1Score,
+        )
+        metrics = [
+            torcheval.MulticlassAccuracy(device=device),
+            *(k(**macro, device=device) for k in kinds),
+        ]
+        labels = [(scores.argmax(1), target) for scores, target in batches]  # once for all four
+        return [fed(metric, labels) for metric in metrics]
+
+    def ours():
+        result = fed(Classification(1000), batches)
+        return [result[key] for key in ("accuracy", "precision", "recall", "f1")]
+
+    return batches, {"evalkit": ours, "torchmetrics": torchmetrics, "torcheval": theirs}
+
+
+def label_maps(device, noise, scale):
+    rng = np.random.default_rng(0)
+    if noise:
+        pair = rng.integers(19, size=(2, 4, 512, 512))
+    else:  # regions some tens of pixels across, and a prediction whose borders are off
+        fields = rng.normal(size=(19, 4, 16, 16)) + 0.3 * rng.normal(size=(2, 19, 4, 16, 16))
+        pair = [
+            torch.nn.functional.interpolate(torch.tensor(f), size=512, mode="bicubic").argmax(0)
+            for f in fields
+        ]
+    return [tuple(torch.as_tensor(side).to(device).repeat(scale, 1, 1) for side in pair)]
+
+
+def miou(device, scale=1, noise=False):
+    batches = label_maps(device, noise, scale)
+
+    def theirs():
+        flat = [(output.flatten(), target.flatten()) for output, target in batches]
+        matrix = fed(torcheval.MulticlassConfusionMatrix(19, device=device), flat)
+        return (matrix.diag() / (matrix.sum(0) + matrix.sum(1) - matrix.diag())).mean()
+
+    return batches, {
+        "evalkit": lambda: fed(Classification(19), batches)["iou"],
+        "torchmetrics": lambda: fed(tm.MulticlassJaccardIndex(19, **FAST).to(device), batches),
+        "torcheval": theirs,
+    }
+
+
+def dice(device, scale=1, noise=False):
+    batches = label_maps(device, noise, scale)
+
+    def theirs():
+        metric = monai.DiceMetric(num_classes=19)
+        for output, target in batches:
+            metric(output[:, None], target[:, None])
+        return metric.aggregate()
+
+    options = {"average": "macro", "input_format": "index"}
+    return batches, {
+        "evalkit": lambda: fed(Dice(19, include_background=True), batches)["dice"],
+        "torchmetrics": lambda: fed(segmentation.DiceScore(19, **options).to(device), batches),
+        "MONAI": theirs,
+    }
+
+
+def auroc(device, scale=1):
+    target = (torch.rand(5_000_000 * scale, device=device) < 0.5).long()
+    batches = list(
+        zip(
+            (torch.randn(len(target), device=device) + target).sigmoid().split(100_000),
+            target.split(100_000),
+            strict=True,
+        )
+    )
+    return batches, {
+        "evalkit": lambda: fed(AUROC(), batches),
+        "torchmetrics": lambda: fed(tm.BinaryAUROC(**FAST).to(device), batches),
+        "torcheval": lambda: fed(torcheval.BinaryAUROC(device=device), batches),
+    }
+
+
+def hd95(device, scale=1, volume=128):
+    """A lumpy ball about 80 voxels across, and a prediction that is a few voxels off."""
+    rng, size = np.random.default_rng(0), round(128 * scale ** (1 / 3))
+    radius = np.linalg.norm(np.indices((size,) * 3) - size / 2, axis=0) * 128 / size
+    lumps = [ndimage.zoom(rng.normal(size=(8, 8, 8)), size / 8, order=1) for _ in range(2)]
+    masks = [radius + 4 * lumps[0] + 3 * lumps[1] < 38, radius + 4 * lumps[0] < 38]
+    on_cpu = [torch.from_numpy(np.pad(mask, (0, volume - 128)))[None] for mask in masks]
+    batches = [tuple(mask.to(device) for mask in on_cpu)]
+    return batches, {
+        "evalkit": lambda: fed(SurfaceDistance(2), batches)["hd95"],
+        "MONAI": lambda: monai.compute_hausdorff_distance(
+            *(m[None] for m in on_cpu), True, percentile=95
+        ),
+    }
+
+
+WORK = {
+    "50,000 x 1,000 logits: accuracy, precision, recall, F1": (logits, {}, 8),
+    "mIoU, 4 x 512 x 512, 19 classes, regions": (miou, {}, 2),
+    "mIoU, the same, random labels": (miou, {"noise": True}, 2),
+    "Per-case Dice, regions": (dice, {}, 20),
+    "Per-case Dice, random labels": (dice, {"noise": True}, 20),
+    "Exact AUROC, 5 million scores": (auroc, {}, 6),
+    "hd95, 128^3": (hd95, {}, 5),
+}
+
+
+def speed_up(batches, ways, after=lambda: None):
+    def values(way):
+        result = way()
+        return [float(value) for value in (result if isinstance(result, list) else [result])]
+
+    for name, way in ways.items():
+        np.testing.assert_allclose(values(way), values(ways["evalkit"]), rtol=1e-4, err_msg=name)
+    tensors = [tensor for batch in batches for tensor in batch]
+    floor = {"floor (one read)": lambda: [(t.numpy() if t.is_cpu else t).max() for t in tensors]}
+    times = race({**ways, **floor}, 7, after)
+    return min(times[name] for name in ways if name != "evalkit") / times["evalkit"], listed(times)
+
+
+def cost(work, **options):
+    way = work("cpu", **options)[1]["evalkit"]
+    tracemalloc.start()
+    way()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return race({"": way}, 3)[""], peak
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    for what, (work, options, target) in WORK.items():
+        ratio, detail = speed_up(*work("cpu", **options))
+        report(what, ratio, least=target, detail=detail)
+    for work in (logits, miou, dice, auroc, hd95):
+        (seconds, memory), (more_seconds, more_memory) = cost(work), cost(work, scale=10)
+        detail = f"NumPy's peak memory {memory / 1e6:.1f} MB, then {more_memory / 1e6:.1f} MB"
+        report(f"Time at 10 times the size: {work.__name__}", more_seconds / seconds, detail=detail)
+    report(
+        "Time for the same object in 8 times the volume: hd95",
+        cost(hd95, volume=256)[0] / cost(hd95)[0],
+    )

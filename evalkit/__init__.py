@@ -74,7 +74,7 @@ _HOMES = {
     "shutdown": "workers.starting",
     "timed": "timing.phases",
 }
-_PACKAGES = ("metrics", "integrations")
+_PACKAGES = ("metrics", "integrations", "workloads", "workshop")
 
 if not TYPE_CHECKING:
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from evalkit.base.files import StrPath
 from evalkit.workloads.conllu import Sentence, read_conllu
-from evalkit.workloads.tagging import Tagger, TaskScorer, lexicon, tag_sets
+from evalkit.workloads.tagging import NO_TAG, Tagger, TaskScorer, lexicon, tag_sets
 from evalkit.workloads.workload import Workload, fitted, packaged
 
 
@@ -36,6 +36,17 @@ class Job:
         """A scorer for each task, from one reading of the training file."""
         train = read_conllu(self.train_file, self.train_size)
         return {task: TaskScorer(task, lexicon(train, task)) for task in self.model.tags}
+
+    @torch.no_grad()
+    def sentence_counts(self, task: str) -> list[tuple[int, int]]:
+        """For each dev sentence, the words that the model tags rightly, and all its words."""
+        counts = []
+        for batch in self.loader():
+            guesses = iter(self.model.predict(batch["pieces"])[task])
+            for sentence in batch["sentences"]:
+                right = sum(next(guesses) == token.tags.get(task, NO_TAG) for token in sentence)
+                counts.append((right, len(sentence)))
+        return counts
 
     def workload(self) -> Workload:
         steps = {

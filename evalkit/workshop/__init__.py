@@ -1,1 +1,25 @@
-"""Checks for workshops: of the attendee's set-up, and of their exercises."""
+"""What the lessons lean on: exercise checks, a few teaching aids, and the set-up check.
+
+Attendees run `python -m evalkit.workshop` before they start.
+"""
+
+from evalkit.workshop.aids import (
+    error_bars,
+    hardware,
+    saved_profiles,
+    some_gpu,
+    strategy_map,
+    syncs,
+)
+from evalkit.workshop.exercises import check, hint
+
+__all__ = [
+    "check",
+    "error_bars",
+    "hardware",
+    "hint",
+    "saved_profiles",
+    "some_gpu",
+    "strategy_map",
+    "syncs",
+]

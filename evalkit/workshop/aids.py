@@ -1,0 +1,128 @@
+"""Teaching aids, so that the lessons' cells can stay short."""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from evalkit.base.files import StrPath
+from evalkit.base.machine import cpu_name, usable_cores
+from evalkit.base.progress import Progress
+from evalkit.base.text import counted
+from evalkit.experiments.comparison import compare_strategies
+from evalkit.report import plots
+from evalkit.report.palette import colour
+from evalkit.timing.profile import Profile
+from evalkit.workloads.stand_ins import SleepingModel, SlowLoader, SlowMetric
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_STRATEGY_COLOURS = {"serial": "#D4D4D4", "thread": "#9CCFF0", "process": "#F2C866"}
+
+
+def hardware() -> None:
+    """Print what the figures below were measured on."""
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    print(f"{cpu_name()}, {counted(usable_cores(), 'core')}, {gpu}, torch {torch.__version__}")
+
+
+def error_bars(counts: Any, sizes: Sequence[int]) -> "Axes":
+    """Accuracy's 95% interval for dev sets of these sizes, resampling rows of (right, total)."""
+    rng, ax = np.random.default_rng(0), plots.axes(None, 3.0, 7.0)
+    for at, size in enumerate(sizes):
+        sums = np.asarray(counts)[rng.integers(len(counts), size=(1000, size))].sum(1)
+        low, middle, high = np.percentile(100 * sums[:, 0] / sums[:, 1], [2.5, 50, 97.5])
+        errors = [[middle - low], [high - middle]]
+        ax.errorbar(at, middle, errors, fmt="o", capsize=4, color=colour("predict"))
+        ax.annotate(
+            f"±{(high - low) / 2:.1f}",
+            (at, middle),
+            (8, 0),
+            textcoords="offset points",
+            va="center",
+        )
+    ax.set_xticks(range(len(sizes)), map(str, sizes))
+    ax.set(xlabel="sentences in the dev set", ylabel="accuracy (%)", xlim=(-0.5, len(sizes) - 0.3))
+    ax.set_title("The 95% interval of the score", loc="left")
+    return ax
+
+
+def strategy_map(
+    milliseconds: Sequence[float], megabytes: Sequence[float], batches: int = 20
+) -> "Axes":
+    """Measure which strategy wins, for a pure-Python metric behind a model that sleeps 10 ms."""
+    ax = plots.axes(None, 1.4 + 0.7 * len(megabytes), 7.0)
+    cells = list(itertools.product(enumerate(milliseconds), enumerate(megabytes)))
+    with Progress("strategy map", len(cells), "cell", None) as bar:
+        for done, ((x, cost), (y, size)) in enumerate(cells, 1):
+            metrics = {"sum": SlowMetric(cost / 1000, "python")}
+            job = SleepingModel(0.01), SlowLoader(batches, megabytes=size), metrics
+            result = compare_strategies(*job, strategies=list(_STRATEGY_COLOURS), repeats=1)
+            speedup = result.table.speedup[result.best]
+            winner = result.best if speedup > 1.05 else "serial"
+            ax.bar(x, 0.94, 0.96, y - 0.47, color=_STRATEGY_COLOURS[winner])
+            label = winner + f"\n{speedup:.1f}x" * (winner != "serial")
+            ax.text(x, y, label, ha="center", va="center", color="black")
+            bar.reach(done)
+    ax.set_xticks(range(len(milliseconds)), [f"{cost:g} ms" for cost in milliseconds])
+    ax.set_yticks(range(len(megabytes)), [f"{size:g} MB" for size in megabytes])
+    ax.set(xlabel="the metric's cost for a batch", ylabel="size of a batch")
+    ax.set_title("The fastest strategy (serial, unless beaten by over 5%)", loc="left")
+    return ax
+
+
+class _SimulatedGpu:
+    """Work is queued at once, and reading a result waits for the queue."""
+
+    def __init__(self) -> None:
+        self._busy_until = 0.0
+
+    def launch(self, seconds: float) -> None:
+        self._busy_until = max(self._busy_until, time.perf_counter()) + seconds
+
+    def read(self) -> None:
+        time.sleep(max(0.0, self._busy_until - time.perf_counter()))
+
+    def __repr__(self) -> str:
+        return "a simulated GPU: there is no real one here, so a sleep stands in for its queue"
+
+
+class _RealGpu:
+    def __init__(self) -> None:
+        self._value = torch.ones(1, device="cuda")
+
+    def launch(self, seconds: float) -> None:
+        torch.cuda._sleep(int(seconds * 1.5e9))  # a kernel that spins for so many cycles
+
+    def read(self) -> None:
+        self._value.item()
+
+    def __repr__(self) -> str:
+        return torch.cuda.get_device_name()
+
+
+def some_gpu() -> _RealGpu | _SimulatedGpu:
+    """Something to `launch(seconds)` of work on, and to `read()` a result from."""
+    return _RealGpu() if torch.cuda.is_available() else _SimulatedGpu()
+
+
+def syncs(function: Callable[[torch.Tensor, torch.Tensor], Any]) -> bool:
+    """Whether `function(predicted, target)` needs a value on the host. This needs no GPU."""
+    labels = torch.zeros(2, 8, 8, dtype=torch.long)
+    function(labels, labels)  # an ordinary mistake is raised here, and not taken for a sync
+    try:
+        function(labels.to("meta"), labels.to("meta"))
+    except (RuntimeError, TypeError):
+        return True
+    return False
+
+
+def saved_profiles(folder: StrPath) -> dict[str, Profile]:
+    """The profiles that `make gpu` has saved, by card and strategy."""
+    profiles = {path: Profile.load(path) for path in sorted(Path(folder).glob("*/*.json"))}
+    return {f"{it._record.machine.gpu}: {path.stem}": it for path, it in profiles.items()}

@@ -18,13 +18,13 @@ def corners(tensor):
 
 
 def hand_over(megabytes, count):
-    """Each tensor is new, as a model's output is, and has been read before the next one goes."""
+    """Each tensor is new, as a model's output is, and the peers are timed in their better way."""
     size, times = int(megabytes * 250_000), {}
     target, executor = np.ones(size, np.float32), loky.get_reusable_executor(1)
     with (
         torch.multiprocessing.get_context("spawn").Pool(1) as pool,
         evalkit.AsyncEvaluator(
-            {"m": PerBatch(corners, sum)}, strategy="process", workers=1, max_bytes=4 * size + 2000
+            {"m": PerBatch(corners, sum)}, strategy="process", workers=1, max_bytes=18 * size
         ) as ours,
     ):
         ways = {

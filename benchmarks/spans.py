@@ -10,8 +10,8 @@ import evalkit
 from evalkit import timed
 
 SPANS = 100_000
-MANY = """
-import resource, sys, time, evalkit, matplotlib.pyplot as plt, psutil
+MANY = r"""
+import re, sys, time, evalkit, matplotlib.pyplot as plt, psutil
 from evalkit import profiling, timed
 plt.subplots()[0].canvas.draw()
 before = psutil.Process().memory_info().rss
@@ -19,7 +19,7 @@ with profiling() as profile:
     for _ in range(int(sys.argv[1]) // 2):
         with timed.predict: pass
         with timed.accumulate: pass
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+peak = int(re.search(r"VmHWM:\s*(\d+)", open("/proc/self/status").read())[1]) * 1024
 began = time.perf_counter()
 profile.plot().figure.canvas.draw(), profile.plot_timeline().figure.canvas.draw()
 print((peak - before) / 1e6, time.perf_counter() - began)

@@ -1,10 +1,10 @@
 """`shard`: deals whole batches out to the ranks, with nothing padded or dropped."""
 
 import copy
-import pickle
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from numbers import Number
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -14,7 +14,7 @@ from evalkit.base.errors import EvalkitWarning, InputError
 from evalkit.distributed.audit import Pass
 from evalkit.distributed.mailbox import Mailbox, in_process_group
 from evalkit.workers import shipping
-from evalkit.workers.packing import pack
+from evalkit.workers.packing import is_array, pack
 
 T = TypeVar("T")
 
@@ -26,12 +26,12 @@ def shard(batches: Iterable[T], *, presharded: bool = False) -> "Shard[T]":
     must give every rank the same batches, unless it is `presharded` and deals them out itself.
     Without a process group, there is one rank.
     """
-    if not isinstance(batches, Iterable):
+    if not isinstance(batches, Iterable) and not _is_indexed(batches):
         raise InputError(f"shard() needs batches to iterate over, not a {type(batches).__name__}.")
     if isinstance(batches, Shard):
         return batches
     planned = _is_planned(batches) and not presharded
-    return (SizedShard if planned or isinstance(batches, Sequence) else Shard)(batches, presharded)
+    return (SizedShard if planned or _is_indexed(batches) else Shard)(batches, presharded)
 
 
 def serial_length(batches: Any) -> int | None:
@@ -44,6 +44,12 @@ def serial_length(batches: Any) -> int | None:
 
 def _is_planned(batches: object) -> bool:
     return isinstance(batches, DataLoader) and not isinstance(batches.dataset, IterableDataset)
+
+
+def _is_indexed(batches: object) -> bool:
+    """A list, or a map-style dataset whose items are batches."""
+    dataset = hasattr(batches, "__getitem__") and not isinstance(batches, Iterable)
+    return isinstance(batches, Sequence) or (dataset and isinstance(batches, Sized))
 
 
 def _position() -> tuple[int, int]:
@@ -70,14 +76,16 @@ class Shard(Generic[T]):
             Shard.latest = this if self.audited else None
             yield batch
         this.share = this.yielded
+        if not this.yielded and self.audited:
+            Shard.latest = this
 
     def _own(self, this: Pass, rank: int, world_size: int) -> Iterator[T]:
-        source = self.source
+        source: Any = self.source
         if self._presharded:
             return iter(source)
         if isinstance(source, DataLoader) and _is_planned(source):
             return self._planned(source, this, rank, world_size)
-        if isinstance(source, Sequence):
+        if _is_indexed(source):
             own = range(rank, len(source), world_size)
             this.share, this.total = len(own), len(source)
             return (source[at] for at in own)
@@ -164,15 +172,15 @@ def _in_turns(source: Iterable[T], this: Pass, rank: int, world_size: int) -> It
     this.total = count
 
 
-def _fingerprint(batch: object) -> int | None:
-    """Of the arrays if there are any, since equal containers need not pickle alike."""
-    try:
-        arrays = pack(batch).arrays
-        simple = isinstance(batch, int | float | str | list | tuple)
-        data = shipping.dumps(arrays) if arrays else repr(batch).encode() if simple else b""
-    except (pickle.PickleError, RecursionError):
-        return None
-    return None if b" at 0x" in data and not arrays else zlib.crc32(data)
+def _fingerprint(value: Any, depth: int = 8) -> int:
+    """Of the values in a batch. Its pickle would not do: equal batches need not pickle alike."""
+    if is_array(value):
+        return zlib.crc32(shipping.dumps([value.shape, pack(value).arrays]))
+    if isinstance(value, Number | str | bytes):
+        return zlib.crc32(ascii(value).encode())
+    parts: Any = value if isinstance(value, Mapping | Sequence) else getattr(value, "__dict__", ())
+    parts = parts.values() if isinstance(parts, Mapping) else parts
+    return zlib.crc32(repr([_fingerprint(part, depth - 1) for part in parts if depth]).encode())
 
 
 class PassWatcher:
@@ -190,4 +198,7 @@ class PassWatcher:
             self._passes.append(latest)
 
     def seen(self) -> list[Pass]:
+        latest = Shard.latest  # one that had nothing for this rank led to no update
+        if not self._passes and latest is not None and latest.share == 0:
+            self.note()
         return self._passes

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from evalkit.workers.transfer import accelerator
+
 
 class RandomState(NamedTuple):
     python: Any
@@ -22,6 +24,21 @@ class RandomState(NamedTuple):
         random.setstate(self.python)
         np.random.set_state(self.numpy)
         torch.set_rng_state(self.torch)
+
+
+def current_autocasts() -> dict[str, torch.dtype]:
+    """By type of device, where autocast is on."""
+    kinds = {"cpu", (accelerator() or torch.device("cpu")).type}
+    return {
+        kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)
+    }
+
+
+def on_device(device: torch.device | None) -> contextlib.AbstractContextManager[Any]:
+    """Make the model's accelerator the current one, which is the one that a profile times."""
+    if device is None or device.type in ("cpu", "meta"):
+        return contextlib.nullcontext()
+    return torch.accelerator.device_index(device.index)
 
 
 @contextlib.contextmanager

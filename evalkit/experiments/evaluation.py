@@ -3,13 +3,12 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from rich.console import Group
-from rich.text import Text
+from torch.utils.data import DataLoader
 
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
@@ -20,19 +19,19 @@ from evalkit.distributed.launcher import Devices, resolve_devices, run_ranks
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.distributed.rank import Rank, tell_launcher
 from evalkit.distributed.sharding import serial_length, shard
-from evalkit.experiments.borrowing import RandomState, for_evaluation
+from evalkit.experiments.borrowing import RandomState, current_autocasts, for_evaluation, on_device
 from evalkit.experiments.steps import Steps, device_of
 from evalkit.feeding.prefetcher import Prefetcher
 from evalkit.feeding.producer import Limits
 from evalkit.pool.evaluator import AsyncEvaluator, Snapshot, check_strategy
 from evalkit.pool.roster import Metrics, Roster
-from evalkit.report import html
 from evalkit.timing.assemble import with_ranks
 from evalkit.timing.phases import Phase, timed
 from evalkit.timing.profile import Profile
 from evalkit.timing.record import Record
 from evalkit.timing.recorder import Active
 from evalkit.timing.session import profiling
+from evalkit.workers.packing import copy_array, pack
 from evalkit.workers.transfer import move, send_to_device
 
 _TO_DEVICE = Phase("data", "to device")
@@ -55,9 +54,13 @@ class Result:
         return f"{self._heading()}\n{self.profile!r}"
 
     def __rich__(self) -> Any:
-        return Group(Text(self._heading()), self.profile)
+        from evalkit.report import text
+
+        return text.profile(self.profile._record, heading=self._heading())
 
     def _repr_html_(self) -> str:
+        from evalkit.report import html
+
         return html.fragment(self.profile._record, heading=self._heading())
 
 
@@ -155,7 +158,7 @@ class _Run:
     def here(self, report: Report | None, merge_profiles: bool = True) -> Result:
         model = replicas.unwrapped(self.model) if self.distributed else self.model
         device = device_of(model) or self.device
-        with profiling(auto=False) as profile, contextlib.ExitStack() as stack:
+        with on_device(device), profiling(auto=False) as profile, contextlib.ExitStack() as stack:
             stack.enter_context(for_evaluation(model, device))
             if isinstance(self.metrics, AsyncEvaluator):
                 pool = self.metrics
@@ -180,7 +183,14 @@ class _Run:
             shard(self.batches, presharded=self.presharded) if self.distributed else self.batches
         )
 
+        # A hand-written source may refill one buffer, while a thread or a GPU is still reading it.
+        refills = not isinstance(self.batches, DataLoader | Sequence)
+
+        def secured(batch: Any) -> Any:
+            return pack(batch).map(copy_array).unpack() if refills else batch
+
         def stage(batch: Any) -> tuple[Any, Any]:
+            batch = secured(batch)
             inputs = self.steps.inputs(batch)
             inputs, ready = send_to_device(inputs, device) if device else (inputs, lambda: None)
             return (batch, inputs), ready
@@ -193,7 +203,7 @@ class _Run:
             inputs = self.steps.inputs(batch)
             if device is not None:
                 with _TO_DEVICE:
-                    inputs = move(inputs, device)
+                    inputs = move(secured(inputs), device)
             yield batch, inputs
 
     def _loop(
@@ -220,6 +230,7 @@ class _Run:
                 "Pass the DataLoader, a list, or an object with __iter__."
             )
         random_state, reports = RandomState.current(), report is not None
+        autocasts = current_autocasts()
         with profiling(auto=False) as profile:
             with timed.scorer_init:
                 templates = Roster.of(self.metrics).templates
@@ -233,7 +244,10 @@ class _Run:
                     random_state.restore()  # a shuffled loader gives the batches it would here
                 tell = (lambda *news: tell_launcher(news)) if reports and not rank.index else None
                 run = dataclasses.replace(shared, device=rank.device)
-                result = run.here(tell, merge_profiles=False)
+                with contextlib.ExitStack() as modes:
+                    for kind, dtype in autocasts.items():
+                        modes.enter_context(torch.autocast(kind, dtype))
+                    result = run.here(tell, merge_profiles=False)
                 scores = Snapshot(result.metrics, result.samples, result.batches)
                 return None if rank.index else scores, result.profile._record
 

@@ -74,11 +74,9 @@ class Prefetcher(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         one_shot = isinstance(self._source, Iterator)
         this = self._pass
-        if this is None or not one_shot:
+        if this is None or this.exhausted or not one_shot:
             self.close()
             this = self._pass = _Pass(self._source, self._limits, self._stage)
-        elif this.exhausted:
-            return
         try:
             yield from self._consume(this)
         finally:

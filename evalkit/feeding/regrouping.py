@@ -13,21 +13,15 @@ from evalkit.base.errors import InputError
 _ARRAYS = (torch.Tensor, np.ndarray)
 
 
-def _parts(value: Any, path: str) -> list[tuple[Any, Any]] | None:
+def _parts(value: Any) -> list[tuple[Any, Any]] | None:
     """The keys and values of a container. A list of samples is a field, and not a container."""
     if isinstance(value, Mapping):
         return list(value.items())
-    fields = (
-        isinstance(value, list)
-        and not path
-        and value
-        and all(isinstance(v, _ARRAYS) for v in value)
-    )
-    return list(enumerate(value)) if fields or isinstance(value, tuple) else None
+    return list(enumerate(value)) if isinstance(value, tuple) else None
 
 
 def _fields(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    parts = _parts(value, path)
+    parts = _parts(value)
     if parts is None:
         yield path, value
     for key, part in parts or ():
@@ -35,7 +29,7 @@ def _fields(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _rebuilt(like: Any, fields: dict[str, Any], path: str = "") -> Any:
-    parts = _parts(like, path)
+    parts = _parts(like)
     if parts is None:
         return fields[path]
     values = {key: _rebuilt(part, fields, f"{path}[{key!r}]") for key, part in parts}
@@ -81,6 +75,11 @@ class Regrouper:
         return self.waiting >= self._batch_size
 
     def add(self, chunk: Any, number: int) -> None:
+        if isinstance(chunk, list) and any(isinstance(item, _ARRAYS) for item in chunk):
+            raise InputError(
+                f"Chunk {number} is a list with arrays in it, which could be fields or samples. "
+                "Return tuple(chunk) for fields, or (chunk,) for samples."
+            )
         fields = dict(_fields(chunk))
         lengths = {}
         for path, field in fields.items():

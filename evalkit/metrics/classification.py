@@ -1,16 +1,19 @@
 """Accuracy, precision, recall, F1 and IoU, as scikit-learn defines them."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
 from evalkit.metrics import inputs
 from evalkit.metrics.labelled import LabelMetric, ratio
-from evalkit.metrics.tally import tally, tally_on_device
+from evalkit.metrics.tally import SMALL, tally, tally_on_device
+
+_MOST_WAITING = 32
 
 
 class Classification(LabelMetric):
@@ -43,15 +46,38 @@ class Classification(LabelMetric):
         predicted, truth = inputs.label_pair(output, target, classes, self.threshold)
         if self.top_k and (not output.is_floating_point() or output.ndim == truth.ndim):
             raise InputError("top_k needs a score for every class, and the output has none.")
-        counts: Any
         if inputs.uses_numpy(truth):
-            counts = tally(predicted.numpy(), truth.numpy(), classes, ignore)
+            self._count(predicted.numpy().ravel(), truth.numpy().ravel())
         else:
             flat = predicted.reshape(1, -1), truth.reshape(1, -1)
-            counts = tally_on_device(*flat, classes, self._faults, ignore)[0]
-        self._sums["counts"].add(counts)
+            self._sums["counts"].add(tally_on_device(*flat, classes, self._faults, ignore)[0])
         if self.top_k:
             self._sums["top_k"].add(self._within_top_k(output, truth.long()))
+
+    def _count(self, predicted: NDArray[Any], truth: NDArray[Any]) -> None:
+        """Small batches wait to be counted together, once their labels are known to be good."""
+        if 0 < len(truth) < SMALL:
+            pair = np.array((predicted, truth), np.int64)
+            if pair.view(np.uint64).max() < self.num_classes:
+                self._waiting.append(pair)
+                if len(self._waiting) >= _MOST_WAITING:
+                    self._count_waiting(self._waiting)
+                    self._waiting = []
+                return
+        self._sums["counts"].add(tally(predicted, truth, self.num_classes, self.ignore_index))
+
+    def _count_waiting(self, pairs: list[NDArray[Any]]) -> None:
+        if pairs:
+            predicted, truth = np.concatenate(pairs, 1)
+            self._sums["counts"].add(tally(predicted, truth, self.num_classes, self.ignore_index))
+
+    def reset(self) -> None:
+        super().reset()
+        self._waiting: list[NDArray[Any]] = []
+
+    def merge(self, other: Self) -> None:
+        super().merge(other)
+        self._count_waiting(other._waiting)
 
     def _within_top_k(self, scores: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
         """Ties go to the lower class, as in argmax, so that top-1 is the accuracy."""
@@ -66,6 +92,8 @@ class Classification(LabelMetric):
         return torch.stack([(ahead < k).sum() for k in self.top_k])
 
     def compute(self) -> dict[str, Any]:
+        self._count_waiting(self._waiting)
+        self._waiting = []
         hits, predicted, actual = self._read("counts", 3, self.num_classes)
         occurs = predicted + actual > 0
         by_class = {

@@ -1,5 +1,6 @@
 """From outputs and targets to labels. Types and shapes decide; nothing is guessed from values."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from evalkit.base.errors import InputError
 
+_READY = frozenset({torch.float32, torch.int64})
 NAN_LABEL = -(2**31)  # what the label of a NaN score, or of a fractional target, becomes
 
 
@@ -17,6 +19,8 @@ def uses_numpy(tensor: torch.Tensor) -> bool:
 
 
 def as_tensor(value: Any, what: str) -> torch.Tensor:
+    if type(value) is torch.Tensor and value.dtype in _READY and not value.requires_grad:
+        return value
     if isinstance(value, torch.Tensor):
         value = value if type(value) is torch.Tensor else value.as_subclass(torch.Tensor)
         tensor = value.detach() if value.requires_grad else value
@@ -120,8 +124,9 @@ def _argmax(scores: NDArray[Any]) -> NDArray[Any]:
             wins = (scores[:, label] > best).view(np.int8)
             np.maximum(labels, np.multiply(wins, label, out=wins), out=labels)
             np.maximum(best, scores[:, label], out=best)
-    nans = np.isnan(best)
-    return np.where(nans, np.int64(NAN_LABEL), labels) if nans.any() else labels
+    if math.isnan(best.max(initial=0)):
+        return np.where(np.isnan(best), np.int64(NAN_LABEL), labels)
+    return labels
 
 
 def _integers(labels: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Exact AUROC and average precision for two classes, as scikit-learn defines them."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -84,18 +85,27 @@ def _split(scores: torch.Tensor, truth: torch.Tensor) -> tuple[NDArray[Any], NDA
     return negatives, positives
 
 
-def _below(haystack: Any, needles: Any, inclusive: bool = False) -> Any:
-    """How many of `haystack` lie below each of `needles`. Both are sorted."""
+def _windows(haystack: Any, needles: Any) -> Iterator[tuple[int, Any, Any]]:
+    """Stretches of two sorted arrays: (values before the window, the window, its needles).
+
+    A stretch of needles can only land in a short stretch of the haystack, which fits the cache.
+    """
     if isinstance(haystack, torch.Tensor):
-        return torch.searchsorted(haystack, needles, right=inclusive)
-    # A stretch of needles can only land in a short stretch of the haystack, which fits the cache.
-    side: Any = "right" if inclusive else "left"
-    bounds = [*np.searchsorted(haystack, needles[::_WINDOW], side).tolist(), len(haystack)]
-    counts = np.empty(len(needles), np.int64)
-    for at, start in enumerate(range(0, len(needles), _WINDOW)):
-        part, window = slice(start, start + _WINDOW), haystack[bounds[at] : bounds[at + 1]]
-        np.add(np.searchsorted(window, needles[part], side), bounds[at], out=counts[part])
-    return counts
+        yield 0, haystack, needles
+        return
+    for start in range(0, len(needles), _WINDOW):
+        part = needles[start : start + _WINDOW]
+        first, last = haystack.searchsorted(part[0]), haystack.searchsorted(part[-1], "right")
+        yield int(first), haystack[first:last], part
+
+
+def _places(mask: Any) -> Any:
+    return mask.nonzero()[:, 0] if isinstance(mask, torch.Tensor) else mask.nonzero()[0]
+
+
+def _below(haystack: Any, needles: Any, side: Any = "left") -> Any:
+    library: Any = torch if isinstance(haystack, torch.Tensor) else np
+    return library.searchsorted(haystack, needles, side=side)
 
 
 class AUROC(_Ranking):
@@ -109,10 +119,14 @@ class AUROC(_Ranking):
         if not pairs:
             return math.nan
         few, many = sorted((positives, negatives), key=len)
-        below = _below(many, few)
-        tied = many[below.clip(max=len(many) - 1)] == few
-        ties = int(_below(many, few[tied], inclusive=True).sum()) - int(below[tied].sum())
-        doubled = 2 * int(below.sum()) + ties
+        doubled = 0  # twice the pairs that `few` wins, so that it stays a whole number
+        for before, window, needles in _windows(many, few):
+            doubled += 2 * before * len(needles)
+            if len(window):
+                below = _below(window, needles)
+                tied = _places(window.take(below - (below == len(window)) * 1) == needles)
+                ties = _below(window, needles[tied], "right") - below[tied]
+                doubled += 2 * int(below.sum()) + int(ties.sum())
         return (doubled if few is positives else 2 * pairs - doubled) / (2 * pairs)
 
 
@@ -123,9 +137,13 @@ class AveragePrecision(_Ranking):
 
     def compute(self) -> float:
         negatives, positives = self._sorted()
-        if not len(positives):
-            return math.nan
-        hits, false = (len(side) - _below(side, positives) for side in (positives, negatives))
-        if isinstance(hits, torch.Tensor):
-            hits, false = hits.cpu().numpy(), false.cpu().numpy()
-        return float(np.mean(hits / (hits + false)))
+        total = 0.0
+        for ours, theirs in zip(
+            _windows(positives, positives), _windows(negatives, positives), strict=True
+        ):
+            hits, false = (
+                len(side) - before - torch.as_tensor(_below(window, needles)).cpu().numpy()
+                for side, (before, window, needles) in ((positives, ours), (negatives, theirs))
+            )
+            total += float(np.sum(hits / (hits + false)))
+        return total / len(positives) if len(positives) else math.nan

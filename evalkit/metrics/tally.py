@@ -3,6 +3,7 @@
 The state is three rows, so it grows with the classes and not with their square.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from numpy.typing import NDArray
 
 from evalkit.metrics.inputs import LabelFaults, label_error
 
-_CHUNK = 1 << 16  # labels at a time, so that every pass after the first stays in the cache
-_PAIRS_UP_TO = 181  # classes whose pairs fit an int16, and can be counted in one pass
+_CHUNK = 1 << 20  # labels at a time, which bounds the temporaries
+_MOST_PAIRS = 1 << 16  # up to here, one histogram of pairs beats three of labels
+SMALL = 4096  # below this many labels, a call costs more than the counting
 _DEVICE_BINS = 1 << 16
 
 
@@ -21,24 +23,22 @@ def tally(
 ) -> NDArray[np.int64]:
     """A (3, classes) array. A bad label raises, unless its place is ignored."""
     predicted, truth = predicted.reshape(-1), truth.reshape(-1)
-    if len(truth) < 4096:
+    if len(truth) < SMALL:
         return _count(predicted, truth, None, classes, ignore)
     starts = _run_starts(predicted, truth)
     if starts is not None:
         lengths = np.diff(starts, append=len(truth))
         return _count(predicted[starts], truth[starts], lengths, classes, ignore)
-    pairs = _count_pairs(predicted, truth, classes) if classes <= _PAIRS_UP_TO else None
-    if pairs is None:
-        return _count(predicted, truth, None, classes, ignore)
-    true, guessed = np.nonzero(pairs)
-    return _count(guessed, true, pairs[true, guessed], classes, ignore)
+    pairs = _count_pairs(predicted, truth, ignore, classes)
+    guessed, true, weights = pairs or (predicted, truth, None)
+    return _count(guessed, true, weights, classes, ignore)
 
 
 def _run_starts(predicted: NDArray[Any], truth: NDArray[Any]) -> NDArray[Any] | None:
     """Where either label changes, if that is seldom, as it is in a segmentation."""
     step = max(1, len(truth) // 256) | 1
     probe = (truth[:-1:step] != truth[1::step]) | (predicted[:-1:step] != predicted[1::step])
-    if probe.mean() > 0.1:
+    if probe.mean() > 0.03:
         return None
     changes = np.empty(len(truth), bool)
     changes[0] = True
@@ -47,21 +47,34 @@ def _run_starts(predicted: NDArray[Any], truth: NDArray[Any]) -> NDArray[Any] | 
     return np.flatnonzero(changes)
 
 
-def _count_pairs(predicted: NDArray[Any], truth: NDArray[Any], classes: int) -> NDArray[Any] | None:
-    """How often each (true, predicted) pair occurs, if every label fits a byte."""
-    counts = torch.zeros(1 << 16, dtype=torch.int64)
-    pairs = np.empty((_CHUNK, 2), np.uint8)
-    for start in range(0, len(truth), _CHUNK):
-        part = slice(start, start + _CHUNK)
-        for column, labels in enumerate((predicted[part], truth[part])):
-            if not 0 <= np.bitwise_or.reduce(labels) < 256:
-                return None
-            pairs[: len(labels), column] = labels
-        found = torch.bincount(
-            torch.from_numpy(pairs[: len(labels)].view("<u2")[:, 0].astype(np.int32))
-        )
-        counts[: len(found)] += found
-    return counts.view(256, 256).numpy()
+def _count_pairs(
+    predicted: NDArray[Any], truth: NDArray[Any], ignore: int | None, classes: int
+) -> Any:
+    """Each pair of labels that occurs, and how often, in one histogram. None for a bad label."""
+    low, high = min(ignore or 0, 0), max(ignore or 0, classes - 1)
+    bins = (high - low + 1) * classes
+    if bins > _MOST_PAIRS:
+        return None
+    counts = torch.zeros(bins, dtype=torch.int64, device="cpu")
+    for guess, true in zip(
+        *(torch.from_numpy(x).split(_CHUNK) for x in (predicted, truth)), strict=True
+    ):
+        least, most = guess.aminmax()
+        if int(least) < 0 or int(most) >= classes:
+            return None
+        codes = torch.add(guess.long(), true.long(), alpha=classes)
+        if low:
+            codes -= low * classes
+        rows = codes.view(math.gcd(len(codes), 4), -1)  # for torch's threads, unlike in bincount
+        one = rows.new_ones((), dtype=torch.int32)
+        try:
+            counts += (
+                one.new_zeros(len(rows), bins).scatter_add_(1, rows, one.expand_as(rows)).sum(0)
+            )
+        except RuntimeError:  # a bad target shows as a code out of range
+            return None
+    (found,) = counts.numpy().nonzero()
+    return found % classes, found // classes + low, counts.numpy()[found]
 
 
 def _count(
@@ -111,7 +124,7 @@ def tally_on_device(
         predicted = predicted.clamp(0, classes).masked_fill_(blank, classes)
         truth = truth.clamp(0, classes).masked_fill_(ignored, classes)
     size = classes + 1
-    if classes <= _PAIRS_UP_TO:
+    if size * size <= _MOST_PAIRS:
         pairs = _histogram(predicted.add_(truth, alpha=size), size * size).view(-1, size, size)
         rows = [pairs.diagonal(dim1=1, dim2=2), pairs.sum(1), pairs.sum(2)]
     else:

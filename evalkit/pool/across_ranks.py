@@ -71,7 +71,7 @@ class AcrossRanks:
             if self._statement.given:
                 first = self._scored
             leader = Leader(box, self._owner, first, self._device) if box.rank == 0 else None
-            self._courier = Courier(box, self._local, leader, self._options.max_bytes)
+            self._courier = Courier(box, self._local, leader, self._options)
         return self._courier
 
     @property

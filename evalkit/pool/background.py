@@ -12,7 +12,7 @@ from evalkit.pool.crew import GRACE, Crew
 from evalkit.pool.roster import Roster
 from evalkit.pool.scorer import Batch, Partial, Purpose
 from evalkit.timing.phases import HAND_OVER, Wait
-from evalkit.workers.transfer import snapshot_to_host
+from evalkit.workers.transfer import off_host, snapshot_to_host
 
 _JOB_BYTES = 1024  # what a batch costs beyond its arrays, so that tiny ones are bounded too
 
@@ -41,7 +41,7 @@ class Background(ABC):
             ready()
             return snapshot
 
-        return Job(batch.place, nbytes, load)
+        return Job(batch.place, nbytes, load, pinned=bool(off_host(batch.packed)))
 
     def _release(self) -> None:  # noqa: B027
         """Free what `_hire` made besides the workers."""

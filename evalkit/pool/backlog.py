@@ -21,10 +21,16 @@ class Job:
     nbytes: int
     load: Callable[[], Batch]
     release: Callable[[], None] = lambda: None
+    pinned: bool = False  # in page-locked memory, which a metric must not be left to keep
     tasks: int = 0
     done: int = 0
     kept: bool = False  # a metric still holds a view of its memory
     values: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def spare(self) -> bool:
+        """Whether the worker that has it may give it to a metric without a copy."""
+        return self.tasks == 1 and not self.pinned
 
 
 @dataclass(eq=False)

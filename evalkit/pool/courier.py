@@ -7,14 +7,16 @@ rank 0      posts "running/ROUND"       or, when every rank is in compute(), "re
 """
 
 import threading
+import time
+import warnings
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from evalkit.base.errors import BackgroundError
+from evalkit.base.errors import BackgroundError, EvalkitWarning
 from evalkit.distributed.audit import Statement
 from evalkit.distributed.mailbox import Mailbox, PeerLeft
-from evalkit.pool.backend import Backend
+from evalkit.pool.backend import Backend, Options
 from evalkit.pool.leader import Leader, Outcome
 from evalkit.pool.scorer import Batch, Partial
 from evalkit.timing.phases import HAND_OVER, Wait
@@ -23,11 +25,15 @@ from evalkit.workers.threads import join_all
 
 
 class Courier:
-    def __init__(self, box: Mailbox, local: Backend, leader: Leader | None, max_bytes: int) -> None:
+    def __init__(
+        self, box: Mailbox, local: Backend, leader: Leader | None, options: Options
+    ) -> None:
         self.stopping = threading.Event()
         self.steps = 0  # the most that any rank took; known once there is a result
         self._box, self._local, self._leader = box, local, leader
-        self._budget = max_bytes // box.world_size
+        self._budget = options.max_bytes // box.world_size
+        self._patience = 60.0 if options.stall_after is None else options.stall_after
+        self._given_up_on = -1
         self._unread: deque[tuple[int, int]] = deque()  # place and size of the inputs we have sent
         self._unread_bytes = 0
         self._result: Future[Partial] = Future()
@@ -44,19 +50,37 @@ class Courier:
     def send(self, batch: Batch, given: bool, attend: Callable[[], None]) -> None:
         """Post a batch for rank 0 to replay, once it has read enough of our earlier ones."""
         nbytes = batch.packed.nbytes
+        if not given and not self._unread:  # so a rank that has finished leaves its places empty
+            self._box.count("in turns", 1)
         if not self._has_room(nbytes, given):
             with Wait.full:
-                for _ in self._box.polling():
-                    attend()
-                    if self._result.done():
-                        self._result.result()
-                    if self._has_room(nbytes, given):
-                        break
+                self._wait_for_room(nbytes, given, attend)
         with HAND_OVER:
-            self._box.put(f"input/{batch.place}", (batch, given))
+            self._box.put(f"input/{batch.place}", batch)
         self._unread.append((batch.place, nbytes))
         self._unread_bytes += nbytes
         self._wake.set()
+
+    def _wait_for_room(self, nbytes: int, given: bool, attend: Callable[[], None]) -> None:
+        deadline = time.monotonic() + self._patience
+        for _ in self._box.polling():
+            attend()
+            if self._result.done():
+                self._result.result()
+            if time.monotonic() > deadline:
+                # The rank that is due may have no more batches, and wait for us in a collective.
+                wanted = self._box.count("wanted")
+                if not self._box.has(f"input/{wanted}"):
+                    self._given_up_on = wanted
+                    warnings.warn(
+                        f"Rank {wanted % self._box.world_size} has neither sent batch {wanted} nor "
+                        "called compute(), so later batches now wait beyond max_bytes. Call "
+                        "compute() before any collective that follows the loop.",
+                        EvalkitWarning,
+                        stacklevel=5,
+                    )
+            if self._has_room(nbytes, given):
+                return
 
     def _has_room(self, nbytes: int, given: bool) -> bool:
         if self._unread_bytes + nbytes <= self._budget:
@@ -67,7 +91,7 @@ class Courier:
         if not self._unread or self._unread_bytes + nbytes <= self._budget:
             return True
         # Places given by hand may come in any order: the batch that rank 0 lacks may be our next.
-        return given and not self._box.has(f"input/{wanted}")
+        return (given or wanted == self._given_up_on) and not self._box.has(f"input/{wanted}")
 
     def ask(self) -> "Future[Partial]":
         self._peek, self._asking = Future(), True

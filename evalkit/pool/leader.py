@@ -35,7 +35,6 @@ class Leader:
         self._box, self._owner, self._device = box, owner, device
         self._ranks = range(box.world_size)
         self._wanted = first_place
-        self._takes_turns = False  # the places are step * world_size + rank
         self._finals: dict[int, bytes] = {}  # pickled, as merging uses a state up
         self._statements: dict[int, Statement] = {}
         self._parts: dict[int, Partial] | None = None  # of the round that is open
@@ -61,23 +60,21 @@ class Leader:
             for rank in self._ranks:
                 if rank not in self._finals and self._box.has(f"final/{rank}"):
                     self._finals[rank] = self._box.take_bytes(f"final/{rank}")
-                    self._statements[rank] = statement = shipping.loads(self._finals[rank])[1]
-                    self._takes_turns |= bool(statement.places) and not statement.given
+                    self._statements[rank] = shipping.loads(self._finals[rank])[1]
 
     def _replay(self) -> bool:
         if self._owner is None:
             return False
         if self._box.has(f"input/{self._wanted}"):
             self._feed(self._owner, self._wanted)
-        elif not (self._takes_turns and self._wanted % len(self._ranks) in self._finals):
+        elif not (self._wanted % len(self._ranks) in self._finals and self._box.has("in turns")):
             return False  # else that rank has run out of batches, and the place stays empty
         self._wanted += 1
         self._box.count("wanted", 1)
         return True
 
     def _feed(self, owner: Backend, place: int) -> None:
-        batch, given = self._box.take(f"input/{place}")
-        self._takes_turns |= not given
+        batch = self._box.take(f"input/{place}")
         if (device := self._device) is not None:
             batch = batch._replace(packed=batch.packed.map(lambda array: moved(array, device)))
         owner.submit(batch)
@@ -151,4 +148,4 @@ class Leader:
         for number in range(self._round - 2, self._round + 1):
             self._forget_round(number)
         box.discard("result", *(f"part/{self._round}/{rank}" for rank in self._ranks))
-        box.forget_counts("wanted", "finished", "asked", "round", "read", "left")
+        box.forget_counts("wanted", "finished", "asked", "round", "read", "left", "in turns")

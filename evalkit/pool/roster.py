@@ -8,7 +8,8 @@ from evalkit.base.errors import InputError
 from evalkit.metrics.adapters import adapt
 from evalkit.metrics.contract import can_merge
 from evalkit.workers import shipping
-from evalkit.workers.packing import Uncopyable, clone
+from evalkit.workers.cloning import clone
+from evalkit.workers.packing import Uncopyable
 
 Metrics: TypeAlias = Mapping[str, Any] | Callable[[], Mapping[str, Any]]
 

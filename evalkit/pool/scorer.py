@@ -10,10 +10,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 
 from evalkit.base.errors import BackgroundError
-from evalkit.metrics.contract import batch_index, borrows, can_merge
+from evalkit.metrics.contract import batch_index, borrows, can_merge, move_to
 from evalkit.timing.phases import Phase
+from evalkit.workers.cloning import clone
 from evalkit.workers.failure import Failure
-from evalkit.workers.packing import Packed, Uncopyable, clone, copy_array
+from evalkit.workers.packing import Packed, Uncopyable, copy_array
 from evalkit.workers.threads import Modes
 
 # Why state is gathered. After "last" the metrics are not used again, so they need no copies.
@@ -97,6 +98,9 @@ class Scorer:
         self.metrics = metrics
         self._remote = remote  # what it reports is pickled at once, which is copy enough
         self._used: set[str] = set()
+        if torch.cuda.is_initialized():  # its inputs are on the CPU, unless `gpu` moves both
+            for metric in metrics.values():
+                move_to(metric, torch.device("cpu"))
         self.reset()  # a template may have been used before
 
     def reset(self) -> None:
@@ -138,10 +142,9 @@ class Scorer:
             if purpose != "last" and not (merges and self._remote):
                 try:
                     with _timed(name, purpose):
-                        metric = clone(metric)
-                except Uncopyable:
-                    if purpose == "peek":
-                        continue
+                        metric = clone(metric, strict=purpose == "peek")
+                except Uncopyable:  # a look at it could change it
+                    continue
             if merges:
                 part.states[name] = metric
             else:

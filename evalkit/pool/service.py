@@ -80,7 +80,7 @@ def serve(owner: Owner) -> None:
     yield_to_the_model()
     while True:
         work, recording, places = owner.receive()
-        Active.recorders = (recorder,) if recording else ()
+        Active.become((recorder,) if recording else ())
         result = error = None
         try:
             with service.tracing(places):

@@ -36,7 +36,7 @@ class _Worker:
                 job = cast(Job, task.work)
                 if self._wanted:
                     self._place = job.place
-                    job.values |= self._scorer.score(task.names, job.load(), yours=job.tasks == 1)
+                    job.values |= self._scorer.score(task.names, job.load(), yours=job.spare)
         self._place = None
 
     def report(self, purpose: Purpose | None) -> Partial:

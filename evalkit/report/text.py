@@ -16,11 +16,13 @@ _HEAT = ((0.4, "bold red"), (0.15, "dark_orange"), (0.05, "yellow"))
 
 
 class Rendering:
-    def __init__(self, page: Page) -> None:
-        self._page = page
+    def __init__(self, page: Page, heading: str = "") -> None:
+        self._page, self._heading = page, heading
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         page, bars = self._page, console.is_terminal and not options.ascii_only
+        if self._heading:
+            yield Text(self._heading)
         if console.is_terminal:
             yield Text(page.verdict, "bold")
         else:  # on one line, for grep
@@ -61,8 +63,8 @@ def _grid(table: Table, bars: bool) -> Grid:
     return grid
 
 
-def profile(record: Record) -> Rendering:
-    return Rendering(Summary(record).page())
+def profile(record: Record, heading: str = "") -> Rendering:
+    return Rendering(Summary(record).page(), heading)
 
 
 def plain(rendering: Rendering) -> str:

@@ -45,7 +45,7 @@ class Assembly:
         """Add the sampler's estimates, which may only fill what the exact spans leave."""
         rows = track.rows()
         rows = rows[~np.isin(rows["label"], _codes(rows, lambda it: it.phase == UNACCOUNTED))]
-        exact = np.concatenate([np.empty(0, SPAN), *(p[p["lane"] == CALLER] for p in self._parts)])
+        exact = self._parts[CALLER]
         self._final_calls_are_compute(rows, exact)
         folded = sum(total.seconds for total in self._folded if total.lane == CALLER) * 1e9
         room = wall_ns - int(exact["own"].sum()) - folded - track.folded_ns.total()
@@ -55,9 +55,9 @@ class Assembly:
 
     def _final_calls_are_compute(self, rows: Rows, exact: Rows) -> None:
         """A library function such as `f1_score()` that runs only after the loop is `compute`."""
-        in_loop = _codes(exact, lambda label: label.phase in ("data", "predict"))
-        last = exact["start"][np.isin(exact["label"], in_loop)].max(initial=0) + self._origin
         for code in _codes(rows, lambda label: label.name.endswith("()")):
+            in_loop = _codes(exact, lambda label: label.phase in ("data", "predict"))
+            last = exact["start"][np.isin(exact["label"], in_loop)].max(initial=0) + self._origin
             calls = rows["label"] == code
             if rows["end"][calls].min() > last:
                 rows["label"][calls] = code_of(Label("compute", LABELS[code].name, "sampled"))
@@ -88,13 +88,19 @@ class Assembly:
 
     def fields(self, loads: Iterable[Load]) -> dict[str, Any]:
         """The `Record` fields, with only the labels that were used."""
-        rows = np.concatenate(self._parts) if len(self._parts) > 1 else self._parts[0]
-        self._parts = []
+        parts, self._parts = [part for part in self._parts if len(part)] or self._parts[:1], []
+        # As plain bytes, since NumPy copies a structured array field by field.
+        rows = (
+            np.concatenate([part.view("u1") for part in parts]).view(SPAN)
+            if parts[1:]
+            else parts[0]
+        )
+        del parts
         used = np.union1d(
             np.flatnonzero(np.bincount(rows["label"])), [t.label for t in self._folded]
         )
         index = {int(code): at for at, code in enumerate(used)}
-        rows["label"] = np.searchsorted(used, rows["label"])
+        rows["label"] = np.searchsorted(used, np.arange(len(LABELS))).astype("i4")[rows["label"]]
         return {
             "lanes": tuple(self._lanes),
             "labels": tuple(LABELS[code] for code in index),

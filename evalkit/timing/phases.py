@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 from evalkit.base.errors import InputError
 from evalkit.timing.labels import code_of, printable
 from evalkit.timing.record import UNACCOUNTED, Label
-from evalkit.timing.recorder import Active
+from evalkit.timing.recorder import LOCALS
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,12 +24,12 @@ class Phase:
         self.code = code_of(self.label)
 
     def __enter__(self) -> None:
-        for recorder in Active.recorders:
-            recorder.local.track.enter(self.code)
+        for local in LOCALS:
+            local.track.enter(self.code)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        for recorder in Active.recorders:
-            recorder.local.track.exit(self.code)
+        for local in LOCALS:
+            local.track.exit(self.code)
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
         if not callable(function):

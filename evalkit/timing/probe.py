@@ -18,21 +18,22 @@ class CallerProbe:
         self.wall_ns: Counter[int] = Counter()
         self.device: DeviceTimer | None = None
         self._cuda: Any = None
-        self._profiler: Any = SimpleNamespace(_is_profiler_enabled=False)
+        self.profiler: Any = SimpleNamespace(_is_profiler_enabled=False)
 
     def attach(self) -> None:
         """Call once torch has been imported."""
         torch = sys.modules["torch"]
-        self._cuda, self._profiler = torch.cuda, torch.autograd.profiler
+        self._cuda, self.profiler = torch.cuda, torch.autograd.profiler
 
-    def wanted(self) -> bool:
-        return self._profiler._is_profiler_enabled or self.device is not None
+    @property
+    def always(self) -> bool:
+        return self.device is not None  # launching kernels is brief, however long they run
 
     def begin(self, code: int) -> tuple[Any, ...]:
         region = None
-        if self._profiler._is_profiler_enabled:
+        if self.profiler._is_profiler_enabled:
             label = LABELS[code]
-            region = self._profiler.record_function(f"{label.phase} {label.name}".strip())
+            region = self.profiler.record_function(f"{label.phase} {label.name}".strip())
             region.__enter__()
         if self.device is None and self._cuda is not None and self._cuda.is_initialized():
             self.device = DeviceTimer(self._cuda)

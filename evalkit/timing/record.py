@@ -22,7 +22,8 @@ SPAN = np.dtype(
         ("start", "i8"),
         ("end", "i8"),
         ("own", "i8"),
-    ]
+    ],
+    align=True,
 )
 Rows: TypeAlias = NDArray[Any]
 
@@ -37,7 +38,9 @@ class Spans:
     """A read-only table of spans, ordered by lane and then by start."""
 
     def __init__(self, rows: Rows) -> None:
-        self.rows = rows[np.lexsort((rows["depth"], rows["start"], rows["lane"]))]
+        lane, start = rows["lane"], rows["start"]
+        later = (lane[1:] > lane[:-1]) | ((lane[1:] == lane[:-1]) & (start[1:] > start[:-1]))
+        self.rows = rows if later.all() else rows.take(np.lexsort((rows["depth"], start, lane)))
         self.rows.flags.writeable = False
 
     def __eq__(self, other: object) -> bool:

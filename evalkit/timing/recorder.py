@@ -19,6 +19,9 @@ Portable: TypeAlias = tuple[Label, int, int, int, int]
 
 MAX_FEEDS = 200
 
+# Each running recorder's per-thread tracks: the shortest way from a phase to its track.
+LOCALS: list["_PerThread"] = []
+
 
 class Active:
     """The recorders that are running. The tuple is replaced whole, so readers need no lock."""
@@ -27,18 +30,23 @@ class Active:
     _lock = threading.Lock()
 
     @classmethod
+    def become(cls, recorders: tuple["Recorder", ...]) -> None:
+        cls.recorders = recorders
+        LOCALS[:] = [recorder.local for recorder in recorders]
+
+    @classmethod
     def add(cls, recorder: "Recorder") -> None:
         with cls._lock:
-            cls.recorders += (recorder,)
+            cls.become((*cls.recorders, recorder))
 
     @classmethod
     def remove(cls, recorder: "Recorder") -> None:
         with cls._lock:
-            cls.recorders = tuple(other for other in cls.recorders if other is not recorder)
+            cls.become(tuple(other for other in cls.recorders if other is not recorder))
 
 
 if hasattr(os, "register_at_fork"):  # a DataLoader's forked workers record nothing
-    os.register_at_fork(after_in_child=lambda: setattr(Active, "recorders", ()))
+    os.register_at_fork(after_in_child=lambda: Active.become(()))
 
 
 class _PerThread(threading.local):

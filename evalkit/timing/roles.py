@@ -1,5 +1,6 @@
 """Which phase a function on the stack belongs to, judged by its name and its class."""
 
+import functools
 import re
 import sys
 from types import CodeType, FrameType
@@ -29,6 +30,7 @@ IMPORTS = Label("imports", source="sampled")
 TRAINING = "training"
 
 
+@functools.lru_cache(maxsize=8192)
 def within(module: str, packages: tuple[str, ...]) -> bool:
     return any(module == name or module.startswith(name + ".") for name in packages)
 

@@ -13,8 +13,7 @@ from evalkit.timing.record import SPAN, Rows
 MAX_SPANS = 2**20  # per lane; past it, the shortest half is folded into totals
 _KEEP_FIRST = 1000  # never folded, as they hold the set-up and the warm-up
 _BRIEF_NS = 100_000
-_ROW = struct.Struct("=iiiqqq")
-_pack = _ROW.pack
+_pack = struct.Struct("@iiiqqq").pack  # native sizes are packed much faster than standard ones
 
 # An open span is the list [code, start, nested nanoseconds, probe's token].
 CODE, START, NESTED, TOKEN = range(4)
@@ -23,8 +22,11 @@ CODE, START, NESTED, TOKEN = range(4)
 class Probe(Protocol):
     """A measurement that costs too much to take around every tiny span."""
 
-    def wanted(self) -> bool:
-        """Whether brief spans need it too."""
+    profiler: Any  # while its `_is_profiler_enabled` is set, brief spans are probed too
+
+    @property
+    def always(self) -> bool:
+        """Whether they are in any case."""
 
     def begin(self, code: int) -> Any: ...
 
@@ -43,38 +45,37 @@ class Track:
         self._probe = probe
         self._brief: set[int] = set()
         self._log = bytearray()
-        self._room = MAX_SPANS
+        self._limit = MAX_SPANS * SPAN.itemsize
 
     def enter(self, code: int) -> None:
         probe = self._probe
-        if probe is not None and (code not in self._brief or probe.wanted()):
+        if probe is None or (code in self._brief and not probe.profiler._is_profiler_enabled):
+            self.stack.append([code, perf_counter_ns(), 0, None])
+        else:
             token = probe.begin(code)
             self.stack.append([code, perf_counter_ns(), 0, token])
-        else:
-            self.stack.append([code, perf_counter_ns(), 0, None])
 
     def exit(self, code: int) -> None:
         end = perf_counter_ns()
         stack = self.stack
-        top, start, nested, token = stack[-1]
+        depth = len(stack) - 2
+        top, start, nested, token = stack[depth + 1]  # a negative index takes a slower path
         if top != code:
             self._exit_beneath(code, end)
             return
         took = end - start
-        stack[-2][NESTED] += took
-        del stack[-1]
-        self._log += _pack(self.lane, code, len(stack) - 1, start, end, took - nested)
+        stack[depth][NESTED] += took
+        stack.pop()
+        self._log += _pack(self.lane, code, depth, start, end, took - nested)
         if token is not None or took > _BRIEF_NS:
             self._probed(code, token, took)
-        self._room -= 1
-        if self._room <= 0:
+        if len(self._log) >= self._limit:
             self._fold()
 
     def add(self, code: int, start: int, end: int, own: int, depth: int = 0) -> None:
         """Record a span that was timed elsewhere."""
         self._log += _pack(self.lane, code, depth, start, end, own)
-        self._room -= 1
-        if self._room <= 0:
+        if len(self._log) >= self._limit:
             self._fold()
 
     def rows(self, now: int | None = None) -> Rows:
@@ -96,12 +97,11 @@ class Track:
 
     def clear(self) -> None:
         self._log = bytearray()
-        self._room = MAX_SPANS
 
     def _probed(self, code: int, token: Any, took: int) -> None:
         if token is not None and self._probe is not None:
             self._probe.end(token, took)
-        if took > _BRIEF_NS:
+        if took > _BRIEF_NS or self._probe is None or self._probe.always:
             self._brief.discard(code)
         else:
             self._brief.add(code)
@@ -131,4 +131,3 @@ class Track:
             self.folded_count[code] += int(counts[code])
             self.folded_ns[code] += int(sums[code])
         self._log = bytearray(np.delete(rows, shortest).data)
-        self._room = half

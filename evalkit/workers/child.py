@@ -14,86 +14,16 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
-import numpy as np
+import numpy.random  # noqa: F401  (once in the template, and not in every child)
 import psutil
-import threadpoolctl
-import torch
 
 from evalkit.workers import shipping
 from evalkit.workers.channel import Channel
 from evalkit.workers.failure import Failure
-from evalkit.workers.starting import THREAD_VARIABLES
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The state of the owner that can change a result, and that a child would not inherit."""
-
-    entry: tuple[str, str]
-    threads: int
-    directory: str
-    path: list[str]
-    argv: list[str]
-    environment: dict[str, str]
-    dtype: torch.dtype
-    deterministic: tuple[bool, bool]
-    numerics: dict[tuple[str, str], Any]
-
-    @classmethod
-    def capture(cls, entry: Callable[..., Any], threads: int) -> "Settings":
-        return cls(
-            (entry.__module__, entry.__name__),
-            threads,
-            os.getcwd(),
-            [os.fspath(entry) for entry in sys.path],
-            list(sys.argv),
-            {**os.environ, **dict.fromkeys(THREAD_VARIABLES, str(threads))},
-            torch.get_default_dtype(),
-            (
-                torch.are_deterministic_algorithms_enabled(),
-                torch.is_deterministic_algorithms_warn_only_enabled(),
-            ),
-            {key: getattr(_backend(key[0]), key[1]) for key in _NUMERICS},
-        )
-
-    def apply(self) -> None:
-        os.chdir(self.directory)
-        sys.path[:], sys.argv[:] = self.path, self.argv
-        importlib.invalidate_caches()
-        os.environ.clear()
-        os.environ.update(self.environment)
-        if self.threads > 1:  # it was started with one
-            torch.set_num_threads(self.threads)
-            threadpoolctl.threadpool_limits(self.threads)
-        torch.set_default_dtype(self.dtype)
-        if self.deterministic[0]:
-            torch.use_deterministic_algorithms(True, warn_only=self.deterministic[1])
-        for (backend, name), value in self.numerics.items():
-            if getattr(_backend(backend), name) != value:
-                setattr(_backend(backend), name, value)
-        torch.default_generator.seed()  # or every fork would draw the same numbers
-        np.random.seed()
-
-
-_NUMERICS = [
-    ("cudnn", "benchmark"),
-    ("cudnn", "deterministic"),
-    ("cudnn.conv", "fp32_precision"),
-    ("cudnn.rnn", "fp32_precision"),
-    ("cuda.matmul", "fp32_precision"),
-]
-
-
-def _backend(name: str) -> Any:
-    found = torch.backends
-    for part in name.split("."):
-        found = getattr(found, part)
-    return found
+from evalkit.workers.settings import Settings
 
 
 class Owner:

@@ -4,19 +4,18 @@ Pickle does the walking, because every container already tells pickle how to reb
 and functions are never serialised here: they are leaves, like the arrays, and stay themselves.
 """
 
-import copy
 import ctypes
 import io
 import logging
 import pickle
 from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
-T = TypeVar("T")
 Array: TypeAlias = torch.Tensor | np.ndarray[Any, Any]
 
 _BY_REFERENCE = (type, FunctionType, ModuleType, io.IOBase, logging.Logger)
@@ -55,20 +54,11 @@ class Packed(NamedTuple):
         return unpacker.load()
 
 
-def pack(value: object, *, strict: bool = False) -> Packed:
-    """Arrays are not copied yet. What cannot be copied is shared or, if `strict`, an error."""
+def pack(value: object) -> Packed:
+    """Arrays are not copied yet, and what cannot be copied is shared."""
     if type(value) is tuple and all(type(item) is torch.Tensor for item in value):
         return Packed(b"", [item.detach() for item in value])
-    file = io.BytesIO()
-    packer = _Packer(file, protocol=5)
-    packer.leaves, packer.strict = [], strict
-    packer.dump(value)
-    return Packed(file.getvalue(), packer.leaves)
-
-
-def clone(value: T) -> T:
-    """A deep copy that is quick, drops autograd graphs, and shares locks, events and files."""
-    return pack(value, strict=True).map(copy_array).unpack()
+    return Packer().run(value)
 
 
 def is_array(leaf: object) -> bool:
@@ -137,14 +127,27 @@ def _as_subclass(kind: Any, plain: torch.Tensor, learns: bool, state: dict[str, 
     return tensor
 
 
+def _packed_sequence(kind: Any, data: torch.Tensor, sizes: list[int], *indices: Any) -> Any:
+    return kind(data, torch.tensor(sizes, device="cpu"), *indices)
+
+
 def _leaf(index: int) -> Any:
     """A name for the unpacker to intercept."""
     raise pickle.UnpicklingError("A skeleton can only be opened by Packed.unpack().")
 
 
-class _Packer(pickle.Pickler):
-    leaves: list[Any]
-    strict: bool
+class Packer(pickle.Pickler):
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, protocol=5)
+        self.leaves: list[Any] = []
+
+    def run(self, value: object) -> Packed:
+        self.dump(value)
+        return Packed(self._file.getvalue(), self.leaves)
+
+    def refuses_copy(self, value: object) -> None:
+        """Called for an object that is about to be shared because it cannot be copied."""
 
     def reducer_override(self, value: Any) -> Any:
         if value is _leaf:
@@ -152,6 +155,8 @@ class _Packer(pickle.Pickler):
         if isinstance(value, torch.Tensor):
             return reduce_subclass(value) or self._keep(value.detach())
         kind = type(value)
+        if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
+            return _packed_sequence, (kind, value.data, value.batch_sizes.tolist(), *value[2:])
         if kind is np.ndarray and not value.dtype.hasobject:
             return self._keep(value)
         if isinstance(value, _BY_REFERENCE) or kind.__module__.split(".")[0] in _SYNCHRONISERS:
@@ -159,23 +164,13 @@ class _Packer(pickle.Pickler):
         try:
             reduced = value.__reduce_ex__(4)
         except Exception:
-            immutable = isinstance(value, BuiltinFunctionType) or _copies_itself(value)
-            if self.strict and not immutable:
-                raise Uncopyable(value) from None
+            self.refuses_copy(value)
             return self._keep(value)
         return self._keep(value) if isinstance(reduced, str) else reduced
 
     def _keep(self, leaf: object) -> tuple[Any, ...]:
         self.leaves.append(leaf)
         return _leaf, (len(self.leaves) - 1,)
-
-
-def _copies_itself(value: object) -> bool:
-    """Whether `copy.deepcopy` would hand it back as it is, as it does a regular expression."""
-    try:
-        return copy.deepcopy(value) is value
-    except Exception:
-        return False
 
 
 class _Unpacker(pickle.Unpickler):

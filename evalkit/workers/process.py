@@ -16,8 +16,9 @@ from typing import Any
 from evalkit.base.errors import BackgroundError
 from evalkit.workers import shipping, starting
 from evalkit.workers.channel import Channel
-from evalkit.workers.child import Owner, Settings
+from evalkit.workers.child import Owner
 from evalkit.workers.failure import Failure, clip
+from evalkit.workers.settings import Settings
 
 POLL = 0.25  # how often a blocked owner checks that a silent child is alive
 NOTHING: Any = object()

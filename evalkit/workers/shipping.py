@@ -7,6 +7,7 @@ as tokens: unpickling a class by value would overwrite the user's own with a sta
 
 import contextlib
 import functools
+import importlib
 import io
 import linecache
 import marshal
@@ -24,9 +25,11 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
+from torch.nn.utils import parametrize
 
 from evalkit.base.errors import InputError
 from evalkit.timing.roles import within
+from evalkit.workers import rebuild
 from evalkit.workers.packing import Uncopyable, dense, is_plain, reduce_subclass
 
 # Slow to import, and safe to have imported in a process that forks.
@@ -36,6 +39,7 @@ PRELOADABLE = (
     *("lightning", "pytorch_lightning"),
 )
 
+_CACHED = type(functools.cache(len))
 _by_token: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 _token_of: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 _received: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -93,32 +97,6 @@ def _known_or_loads(token: str, data: bytes) -> Any:
     return _by_token.get(token) or loads(data)
 
 
-def _named(name: str) -> Any:
-    found: Any = sys.modules["__main__"]
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    return found
-
-
-def _code(data: bytes, cell: list[str] | None) -> CodeType:
-    """With a notebook cell's source, which no file holds, so that tracebacks can show it."""
-    code = marshal.loads(data)
-    if cell:
-        linecache.cache.setdefault(code.co_filename, (0, None, cell, code.co_filename))
-    return code
-
-
-def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    with torch.inference_mode(False):
-        if not data:
-            return torch.empty(shape, dtype=dtype)
-        return torch.frombuffer(data, dtype=dtype).view(shape).clone()
-
-
-def _channels_last(tensor: torch.Tensor, memory_format: str) -> torch.Tensor:
-    return tensor.contiguous(memory_format=getattr(torch, memory_format))
-
-
 @functools.cache
 def _installed_roots() -> tuple[Path, ...]:
     roots = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
@@ -160,26 +138,49 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, CodeType):  # cloudpickle would drop its file's name
             file = value.co_filename
             cell = None if os.path.exists(file) else linecache.getlines(file)
-            return _code, (marshal.dumps(value), cell)
+            return rebuild.code_object, (marshal.dumps(value), cell)
         if isinstance(value, ModuleType):
             self._note_module(value.__name__)
+            if type(value) is not ModuleType:  # such as torch.backends.cudnn
+                return importlib.import_module, (value.__name__,)
         if not isinstance(value, type | FunctionType):
-            return NotImplemented
+            return self._reduce_awkward(value)
         self._note_module(str(value.__module__))
         if not self._down and value in _received:
             return _known, (_token_of[value],)
         if (
             not self._down
             and value.__module__ == "__main__"
-            and _named(value.__qualname__) is value
+            and rebuild.named(value.__qualname__) is value
         ):
-            return _named, (value.__qualname__,)  # ranks under torchrun run the same script
+            return rebuild.named, (value.__qualname__,)  # ranks under torchrun run the same script
         reduced = super().reducer_override(value)
         if self._down and reduced is not NotImplemented and value.__module__ != "builtins":
             token = _token_of.setdefault(value, uuid.uuid4().hex)
             _by_token[token] = value
             self._definitions.append((token, value))
         return reduced
+
+    def _reduce_awkward(self, value: Any) -> Any:
+        """Everyday objects that refuse to be pickled, or that go by a name the child lacks."""
+        if isinstance(value, functools.cached_property):
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
+        if isinstance(value, _CACHED):
+            if not within(str(value.__module__), PRELOADABLE):
+                return (
+                    rebuild.cached,
+                    (value.cache_parameters(),),
+                    value.__wrapped__,
+                    None,
+                    None,
+                    rebuild.wrap,
+                )
+        elif isinstance(value, torch.jit.ScriptModule):
+            torch.jit.save(value, file := io.BytesIO())
+            return rebuild.scripted, (file.getvalue(),)
+        elif isinstance(value, torch.nn.Module) and parametrize.is_parametrized(value):
+            return object.__new__, (type(value),), vars(value)
+        return NotImplemented
 
     def _note_module(self, name: str) -> None:
         module = sys.modules.get(name)
@@ -203,9 +204,9 @@ class _Pickler(cloudpickle.Pickler):
         if not tensor.is_contiguous() and tensor.is_contiguous(
             memory_format=getattr(torch, layout)
         ):
-            return _channels_last, (tensor.contiguous(), layout)
+            return rebuild.channels_last, (tensor.contiguous(), layout)
         flat = dense(tensor.detach().cpu()).as_strided((tensor.numel(),), (1,))
         data = (
             pickle.PickleBuffer(flat.view(torch.uint8).numpy().data) if len(flat) else bytearray()
         )
-        return _tensor, (data, tensor.dtype, tuple(tensor.shape))
+        return rebuild.plain_tensor, (data, tensor.dtype, tuple(tensor.shape))

@@ -76,7 +76,9 @@ def _interpreter(
         env=environment,
         stdin=subprocess.PIPE if sys.platform == "win32" else subprocess.DEVNULL,
         pass_fds=descriptors,
-        start_new_session=True,  # Ctrl-C is for the owner to act on
+        # Ctrl-C is for the owner to act on. In a session of their own, Linux would schedule
+        # workers as the owner's equals, whatever their priority.
+        process_group=None if sys.platform == "win32" else 0,
     )
 
 

@@ -63,7 +63,7 @@ class Template:
         pid = os.fork()
         if pid == 0:
             try:
-                os.setsid()
+                os.setpgid(0, 0)
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 ours = (self._control, self._woken, self._waker, status, *self._statuses.values())

@@ -101,7 +101,9 @@ def send_to_device(value: Any, device: torch.device) -> tuple[Any, Ready]:
             array = array.pin_memory()
         return moved(array, device)
 
-    side, packed = _side_stream(device, "to device"), pack(value)
+    # Only dense tensors can be handed from one stream to another, so the others go at once.
+    packed = pack(value).map(lambda array: array if is_plain(array) else array.to(device))
+    side = _side_stream(device, "to device")
     if off_host(packed):  # kernels that the source queued may still be writing these
         side.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(side):
@@ -111,7 +113,7 @@ def send_to_device(value: Any, device: torch.device) -> tuple[Any, Ready]:
     def ready() -> None:
         consumer = torch.cuda.current_stream(device)
         consumer.wait_event(event)  # the stream waits, and the host does not
-        for tensor in off_host(packed):
+        for tensor in filter(is_plain, off_host(packed)):
             tensor.record_stream(consumer)
 
     return packed.unpack(), ready

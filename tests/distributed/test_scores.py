@@ -95,23 +95,46 @@ def test_padding_and_dropping_are_reported():
 
 
 class Stream(IterableDataset):
-    def __init__(self, shards_itself):
-        self.shards_itself = shards_itself
+    def __init__(self, shards_itself, items):
+        self.shards_itself, self.items = shards_itself, items
 
     def __iter__(self):
         own = slice(dist.get_rank(), None, 2) if self.shards_itself else slice(None)
-        return iter(numbered(11)[own])
+        return iter(self.items[own])
 
 
 @pytest.mark.parametrize("itself", [False, True])
 def test_a_stream_without_a_length_is_scored_once(itself):
-    result = evaluate(abs, Stream(itself), {"m": Ordered()}, devices=cpus(2), presharded=itself)
+    result = evaluate(
+        abs, Stream(itself, numbered(11)), {"m": Ordered()}, devices=cpus(2), presharded=itself
+    )
     assert result.metrics == {"m": list(range(11))}
 
 
-def test_a_self_sharding_stream_is_not_silently_sharded_again():
+@pytest.mark.parametrize("items", [numbered(11), numbered(2), [(1, {"text": [t]}) for t in "abcd"]])
+def test_a_self_sharding_stream_is_not_silently_sharded_again(items):
     with pytest.raises(BackgroundError, match="presharded=True"):
-        evaluate(abs, Stream(True), {"m": Total()}, devices=cpus(2))
+        evaluate(abs, Stream(True, items), {"m": Total()}, devices=cpus(2))
+
+
+def test_a_dataset_of_batches_can_be_shared_out():
+    batches = TensorDataset(torch.arange(5), torch.arange(5))
+    assert evaluate(abs, batches, {"m": Total()}, devices=cpus(2)).metrics == {"m": 10}
+
+
+@pytest.mark.parametrize("barrier", [False, True])
+def test_a_rank_without_batches_blocks_no_one_for_good(barrier):
+    def job(rank):
+        options = {"max_bytes": 1, "stall_after": 0.2 if barrier else None}
+        with AsyncEvaluator({"m": Ordered()}, distributed=True, **options) as pool:
+            with warnings.catch_warnings(record=True, action="always") as said:
+                for value in range(5 * rank.index):
+                    pool.update(value)
+            if barrier:
+                dist.barrier()
+            return pool.compute()["m"], any("beyond max_bytes" in str(w.message) for w in said)
+
+    assert launch(job, devices=cpus(2))[1] == (list(range(5)), barrier)
 
 
 @pytest.mark.parametrize(

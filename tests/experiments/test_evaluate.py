@@ -102,3 +102,9 @@ def test_a_pool_can_be_reused():
 def test_bad_input_says_what_to_write(batches, options, message):
     with pytest.raises(InputError, match=message):
         evaluate(abs, batches, {"m": Total()}, **options)
+
+
+def test_prefetching_from_a_source_that_refills_one_buffer():
+    buffer = torch.zeros(1)
+    source = ((buffer.fill_(number), 0) for number in range(10))
+    assert evaluate(abs, source, {"m": Total()}, prefetch=9).metrics == {"m": 45}

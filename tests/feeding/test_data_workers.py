@@ -34,7 +34,6 @@ def test_the_order_is_fixed_whatever_the_timing(strategy, gate):
         (lambda x: x, lambda x: x),
         (lambda x: x.numpy(), lambda x: x),
         (lambda x: Pair(x, x.numpy()), lambda pair: pair.y),
-        (lambda x: [x, x], lambda fields: fields[1]),
         (lambda x: {"a": (x, x), "ids": x.tolist()}, lambda batch: np.array(batch["ids"])),
     ],
 )
@@ -65,6 +64,11 @@ def test_chunks_that_do_not_fit_are_named(second, message):
     with pytest.raises(InputError, match=message):
         list(DataWorkers(up_to(2, chunks.__getitem__), batch_size=3))
     assert len(list(DataWorkers(up_to(2, chunks.__getitem__)))) == 2
+
+
+def test_a_list_of_arrays_is_not_guessed_at():
+    with pytest.raises(InputError, match="fields or samples"):
+        list(DataWorkers(lambda _: [torch.ones(3, 2)] * 4, batch_size=2))
 
 
 def test_each_batch_goes_to_exactly_one_consumer():

@@ -188,3 +188,16 @@ def test_stops_errors_and_interrupts_at_random_points(kind, monkeypatch):
             endings.add(type(error))
         assert seen == list(range(expected)) and threading.active_count() == threads
     assert len(endings) == 3
+
+
+def test_a_loader_that_is_its_own_iterator_gives_every_epoch():
+    class Rewinds:
+        def __iter__(self):
+            self.items = iter([1, 2])
+            return self
+
+        def __next__(self):
+            return next(self.items)
+
+    batches = prefetch(Rewinds())
+    assert list(batches) == list(batches) == [1, 2]

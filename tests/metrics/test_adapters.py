@@ -60,7 +60,9 @@ def test_every_class_gives_the_librarys_own_result(library):
         ),
         (
             lambda: tm.MetricCollection(
-                [tmc.MulticlassRecall(3), tmc.MulticlassF1Score(3)], prefix="v_"
+                [tmc.MulticlassRecall(3), tmc.MulticlassF1Score(3)],
+                prefix="v_",
+                compute_groups=False,
             ),
             True,
         ),
@@ -96,6 +98,16 @@ def test_ignite_transforms_and_arithmetic_are_as_on_an_engine(strategy):
 
     batches = [({"logits": logits, "y": y},) for logits, y in BATCHES]
     assert_same(scored(make(), strategy, batches), sweep.own_result("ignite", make(), batches))
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_compute_groups_are_formed_from_the_same_first_batch(strategy):
+    own = tm.MetricCollection({f"at {t}": tmc.BinaryAccuracy(threshold=t) for t in (0.3, 0.7)})
+    batches = [(torch.tensor([score]), torch.tensor([1])) for score in [0.9] + [0.5] * 11]
+    scores = scored(own, strategy, batches)
+    for batch in batches:
+        own.update(*batch)
+    assert_same(scores, own.compute())
 
 
 def masks(output, target):
@@ -157,6 +169,7 @@ def test_the_private_names_that_evalkit_relies_on():
     loops = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
     for owner, names in [
         (tm.SumMetric(), "_reductions _defaults _to_sync _computed _update_count"),
+        (tm.MetricCollection([tm.SumMetric()]), "_enable_compute_groups"),
         (monai.DiceMetric(), "_buffers _synced _synced_tensors"),
         (monai.IterationMetric, "_compute_tensor _compute_list"),
         (Engine(lambda *_: 0), "_event_handlers"),

@@ -39,10 +39,15 @@ class Replayed:
 
 
 class Spread(Replayed):
+    """Merges and computes on the CPU, which is where a state from another rank arrives."""
+
+    def compute(self) -> Any:
+        return self._inner.to("cpu").compute()
+
     def merge(self, other: "Spread") -> None:
         # A state may take its shape from the first batch, so one without any is kept out.
         if other._updates and self._updates:
-            self._inner.merge_state([other._inner])
+            self._inner.to("cpu").merge_state([other._inner])
         elif other._updates:
             self._inner = copy.deepcopy(other._inner)
         self._updates += other._updates

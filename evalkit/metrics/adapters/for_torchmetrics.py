@@ -12,11 +12,13 @@ from evalkit.metrics.adapters.common import is_stock, refused
 def adapt(metric: Any, name: str) -> "Replayed":
     if isinstance(metric, MetricTracker):
         raise refused(metric, name, "it keeps a history across epochs. Pass the metric inside it.")
-    return (Spread if all(map(_only_sums, _members(metric))) else Replayed)(metric)
+    members = _members(metric)
+    # Compute groups are guessed from the first batch, and each worker's first is another one.
+    grouped = len(members) > 1 and metric._enable_compute_groups
+    return (Spread if all(map(_only_sums, members)) and not grouped else Replayed)(metric)
 
 
 def _members(metric: Any) -> list[Any]:
-    # values() also gives each member of a compute group its leader's state
     return (
         list(metric.values(copy_state=False)) if isinstance(metric, MetricCollection) else [metric]
     )
@@ -54,15 +56,14 @@ class Replayed:
 
 
 class Spread(Replayed):
+    """Merges and computes on the CPU, which is where a state from another rank arrives."""
+
     def merge(self, other: "Spread") -> None:
-        pairs = list(zip(_members(self._inner), _members(other._inner), strict=True))
-        # Members of a collection may share tensors, so nothing is added in place.
-        sums = [
-            (ours, state, getattr(ours, state) + getattr(theirs, state).to(ours.device))
-            for ours, theirs in pairs
-            for state in ours._defaults
-        ]
-        for ours, state, total in sums:
-            setattr(ours, state, total)
-        for ours, theirs in pairs:
+        for ours, theirs in zip(_members(self._inner.cpu()), _members(other._inner), strict=True):
+            for state in ours._defaults:
+                setattr(ours, state, getattr(ours, state) + getattr(theirs, state).cpu())
             ours._update_count += theirs._update_count
+
+    def compute(self) -> Any:
+        self._inner.cpu()
+        return super().compute()

@@ -19,7 +19,7 @@ def shortened(text: object, width: int) -> str:
 
 
 def seconds(value: float) -> str:
-    """Three figures or so, in the unit that suits."""
+    """Two or three figures, in the unit that suits."""
     if math.isnan(value):
         return ""
     size = abs(value)
@@ -27,7 +27,7 @@ def seconds(value: float) -> str:
         return f"{value:.{0 if size >= 99.5 else 1 if size >= 9.95 else 2}f} s"
     if size < 1e-6:
         return "0 s"
-    return f"{value * 1e3:.{0 if size >= 0.00995 else 1 if size >= 0.000995 else 3}f} ms"
+    return f"{value * 1e3:.2g} ms"
 
 
 def counted(count: int, singular: str, plural: str = "") -> str:

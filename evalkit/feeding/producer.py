@@ -62,7 +62,10 @@ class Producer:
         arguments = ([source], Modes.current(), device)
         self.thread = threading.Thread(target=self._run, args=arguments, name=name, daemon=True)
         self._stack = stack
-        self.depth = self._items.qsize
+        self._ended = False
+
+    def depth(self) -> int:
+        return max(0, self._items.qsize() - self._ended)
 
     def _run(self, sources: list[Iterable[Any]], modes: Modes, device: int | None) -> None:
         failure = None
@@ -82,6 +85,7 @@ class Producer:
             failure = error
         if self._cancelled:
             self._drop_items()
+        self._ended = True
         self._items.put((END, 0, failure))
 
     def _produce(self, iterator: Any) -> None:

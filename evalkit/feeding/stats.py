@@ -41,7 +41,7 @@ class FeedStats:
         queued = sum(depth for _, depth in self.depth) / max(len(self.depth), 1)
         return (
             f"{self.name}: {self.batches} batches in {self.seconds:.2f} s, "
-            f"{self.samples_per_second:.0f} samples/s, mean queue depth {queued:.1f}, blocked "
+            f"{self.samples_per_second:.0f} samples/s, mean queue depth {queued:.1f}; blocked "
             f"{self.blocked_full:.2f} s on full and {self.blocked_empty:.2f} s on empty"
         )
 

@@ -50,7 +50,7 @@ class Comparison(Shown):
 
     def _verdict(self) -> str:
         first, best = self._variants[0], self._best
-        name, baseline = shortened(best.variant, 40), shortened(first.variant, 40)
+        name, baseline = (f"'{shortened(it.variant, 40)}'" for it in (best, first))
         if not first.agrees:
             return f"The scores of {baseline} change from run to run, so nothing can be compared."
         wrong = ", ".join(shortened(v.variant, 40) for v in self._variants if v.agrees is False)
@@ -87,7 +87,7 @@ class Comparison(Shown):
                 {True: "yes", False: "NO", None: ""}[v.agrees],
                 seconds(v.forecast),
                 seconds(v.startup),
-                shortened(v.note.partition(". ")[0], 160),
+                "skipped" if v.agrees is None else shortened(v.note, 160),
             ]
             for v in self._variants
         ]
@@ -95,7 +95,10 @@ class Comparison(Shown):
         note = (
             "Time is the median of the warm runs, and start-up is what the first run took on top."
         )
-        return Page(self._verdict(), [Table("", columns, "lrlrrrrrl", rows)], footnotes=[note])
+        reasons = {v.note.removeprefix("skipped: ") for v in self._variants if v.agrees is None}
+        skipped = " ".join(f"Skipped: {shortened(reason, 300)}" for reason in sorted(reasons))
+        table = Table("", columns, "lrlrrrrrl", rows)
+        return Page(self._verdict(), [table], remark=skipped, footnotes=[note])
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Measured times as bars with their spread, and the forecast beside them."""

@@ -102,7 +102,7 @@ class Blame:
 
 def _folded(frames: list[Frame]) -> str:
     """The user's own functions if there are any, or else where the library was entered."""
-    own = [frame.function for frame in frames if not frame.library]
+    own = [f.function for f in frames if not f.library and not f.function.endswith(">")]
     public = [
         f.function for f in frames if not f.function.rpartition(".")[2].startswith(("_", "<"))
     ]

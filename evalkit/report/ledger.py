@@ -1,5 +1,6 @@
 """The sums that every view starts from."""
 
+import re
 from collections import defaultdict
 from functools import cached_property
 from typing import NamedTuple
@@ -39,6 +40,15 @@ class Row(NamedTuple):
     def per_call(self) -> float:
         """In the steady state."""
         return (self.seconds - self.warm_up) / self.calls if self.calls else float("nan")
+
+
+def other_lanes(record: Record) -> list[int]:
+    """All but the caller's, by name, with "worker 2" before "worker 10"."""
+
+    def key(lane: int) -> str:
+        return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(9), record.lanes[lane].name)
+
+    return sorted(range(CALLER + 1, len(record.lanes)), key=key)
 
 
 class Ledger:

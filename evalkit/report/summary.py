@@ -6,10 +6,10 @@ from evalkit.base.text import counted, seconds, shortened, visible
 from evalkit.report import waiting, waste
 from evalkit.report.finding import Evidence, Finding
 from evalkit.report.hotspots import location
-from evalkit.report.ledger import NOT_VALIDATION
+from evalkit.report.ledger import NOT_VALIDATION, other_lanes
 from evalkit.report.palette import colour
 from evalkit.report.table import Bar, Cell, Page, Table
-from evalkit.timing.record import CALLER, UNACCOUNTED, LineTime
+from evalkit.timing.record import UNACCOUNTED, LineTime
 
 RULES = (
     *(waste.set_up, waste.repetition, waste.model_use, waste.slow_steps, waste.built_ins),
@@ -114,8 +114,8 @@ class Summary(Evidence):
 
     def _lanes_table(self) -> Table:
         rows: list[list[Cell]] = []
-        for at, lane in list(enumerate(self.record.lanes))[CALLER + 1 :]:
-            phases = self.ledger.lane_seconds(at)
+        for at in other_lanes(self.record):
+            lane, phases = self.record.lanes[at], self.ledger.lane_seconds(at)
             waited = phases.pop("wait", 0.0)
             if phases:
                 most = sorted(phases.items(), key=lambda item: -item[1])[:3]

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from evalkit.base.text import shortened
+from evalkit.report.ledger import other_lanes
 from evalkit.report.palette import colour, legend_entry
-from evalkit.timing.record import Record
+from evalkit.timing.record import CALLER, STANDARD_PHASES, Record
 
 STEPS = 1500  # moments at which each lane is looked at
 MOST_LANES = 40
@@ -36,7 +37,7 @@ def timeline(record: Record) -> Timeline:
     step = wall / STEPS
     moments = (np.arange(STEPS) + 0.5) * step * 1e9
     sampled = np.array([label.source == "sampled" for label in record.labels], bool)
-    lanes = sorted({0, *np.unique(rows["lane"]).tolist()})
+    lanes = [CALLER, *other_lanes(record)]
     strips, legend = [], {}
     for lane in lanes[:MOST_LANES]:
         spans = rows[slice(*np.searchsorted(rows["lane"], [lane, lane + 1]))]
@@ -56,9 +57,14 @@ def timeline(record: Record) -> Timeline:
                     label.phase, label.name
                 )
                 # A hairline between long spans lets batches be counted.
-                gap = 1 if last - first > 12 and label.source != "sampled" else 0
+                gap = 2 if last - first > 20 and label.source != "sampled" else 0
                 boxes.append(Box(first * step, (last - first - gap) * step, fill))
-        strips.append(Strip(shortened(record.lanes[lane].name, 24), _joined(boxes, step)))
+        if lane == CALLER or sum(box.length for box in boxes) > 0.002 * wall:  # else it looks empty
+            strips.append(Strip(shortened(record.lanes[lane].name, 24), _joined(boxes, step)))
+    order = {phase: at for at, phase in enumerate(STANDARD_PHASES)}
+    legend = dict(
+        sorted(legend.items(), key=lambda item: order.get(item[0].split(":")[0], len(order)))
+    )
     notes = [f"{len(lanes) - MOST_LANES} more lanes are not drawn."] * (len(lanes) > MOST_LANES)
     if len(rows) > STEPS * len(lanes):
         notes.append(

@@ -35,7 +35,7 @@ def test_runs_are_interleaved_start_up_is_apart_and_a_wrong_score_gets_no_speed_
     assert table.speedup["b"] == 2 and math.isnan(table.speedup["$c$"])
     assert table.agrees.tolist() == [True, True, False]
     assert "dice is 0.5 against 0.6" in table.note["$c$"]
-    assert result.verdict.startswith("b is 2.0 times as fast as a")
+    assert result.verdict.startswith("'b' is 2.0 times as fast as 'a'")
     result.plot().figure.canvas.draw()
     plt.close()
 

@@ -76,7 +76,7 @@ def test_torchmetrics_collections_wrappers_and_arithmetic(make, spread, strategy
     for batch in BATCHES:
         own.update(*batch)
     assert_same(scored(template, strategy), own.compute())
-    stateful = [part for part in template.modules() if getattr(part, "metric_state", None)]
+    stateful = [part for part in template.modules() if isinstance(part, tm.Metric)]
     assert not any(torch.as_tensor(s).any() for m in stateful for s in m.metric_state.values())
     assert can_merge(adapt(template, "m")) == spread
 
@@ -102,7 +102,7 @@ def test_ignite_transforms_and_arithmetic_are_as_on_an_engine(strategy):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_compute_groups_are_formed_from_the_same_first_batch(strategy):
-    own = tm.MetricCollection({f"at {t}": tmc.BinaryAccuracy(threshold=t) for t in (0.3, 0.7)})
+    own = tm.MetricCollection({f"at {t:.0%}": tmc.BinaryAccuracy(threshold=t) for t in (0.3, 0.7)})
     batches = [(torch.tensor([score]), torch.tensor([1])) for score in [0.9] + [0.5] * 11]
     scores = scored(own, strategy, batches)
     for batch in batches:

@@ -31,7 +31,8 @@ def overhead(job):
             2 * times[n] / (times[n - 1] + times[n + 1]) for n in range(1, len(times), 2)
         )
 
-    peers = f"pyinstrument {slowdown(pyinstrument.Profiler, 3):.2f}x, cProfile {slowdown(cProfile.Profile, 3):.2f}x"
+    others = {"pyinstrument": pyinstrument.Profiler, "cProfile": cProfile.Profile}
+    peers = ", ".join(f"{name} {slowdown(profiler, 3):.2f}x" for name, profiler in others.items())
     report(
         "The tagger's time under `profiling()`",
         slowdown(evalkit.profiling, 21),
@@ -96,7 +97,7 @@ def an_hour():
         "Memory growth in the second half of an hour's samples (simulated)",
         memory[3] - memory[1],
         " MB",
-        detail=f"{calls:,} model calls",
+        detail=f"{calls:,} model calls; spans are folded past about 40 MB in a lane",
     )
 
 

@@ -56,7 +56,11 @@ def logits(device, scale=1):
         result = fed(Classification(1000), batches)
         return [result[key] for key in ("accuracy", "precision", "recall", "f1")]
 
-    return batches, {"evalkit": ours, "torchmetrics": torchmetrics, "torcheval": theirs}
+    return batches, {
+        "evalkit": ours,
+        "torchmetrics": torchmetrics,
+        "torcheval, one argmax for all": theirs,
+    }
 
 
 def label_maps(device, noise, scale):

@@ -17,7 +17,12 @@ from evalkit.metrics import Classification
 from evalkit.workloads.stand_ins import SleepingModel
 
 THIRTEEN = TensorDataset((torch.arange(13) >= 3).long(), torch.ones(13).long())
-JOIN = "import time, torch.distributed as d; d.init_process_group('gloo'); d.barrier(); print(time.time(), flush=True)"
+JOIN = """
+import time, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.barrier()
+print(f"{time.time()} ", end="")
+"""
 
 
 def starting():
@@ -32,9 +37,7 @@ def starting():
 
     cold, warm = ours(), sorted(ours() for _ in range(5))[2]
     with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as free:
-        (script := Path(folder, "join.py")).write_text(
-            JOIN.replace("time.time(), flush=True", "f'{time.time()}\\n', end=''")
-        )
+        (script := Path(folder, "join.py")).write_text(JOIN)
         address = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
         free.close()
         began = time.time()

@@ -27,7 +27,7 @@ NAMES = [
     "metrics",
     "gpu",
 ]
-HEADER = "| Benchmark | Figure | Measured | Target | Met | Beside |\n| --- | --- | --- | --- | --- | --- |\n"
+HEADER = "| Benchmark | Figure | Measured | Target | Met | Beside |\n" + "| --- " * 6 + "|\n"
 
 
 def rows_of(name):
@@ -53,7 +53,8 @@ def main(names):
         rows = [row for group in {**old, name: new}.values() for row in group]
         machine = (
             f"{cpu_name()}, {usable_cores()} cores, {platform.system()}, "
-            f"Python {platform.python_version()}, torch {version('torch')}, NumPy {version('numpy')}."
+            f"Python {platform.python_version()}, torch {version('torch')}, "
+            f"NumPy {version('numpy')}."
         )
         if name == "gpu":  # its rows name their card, and the others keep their machine
             machine = table.split("\n")[1]

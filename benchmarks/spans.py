@@ -24,7 +24,13 @@ began = time.perf_counter()
 profile.plot().figure.canvas.draw(), profile.plot_timeline().figure.canvas.draw()
 print((peak - before) / 1e6, time.perf_counter() - began)
 """
-IMPORT = "import time, torch; t = time.perf_counter(); import evalkit; {}; print(time.perf_counter() - t)"
+IMPORT = """
+import time, torch
+began = time.perf_counter()
+import evalkit
+{}
+print(time.perf_counter() - began)
+"""
 
 
 def ours():
@@ -83,6 +89,7 @@ if __name__ == "__main__":
         began = time.perf_counter()
         python(
             "-c",
-            f"import os, runpy; os.environ['XDG_CACHE_HOME'] = {cache!r}; runpy.run_module('evalkit.profile', run_name='__main__')",
+            f"import os, runpy; os.environ['XDG_CACHE_HOME'] = {cache!r}; "
+            "runpy.run_module('evalkit.profile', run_name='__main__')",
         )
         report("The MRI demo, with fitting", time.perf_counter() - began, " s", most=45)

@@ -123,16 +123,20 @@ def settings(library):
     common = {
         **dict.fromkeys(["num_classes", "num_labels", "n_gram"], 3),
         **dict.fromkeys(["min_precision", "min_recall", "min_sensitivity", "min_specificity"], 0.5),
-        **{
-            "beta": 2.0,
-            "p": 3,
-            "num_groups": 2,
-            "threshold": 0.5,
-            "data_range": 1.0,
-            "max_val": 1.0,
-        },
-        **{"things": {0, 1}, "stuffs": {2}, "class_thresholds": [1.0, 1.0], "spatial_dims": 2},
-        **{"mouth_map": [0, 1], "top_k": [2], "groups": [0, 1], "labels": None},
+        "beta": 2.0,
+        "p": 3,
+        "num_groups": 2,
+        "threshold": 0.5,
+        "data_range": 1.0,
+        "max_val": 1.0,
+        "things": {0, 1},
+        "stuffs": {2},
+        "class_thresholds": [1.0, 1.0],
+        "spatial_dims": 2,
+        "mouth_map": [0, 1],
+        "top_k": [2],
+        "groups": [0, 1],
+        "labels": None,
     }
     if library == "torchmetrics":
         from torchmetrics import MeanAbsoluteError as Error

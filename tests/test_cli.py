@@ -148,7 +148,8 @@ def test_bad_input_gets_one_message_and_exit_code_2(tmp_path, arguments, message
 def test_the_core_needs_no_extra_and_says_which_one_is_missing(tmp_path):
     source = """
         import sys, runpy
-        sys.modules.update(dict.fromkeys(["pandas", "matplotlib", "IPython", "line_profiler", "nibabel"]))
+        extras = ["pandas", "matplotlib", "IPython", "line_profiler", "nibabel"]
+        sys.modules.update(dict.fromkeys(extras))
         import torch, evalkit
         batches = [(torch.ones(1), torch.ones(1))]
         result = evalkit.evaluate(abs, batches, {"m": evalkit.metrics.Mean(max)}, strategy="thread")

@@ -32,11 +32,11 @@ def save(record: Record, path: StrPath) -> None:
 def load(path: StrPath) -> Record:
     text = read_text(path, MAX_BYTES)
     try:
-        envelope = msgspec.json.decode(text, type=_Envelope)
+        envelope = msgspec.json.decode(text, type=_Envelope, strict=False)
         if envelope.format != FORMAT or envelope.version < 1:
             raise ValueError("it is in another format")
         if envelope.version <= VERSION:
-            record = msgspec.json.decode(envelope.run, type=Record, dec_hook=_spans)
+            record = msgspec.json.decode(envelope.run, type=Record, dec_hook=_spans, strict=False)
             _check(record)
             return record
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
@@ -55,7 +55,7 @@ def _columns(spans: Spans) -> dict[str, list[int]]:
 
 
 def _spans(_: type, columns: Any) -> Spans:
-    columns = msgspec.convert(columns, dict[str, list[int]])
+    columns = msgspec.convert(columns, dict[str, list[int]], strict=False)
     if set(columns) != set(SPAN.names or ()) or len(set(map(len, columns.values()))) != 1:
         raise ValueError("the columns of the spans do not match")
     rows = np.empty(len(columns["lane"]), SPAN)

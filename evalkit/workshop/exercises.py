@@ -155,7 +155,8 @@ def check(name: str, answer: Any) -> None:
     except Exception as error:
         yours = f"{type(error).__name__}: {error}".partition("\n")[0]
     print(
-        f"Exercise {name}: {exercise.looks_at}\n  yours     {yours}\n  expected  {exercise.expected}"
+        f"Exercise {name}: {exercise.looks_at}\n  yours     {yours}\n  expected  "
+        f"{exercise.expected}"
     )
     if not worst_difference(exercise.expected, yours, {}).allowed:
         raise AssertionError(f"Not yet. For a hint, run workshop.hint({name!r}).")

@@ -39,7 +39,7 @@ def test_13_samples_on_8_ranks():
     assert (result.metrics["m"]["accuracy"], result.samples, result.batches) == (10 / 13, 13, 13)
     spans = result.profile.spans()
     assert {f"rank {n}" for n in range(8)} <= set(spans.lane)
-    assert 0 <= spans.start.min() and spans.end.max() <= result.profile.wall + 0.01  # one clock
+    assert spans.start.min() >= 0 and spans.end.max() <= result.profile.wall + 0.01  # one clock
     assert sum(result.profile.seconds.values()) == pytest.approx(result.profile.wall)
 
 
@@ -284,7 +284,8 @@ def test_two_nodes_under_torchrun_each_with_a_profile(tmp_path):
             def compute(self): return sorted(self.ids)
         dist.init_process_group("gloo")
         batches = torch.utils.data.DataLoader([(n, n) for n in range(5)])
-        result = evalkit.evaluate(abs, batches, {"ids": Mine()}, distributed=True, strategy="thread")
+        metrics = {"ids": Mine()}
+        result = evalkit.evaluate(abs, batches, metrics, distributed=True, strategy="thread")
         open(f"scores{dist.get_rank()}", "w").write(json.dumps(result.metrics))
         dist.destroy_process_group()
     """

@@ -19,6 +19,11 @@ SET_UP = """
 """
 
 
+def scoring(metric, options):
+    run = f"evalkit.evaluate(abs, batches, {{'m': {metric}}}, progress=False, {options})"
+    return f"print({run}.metrics['m'])"
+
+
 class Kernel:
     def __init__(self, folder):
         self.folder = folder
@@ -75,7 +80,7 @@ def test_redefined_code_runs_and_the_users_class_is_left_alone(kernel, options):
             def compute(self): return self.total
         update = Sum.update
     """
-    run = f"print(evalkit.evaluate(abs, batches, {{'m': Sum()}}, progress=False, {options}).metrics['m'])"
+    run = scoring("Sum()", options)
     for factor in (1, 10):
         kernel.run(define.format(factor))
         assert kernel.run(run) == str(6 * factor)
@@ -86,7 +91,8 @@ def test_redefined_code_runs_and_the_users_class_is_left_alone(kernel, options):
 def test_a_workers_traceback_shows_the_cells_source(kernel):
     kernel.run("def faulty(output, target):\n    return {}['absent']  # here")
     shown = kernel.run(
-        "evalkit.evaluate(abs, batches, {'m': evalkit.metrics.PerBatch(faulty)}, strategy='process')"
+        "evalkit.evaluate(abs, batches, {'m': evalkit.metrics.PerBatch(faulty)}, "
+        "strategy='process')"
     )
     assert "return {}['absent']  # here" in shown
 
@@ -97,7 +103,8 @@ def test_prints_and_warnings_appear_in_the_running_cell(kernel, strategy):
         def chatty(word):
             print("printed", word)
             warnings.warn("warned " + word)
-        pool = evalkit.AsyncEvaluator({{"m": evalkit.metrics.PerBatch(chatty)}}, strategy="{strategy}")
+        metrics = {{"m": evalkit.metrics.PerBatch(chatty)}}
+        pool = evalkit.AsyncEvaluator(metrics, strategy="{strategy}")
     """)
     for word in ("first", "second"):
         shown = kernel.run(f"pool.update('{word}'); pool.compute();")
@@ -112,8 +119,7 @@ def test_an_interrupt_ends_the_workers_and_the_kernel_goes_on(kernel, options):
     kernel.manager.interrupt_kernel()
     assert "KeyboardInterrupt" in kernel.output(request)
     assert workers and eventually(lambda: all(map(is_gone, workers)), 5)
-    again = f"evalkit.evaluate(abs, batches, {{'m': evalkit.metrics.Mean(max)}}, progress=False, {options})"
-    assert kernel.run(f"print({again}.metrics)") == "{'m': 1.5}"
+    assert kernel.run(scoring("evalkit.metrics.Mean(max)", options)) == "1.5"
 
 
 def test_the_magic_profiles_a_cell_and_traces_its_current_source(kernel):

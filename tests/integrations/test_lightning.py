@@ -127,8 +127,8 @@ def test_the_score_is_exact_under_ddp(tmp_path):
         def loader(count):
             return torch.utils.data.DataLoader([(int(n >= 3), 1) for n in range(count)])
         callback = AsyncMetrics({"val": Classification(2), "n": PerBatch(lambda o, t: len(t), sum)})
-        trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, logger=False,
-                             callbacks=[callback], enable_checkpointing=False, enable_progress_bar=False)
+        trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2,
+                             callbacks=[callback], logger=False, enable_checkpointing=False)
         trainer.fit(Echo(), loader(4), [loader(13), loader(1)])
         scores = {name: float(value) for name, value in trainer.callback_metrics.items()}
         open(f"scores{trainer.global_rank}", "w").write(json.dumps(scores))

@@ -218,7 +218,8 @@ def test_all_descendants_end_with_their_owner(tmp_path, sent, method):
             print("busy")
             open("busy", "w").close()
             time.sleep(100)
-        with evalkit.AsyncEvaluator({"m": evalkit.metrics.PerBatch(stuck)}, strategy="process", workers=1) as pool:
+        metrics = {"m": evalkit.metrics.PerBatch(stuck)}
+        with evalkit.AsyncEvaluator(metrics, strategy="process", workers=1) as pool:
             pool.update(torch.ones(10**6))
             pool.compute()
     """
@@ -260,7 +261,8 @@ def test_the_code_that_the_caller_has_now_is_what_runs(tmp_path):
         import importlib, pathlib, evalkit, torch, mine
         def run():
             metrics = {"m": evalkit.metrics.PerBatch(mine.score, sum)}
-            print(evalkit.evaluate(abs, [(torch.ones(1), 0)], metrics, strategy="process").metrics["m"])
+            result = evalkit.evaluate(abs, [(torch.ones(1), 0)], metrics, strategy="process")
+            print(result.metrics["m"])
         run()
         mine.SCALE = 20
         run()

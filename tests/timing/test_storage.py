@@ -39,6 +39,7 @@ def test_a_profile_of_format_1_opens_whole(tmp_path):
     [
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: json.dumps(json.loads(text, parse_int=float)).encode(),
         lambda text: gzip.compress(text.encode()),
         lambda text: (
             json.dumps(json.loads(text), indent=2, sort_keys=True).replace("\n", "\r\n").encode()

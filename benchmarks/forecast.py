@@ -7,8 +7,8 @@ import torch
 from common import report
 
 from evalkit.workloads import digits, mri, tagger
-from evalkit.workloads.stand_ins import SleepingModel, SlowLoader, SlowMetric
 from evalkit.workloads.workload import Workload
+from evalkit.workshop.stand_ins import SleepingModel, SlowLoader, SlowMetric
 
 OPTIONS = {
     "thread": {"strategy": "thread"},

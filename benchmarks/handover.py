@@ -10,7 +10,7 @@ from common import listed, race, report
 
 import evalkit
 from evalkit.metrics import PerBatch
-from evalkit.workloads.stand_ins import SleepingModel, SlowLoader, SlowMetric
+from evalkit.workshop.stand_ins import SleepingModel, SlowLoader, SlowMetric
 
 
 def corners(tensor):

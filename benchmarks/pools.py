@@ -13,7 +13,7 @@ from common import listed, race, report
 import evalkit
 from evalkit.base.machine import usable_cores
 from evalkit.metrics import PerBatch
-from evalkit.workloads.stand_ins import SleepingModel, SlowMetric
+from evalkit.workshop.stand_ins import SleepingModel, SlowMetric
 
 BATCHES, WORKERS = 40, usable_cores()
 

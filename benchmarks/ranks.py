@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import evalkit
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.metrics import Classification
-from evalkit.workloads.stand_ins import SleepingModel
+from evalkit.workshop.stand_ins import SleepingModel
 
 THIRTEEN = TensorDataset((torch.arange(13) >= 3).long(), torch.ones(13).long())
 JOIN = """

@@ -24,6 +24,7 @@ class Classification(LabelMetric):
 
     _borrows = True
     _SUMS = ("counts", "top_k")
+    _waiting: list[NDArray[Any]]
 
     def __init__(
         self,
@@ -73,7 +74,7 @@ class Classification(LabelMetric):
 
     def reset(self) -> None:
         super().reset()
-        self._waiting: list[NDArray[Any]] = []
+        self._waiting = []
 
     def merge(self, other: Self) -> None:
         super().merge(other)

@@ -36,7 +36,9 @@ def within(module: str, packages: tuple[str, ...]) -> bool:
 
 
 def is_library(module: str, code: CodeType) -> bool:
-    if module.startswith("evalkit.workloads"):  # the demos stand in for users' code
+    if module.startswith(
+        ("evalkit.workloads", "evalkit.workshop.stand_ins")
+    ):  # the demos stand in for users' code
         return False
     standard = module.partition(".")[0] in sys.stdlib_module_names
     return standard or code.co_filename.startswith("<frozen") or within(module, _INFRASTRUCTURE)

@@ -24,7 +24,7 @@ def clone(value: T, *, strict: bool = True) -> T:
     packed = cloner.run(value)
     closures = [f for f in packed.leaves if type(f) is FunctionType and any(_captured(f))]
     if closures:  # one that holds a part of the original must hold the copy's instead
-        copied = cloner.memo.copy()  # type: ignore[attr-defined]
+        copied = cloner.memo.copy()
         if any(_reaches(function, copied) for function in closures):
             packed = _Cloner(strict, copied).run(value)
     return packed.map(copy_array).unpack()

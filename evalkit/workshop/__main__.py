@@ -14,7 +14,7 @@ from evalkit.distributed.launcher import launch
 from evalkit.experiments.evaluation import evaluate
 from evalkit.workers.arena import Arena
 from evalkit.workers.packing import pack
-from evalkit.workloads.stand_ins import SlowLoader, SlowMetric
+from evalkit.workshop.stand_ins import SlowLoader, SlowMetric
 
 _PACKAGES = (
     *("jupyterlab", "matplotlib", "pandas", "line_profiler", "nilearn", "scikit-learn"),

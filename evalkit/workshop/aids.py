@@ -17,7 +17,7 @@ from evalkit.experiments.comparison import compare_strategies
 from evalkit.report import plots
 from evalkit.report.palette import colour
 from evalkit.timing.profile import Profile
-from evalkit.workloads.stand_ins import SleepingModel, SlowLoader, SlowMetric
+from evalkit.workshop.stand_ins import SleepingModel, SlowLoader, SlowMetric
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -41,7 +41,7 @@ def nothing_leaks():
     yield
 
     def left():
-        ours = ("worker", "owner", "courier", "prefetch", "evalkit", "val ", "train ")
+        ours = ("worker", "in-order", "exchange", "prefetch", "evalkit", "val ", "train ")
         threads = [t for t in set(threading.enumerate()) - before if t.name.startswith(ours)]
         return threads + workers_alive()
 

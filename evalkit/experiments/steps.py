@@ -25,20 +25,17 @@ class Steps:
         needed = 2 if self.truth is None else 1 if self.predict is None else 0
         if not needed or (isinstance(batch, tuple | list) and len(batch) >= needed):
             return
+        what, call, target = f"a {type(batch).__name__}", "model(...)", "..."
         if isinstance(batch, Mapping):
-            keys = list(batch)
-            labels = [
-                k for k in keys if any(w in str(k).lower() for w in ("label", "target", "seg"))
-            ]
-            first = next((key for key in keys if key not in labels), "input")
-            last = (labels or keys or ["target"])[-1]
-            what, inputs, target = f"a mapping with the keys {keys}", f"[{first!r}]", f"[{last!r}]"
-        else:
-            what, inputs, target = f"a {type(batch).__name__}", "...", "..."
+            what, (call, target) = (
+                f"a mapping with the keys {list(batch)}",
+                _suggestions(list(batch)),
+            )
+        lines = [f"\n    predict=lambda model, batch: {call},"] * (self.predict is None)
+        lines += [f"\n    truth=lambda batch: {target},"] * (self.truth is None)
         raise InputError(
             f"The defaults need batches of (inputs, target), and this one is {what}. Say which "
-            f"part is which:\n    predict=lambda model, batch: model(batch{inputs}),\n"
-            f"    truth=lambda batch: batch{target},"
+            f"part is which, for example:{''.join(lines)}"
         )
 
     def inputs(self, batch: Any) -> Any:
@@ -51,6 +48,16 @@ class Steps:
 
     def target(self, batch: Any) -> Any:
         return batch[1] if self.truth is None else self.truth(batch)
+
+
+def _suggestions(keys: list[Any]) -> tuple[str, str]:
+    """No key is left out of the call: dropping a mask would run, and change the score."""
+    labels = [k for k in keys if any(word in str(k).lower() for word in ("label", "target", "seg"))]
+    labels = labels or keys[-1:] or ["target"]
+    inputs = ", ".join(f"batch[{key!r}]" for key in keys if key not in labels)
+    from_hugging_face = {"input_ids", "pixel_values", "input_values"} & set(keys)
+    call = "model(**batch).logits" if from_hugging_face else f"model({inputs or '...'})"
+    return call, f"batch[{labels[-1]!r}]"
 
 
 def device_of(model: Any) -> torch.device | None:

@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from numbers import Real
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from evalkit.base.errors import InputError
+from evalkit.base.progress import numbers
 from evalkit.distributed.even import EvenShard
 from evalkit.integrations.epochs import EpochTimer, as_arguments
 from evalkit.pool.evaluator import AsyncEvaluator, check_strategy
@@ -124,10 +124,10 @@ class AsyncMetrics(Callback):
             suffix = f"/dataloader_idx_{index}" * (len(_loaders(trainer)) > 1)
             scores = self._pools[index].compute()
             self.scores |= {name + suffix: value for name, value in scores.items()}
-            for name, value in _numbers(scores):
+            for name, value in numbers(scores, "/"):
                 # Every rank has the same value, which "max" keeps exactly.
                 options = {"sync_dist": True, "reduce_fx": "max"} if trainer.world_size > 1 else {}
-                pl_module.log(name + suffix, value, add_dataloader_idx=False, **options)
+                pl_module.log(name + suffix, float(value), add_dataloader_idx=False, **options)
         self._timer.end()
 
     on_test_epoch_start = on_validation_epoch_start
@@ -150,12 +150,3 @@ def _shared_out(request: Callable[[], Any]) -> Any:
     if isinstance(loaders, list | tuple):
         return [EvenShard(loader) for loader in loaders]
     return EvenShard(loaders)
-
-
-def _numbers(scores: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    """The scores that can be logged. Those of a dict are named `metric/key`."""
-    for key, value in scores.items():
-        if isinstance(value, Mapping):
-            yield from _numbers(value, f"{prefix}{key}/")
-        elif isinstance(value, Real) or getattr(value, "shape", None) in ((), (1,)):
-            yield f"{prefix}{key}", float(value)

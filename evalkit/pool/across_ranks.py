@@ -37,7 +37,7 @@ class AcrossRanks:
         self._local = (make if roster.spread else Serial)(roster.only(roster.spread), options)
         self._owner: Backend | None = None
         if roster.replayed and self._box.rank == 0:
-            quiet = dataclasses.replace(options, on_batch=None, lane="owner")
+            quiet = dataclasses.replace(options, on_batch=None, lane="in-order worker")
             try:
                 self._owner = make(roster.only(roster.replayed), quiet)
             except BaseException:

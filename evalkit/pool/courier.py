@@ -42,7 +42,7 @@ class Courier:
         self._round = 0
         self._asking = self._answered = self._finished = False
         self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="courier", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="exchange", daemon=True)
         self._thread.start()
 
     # The calling thread's side.

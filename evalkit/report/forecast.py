@@ -91,7 +91,8 @@ class Model:
         return {
             "serial": wall,
             "thread": fixed + self._background("thread"),
-            "process": fixed + self._background("process"),
+            # A run that began with imports is a script, whose workers have to do them again.
+            "process": fixed + self._background("process") + self._ledger.time("imports"),
             "prefetch": fixed + self._prefetched(),
         }
 

@@ -107,5 +107,6 @@ def _folded(frames: list[Frame]) -> str:
         f.function for f in frames if not f.function.rpartition(".")[2].startswith(("_", "<"))
     ]
     ours = ("TorchWatcher", "Phase.", "Track.", "ReadWatcher", "CallerProbe")
+    public = [name for name in public if "<locals>" not in name]  # decorators' wrappers
     names = list(dict.fromkeys(own or [name for name in public if not name.startswith(ours)][:1]))
     return " > ".join(names if len(names) <= 3 else [*names[:2], "...", names[-1]])

@@ -123,6 +123,8 @@ class Ledger:
         starts = sum(entry.calls for entry in self.of("data", "start-up"))
         fetches = sum(entry.calls for entry in self.of("data", "")) - starts
         busiest = max(self.record.model_calls, key=lambda calls: calls.seconds, default=None)
+        if busiest and busiest.calls == fetches + starts:  # a loop that stops short of the end
+            return busiest.calls
         return fetches if fetches > 0 else busiest.calls if busiest else 0
 
     def warm_up(self, phase: str) -> float:

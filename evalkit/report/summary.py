@@ -1,5 +1,6 @@
 """What a profile has to say, in words and tables, for the terminal and HTML alike."""
 
+from collections import Counter
 from functools import cached_property
 
 from evalkit.base.text import counted, seconds, shortened, visible
@@ -14,7 +15,7 @@ from evalkit.timing.record import UNACCOUNTED, LineTime
 RULES = (
     *(waste.set_up, waste.repetition, waste.model_use, waste.slow_steps, waste.built_ins),
     *(waiting.slow_metric, waiting.data, waiting.host_syncs, waiting.oversubscription),
-    *(waiting.backlog, waiting.stragglers),
+    *(waiting.backlog, waiting.stragglers, waiting.worker_start),
 )
 MOST_ROWS, MOST_PARTS, MOST_HOTSPOTS = 20, 4, 6
 
@@ -26,11 +27,13 @@ class Summary(Evidence):
 
     @cached_property
     def verdict(self) -> str:
+        if on_ranks := self._ranks_verdict():
+            return on_ranks
         ledger, total = self.ledger, self.ledger.validation
         rows = [row for row in ledger.rows if row.phase not in NOT_VALIDATION]
         top, share = rows[0], rows[0].seconds / total if total > 0 else 0.0
         subject = "untimed code" if top.phase == UNACCOUNTED else shortened(top.phase, 40)
-        if top.parts and top.parts[0][1] > top.seconds / 2:
+        if top.parts and top.parts[0][1] > 0.8 * top.seconds:
             name = shortened(top.parts[0][0], 40)
             subject = f"waiting ({name})" if top.phase == "wait" else f"{subject} ({name})"
         hotspot = self.blame.top(top.phase)
@@ -45,25 +48,39 @@ class Summary(Evidence):
             took += f" until {visible(self.record.ended_by)} ended it"
         return f"{took}; {share:.0%} of that is {subject}{self._advice()}."
 
+    def _ranks_verdict(self) -> str:
+        """For a caller that only started ranks and waited for them."""
+        ledger, lanes = self.ledger, self.record.lanes
+        ranks = [at for at, lane in enumerate(lanes) if lane.kind == "rank"]
+        if not ranks or ledger.loop is not None:
+            return ""
+        work: Counter[str] = Counter()
+        for at in ranks:
+            work.update(ledger.lane_seconds(at))
+        del work["wait"]
+        mostly = "".join(f", mostly on {shortened(p, 40)}" for p, _ in work.most_common(1))
+        return (
+            f"This run took {seconds(self.record.wall)}: "
+            f"{seconds(ledger.time('wait', 'worker start-up'))} "
+            f"to start {counted(len(ranks), 'rank')}, which then ran for "
+            f"{seconds(ledger.time('wait', 'ranks'))}{mostly}."
+        )
+
     def _advice(self) -> str:
-        ranks = sum(lane.kind == "rank" for lane in self.record.lanes)
         if not self.gains:
-            return f", on {counted(ranks, 'other rank')}" if ranks else ""
-        wall, strategy = self.record.wall, self.best_strategy()
-        change = max((strategy, "prefetch"), key=lambda name: self.gains[name])
+            return ""
+        change = max((self.best_strategy(), "prefetch"), key=lambda name: self.gains[name])
         first = self.findings[0] if self.findings else None
-        if first and first.kind in ("setup", "repeated-read", "repeated-build"):
-            return f", and up to {seconds(first.seconds)} can be won before the first batch"
+        if first and first.kind == "setup":
+            return f", and {seconds(first.seconds)} is set-up that no strategy can win back"
         if not self.matters(self.gains[change]):
             return ", and no strategy is forecast to do much better: stay serial"
         option = "prefetch=2" if change == "prefetch" else f"strategy={change!r}"
-        return (
-            f", and with {option} the run is forecast to take {seconds(wall - self.gains[change])}"
-        )
+        return f", and {option} is forecast to win {seconds(self.gains[change])}"
 
     def no_help(self) -> str:
         """The usual remedies that cannot win much here."""
-        if self.model is None:
+        if self.model is None or any(it.kind == "unaccounted" for it in self.findings):
             return ""
         ledger = self.ledger
         limits = {
@@ -117,7 +134,9 @@ class Summary(Evidence):
         for at in other_lanes(self.record):
             lane, phases = self.record.lanes[at], self.ledger.lane_seconds(at)
             waited = phases.pop("wait", 0.0)
-            if phases:
+            if phases and (
+                lane.kind != "thread" or waited or sum(phases.values()) > 0.005 * self.record.wall
+            ):
                 most = sorted(phases.items(), key=lambda item: -item[1])[:3]
                 doing = ", ".join(f"{shortened(phase, 24)} {seconds(s)}" for phase, s in most)
                 busy = sum(phases.values())
@@ -172,7 +191,9 @@ class Summary(Evidence):
         record, stages, notes = self.record, self.ledger.stages(), []
         if self.ledger.loop:
             notes.append(
-                f"Before the loop {seconds(stages['before'])}, in it {seconds(stages['in'])}, "
+                f"Before the loop {seconds(stages['before'])}"
+                + " with imports" * ("imports" in self.ledger.seconds)
+                + f", in it {seconds(stages['in'])}, "
                 f"after it {seconds(stages['after'])}."
             )
         if self.gains:

@@ -21,7 +21,8 @@ def slow_metric(evidence: Evidence) -> Iterator[Finding]:
     lead = f"Metrics take {seconds(spent)} on the calling thread{most}{evidence.at('accumulate')}."
     strategy = evidence.best_strategy()
     if evidence.matters(gain := evidence.gains[strategy]):
-        why = " They hold the GIL, so threads would not do." * (model.scoring.gil > spent / 2)
+        threads_fail = evidence.gains["thread"] < gain / 2 and model.scoring.gil > spent / 2
+        why = " They hold the GIL, so threads would gain much less." * threads_fail
         one = " It has no merge(), so it would get one worker." * (
             evidence.record.scoring is not None and name in model.replayed()
         )
@@ -29,7 +30,7 @@ def slow_metric(evidence: Evidence) -> Iterator[Finding]:
             "slow-metric",
             gain,
             f"{lead} Run them in the background with strategy={strategy!r}, in evaluate() or an "
-            f"AsyncEvaluator.{why * (strategy == 'process')}{one}",
+            f"AsyncEvaluator.{why}{one}",
         )
     elif evidence.matters(spent / 3) and spent > 0.1:
         yield Finding(
@@ -149,6 +150,17 @@ def backlog(evidence: Evidence) -> Iterator[Finding]:
             waited,
             f"The workers fall behind: the loop waits {seconds(full)} on a full backlog and "
             f"{seconds(finishing)} at the end. {change}. A larger max_bytes only moves the wait.",
+        )
+
+
+def worker_start(evidence: Evidence) -> Iterator[Finding]:
+    if evidence.matters(waited := evidence.ledger.time("wait", "worker start-up")) and waited > 0.5:
+        yield Finding(
+            "worker-startup",
+            waited,
+            f"Starting processes takes {seconds(waited)}, mostly to import libraries. "
+            "On Linux only "
+            "the first start pays that. For one short run, stay in this process.",
         )
 
 

@@ -40,13 +40,19 @@ def set_up(evidence: Evidence) -> Iterator[Finding]:
         other = 0.0
     if evidence.matters(scorers + other):
         phases = ["scorer-init"] if scorers > other else [UNACCOUNTED, *_own_phases(evidence)]
+        change = (
+            "Build the scorers once and keep them, with reset() between epochs."
+            if scorers > other
+            else "If it runs before every validation, do it once and keep the result. If it only "
+            "loads the model or the data, it is the price of a cold start."
+        )
         yield Finding(
             "setup",
             scorers + other,
             "Set-up before the first batch takes "
             f"{seconds(scorers + other)}{evidence.at(*phases)}. "
             f"The loop takes {seconds(ledger.stages()['in'])}, so fewer batches or a faster model "
-            "cannot win this back. Build it once and keep it, with reset() between epochs.",
+            f"cannot win this back. {change}",
         )
 
 

@@ -31,7 +31,7 @@ class ReadWatcher:
     def __init__(self, stacks: StackTable) -> None:
         self._stacks = stacks
         self._thread: int | None = threading.get_ident()
-        self._opened: Counter[str] = Counter()
+        self._opened: dict[str, dict[Stack, Stack]] = {}
         self._times: Counter[Stack] = Counter()
         self._again: Counter[Stack] = Counter()
         self._example: dict[Stack, str] = {}
@@ -56,15 +56,20 @@ class ReadWatcher:
         walk = self._stacks.walk(sys._getframe(2))
         if walk.role is roles.IMPORTS or path.startswith(("/proc/", "/sys/", "/dev/")):
             return
-        self._times[walk.stack] += 1
-        if path in self._opened:
-            self._again[walk.stack] += 1
-            self._example[walk.stack] = path
-        if path in self._opened or len(self._opened) < MAX_FILES:
-            self._opened[path] += 1
+        # To load a file once, a library may open it from several places: to sniff it, for its
+        # header, for its data. Only the place that opened it first, for that line, is counted.
+        line = self._stacks.down_to_the_user(walk.stack)
+        if path not in self._opened and len(self._opened) >= MAX_FILES:
+            return
+        again = path in self._opened
+        if self._opened.setdefault(path, {}).setdefault(line, walk.stack) == walk.stack:
+            self._times[line] += 1
+            self._again[line] += again
+            if again:
+                self._example[line] = path
 
     def repeats(self) -> list[Repeats]:
         return [
-            Repeats("file", stack, printable(self._example[stack]), self._times[stack], again)
-            for stack, again in self._again.items()
+            Repeats("file", line, printable(path), self._times[line], self._again[line])
+            for line, path in self._example.items()
         ]

@@ -87,6 +87,12 @@ class StackTable:
                 break
         return Walk(tuple(stack), outermost, constructor, depth)
 
+    def down_to_the_user(self, stack: Stack) -> Stack:
+        """`stack` without the library frames below the user's last one."""
+        while stack and self._frames[stack[-1]][0].library:
+            stack = stack[:-1]
+        return stack
+
     def _index(self, function: _Function, line: int, role: str) -> int:
         key = (id(function.code), line, role)
         if key not in self._indices:

@@ -230,7 +230,8 @@ def test_slow_is_not_dead_and_the_straggler_is_named():
 
     result = evaluate(model, numbered(3), {"m": Total()}, devices=cpus(3))
     assert result.metrics == {"m": 3}
-    assert "rank 1 works for" in result.profile.findings[0].message
+    assert any("rank 1 works for" in finding.message for finding in result.profile.findings)
+    assert "to start 3 ranks" in result.profile.verdict and "on predict" in result.profile.verdict
 
 
 def test_in_the_middle_of_ddp_training():

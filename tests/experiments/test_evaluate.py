@@ -91,6 +91,8 @@ def test_a_pool_can_be_reused():
             {},
             r"model\(batch\['image'\]\),\n.*truth=lambda batch: batch\['label'\]",
         ),
+        ([dict.fromkeys(["input_ids", "attention_mask", "labels"])], {}, r"\(\*\*batch\)\.logits"),
+        ([{"x": 1, "y": 2}], {"predict": max}, r"example:\n +truth=lambda batch: batch\['y'\],$"),
         ([torch.ones(4, 2)], {}, "this one is a Tensor"),
         (5, {}, "must be an iterable"),
         ([], {"prefetch": -1}, "prefetch must be"),
@@ -108,3 +110,11 @@ def test_prefetching_from_a_source_that_refills_one_buffer():
     buffer = torch.zeros(1)
     source = ((buffer.fill_(number), 0) for number in range(10))
     assert evaluate(abs, source, {"m": Total()}, prefetch=9).metrics == {"m": 45}
+
+
+def test_a_printed_result_shows_every_score_or_says_that_there_are_more():
+    def printed(count):
+        scores = {f"s{n}": torch.tensor([n / 2]) for n in range(count)}
+        return str(evaluate(abs, numbered(1), {"m": PerBatch(max, lambda _: scores)}))
+
+    assert printed(2).startswith("m.s0=0, m.s1=0.5 (1 sample") and "m.s7=3.5, ... (" in printed(9)

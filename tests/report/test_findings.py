@@ -69,6 +69,9 @@ CASES = {
     ),
     "backlog": lambda bad: run(each=[MODEL], **workers(NATIVE, 3 if bad else 0.01)),
     "gil": lambda bad: run(each=[MODEL], **workers(PYTHON if bad else NATIVE, 9 if bad else 0.01)),
+    "worker-startup": lambda bad: run(
+        before=[("wait/worker start-up", 3 if bad else 0.05, WAITS)], each=[MODEL]
+    ),
     "straggler": lambda bad: run(**ranks(5 if bad else 2.1)),
 }
 
@@ -129,6 +132,12 @@ def test_the_forecast_minds_workers_cores_and_hand_over():
     heavy = run(each=[MODEL, ("accumulate/m", 0.03, NATIVE)], scoring=scoring(nbytes=10**9))
     assert heavy.forecast()["process"] > heavy.wall
     assert "stay serial" in heavy.verdict
+
+
+def test_a_scripts_workers_are_forecast_to_import_again():
+    each = [MODEL, ("accumulate/m", 0.1, PYTHON)]
+    warm, cold = (run(before=[("imports", s, PYTHON)], each=each).forecast() for s in (0, 5))
+    assert cold["process"] - warm["process"] == approx(10)
 
 
 def test_only_a_serial_run_has_a_forecast():

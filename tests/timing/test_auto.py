@@ -109,6 +109,23 @@ def test_set_up_that_is_no_scorer_is_blamed_on_the_validation_line(tmp_path):
     assert profile.hotspots().source[0] == "words = vocabulary()"
 
 
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_a_library_that_opens_a_file_several_times_reads_it_once(tmp_path, epochs):
+    import nibabel
+
+    for name in "abc":
+        nibabel.Nifti1Image(torch.ones(2, 2, 2).numpy(), None).to_filename(
+            tmp_path / f"{name}.nii.gz"
+        )
+    with profiling() as profile:
+        for path in sorted(tmp_path.iterdir()) * epochs:
+            nibabel.load(path).get_fdata(), time.sleep(0.03)
+    messages = [it.message for it in profile.findings if it.kind == "repeated-read"]
+    assert ["opens a file 9 times, and 6 of" in message for message in messages] == [True] * (
+        epochs > 1
+    )
+
+
 def test_a_scorer_rebuilt_every_epoch_is_found():
     model = Net().eval()
     with profiling() as profile, torch.no_grad():

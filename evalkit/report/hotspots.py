@@ -96,9 +96,6 @@ class Blame:
     def seconds_at(self, frame: Frame) -> float:
         return sum(hotspot.seconds for hotspot in self.hotspots if hotspot.frame == frame)
 
-    def seconds_under(self, stack: Stack) -> float:
-        return sum(it.seconds for it in self._record.samples if it.stack[: len(stack)] == stack)
-
 
 def _folded(frames: list[Frame]) -> str:
     """The user's own functions if there are any, or else where the library was entered."""

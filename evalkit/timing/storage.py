@@ -7,7 +7,7 @@ import numpy as np
 
 from evalkit.base.errors import InputError
 from evalkit.base.files import StrPath, read_text, write_atomically
-from evalkit.timing.record import CALLER, SPAN, Record, Spans
+from evalkit.timing.record import CALLER, SPAN, Record, Spans, Total
 
 FORMAT = "evalkit-profile"
 VERSION = 1
@@ -26,7 +26,19 @@ def encode(record: Record) -> bytes:
 
 
 def save(record: Record, path: StrPath) -> None:
-    write_atomically(path, encode(record) + b"\n")
+    """What is written can always be loaded: too many spans are folded into totals."""
+    while len(data := encode(record)) >= MAX_BYTES and len(record.spans.rows) > 1:
+        record = _with_half_the_spans(record)
+    write_atomically(path, data + b"\n")
+
+
+def _with_half_the_spans(record: Record) -> Record:
+    rows = record.spans.rows
+    short, long = np.array_split(rows[np.argsort(rows["end"] - rows["start"])], 2)
+    keys, groups = np.unique(short[["lane", "label"]], return_inverse=True)
+    sums = zip(keys.tolist(), np.bincount(groups), np.bincount(groups, short["own"]), strict=True)
+    totals = [Total(lane, label, int(count), float(ns) / 1e9) for (lane, label), count, ns in sums]
+    return msgspec.structs.replace(record, spans=Spans(long), folded=(*record.folded, *totals))
 
 
 def load(path: StrPath) -> Record:

@@ -16,7 +16,7 @@ _BRIEF_NS = 100_000
 _pack = struct.Struct("@iiiqqq").pack  # native sizes are packed much faster than standard ones
 
 # An open span is the list [code, start, nested nanoseconds, probe's token].
-CODE, START, NESTED, TOKEN = range(4)
+CODE, START, NESTED = range(3)
 
 
 class Probe(Protocol):

@@ -59,6 +59,7 @@ def move(value: Any, device: torch.device) -> Any:
 
 @functools.cache
 def _side_stream(device: torch.device, direction: str) -> torch.cuda.Stream:
+    """One for each direction, so that uploads and downloads do not queue behind each other."""
     return torch.cuda.Stream(device)
 
 

@@ -8,7 +8,7 @@ from helpers import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evalkit import InputError, Profile
+from evalkit import InputError, Profile, profiling, timed
 from evalkit.timing import storage
 
 SAVED = ROOT / "tests" / "fixtures" / "format-1.json"
@@ -76,6 +76,17 @@ def test_a_file_past_the_limit_is_refused_also_when_compressed(tmp_path, monkeyp
     (tmp_path / "bomb").write_bytes(gzip.compress(bytes(4 << 20)))
     with pytest.raises(InputError, match="limit of 1 MiB"):
         Profile.load(tmp_path / "bomb")
+
+
+def test_what_is_saved_is_never_past_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "MAX_BYTES", SAVED.stat().st_size + 1)
+    with profiling(auto=False) as profile:
+        for _ in timed.batches(range(5000)):
+            timed.predict(int)()
+    profile.save(tmp_path / "p")
+    loaded = Profile.load(tmp_path / "p")
+    assert loaded.seconds == pytest.approx(profile.seconds) and len(loaded.spans()) < 1000
+    assert loaded.summary().calls["predict"] == 5000
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):

@@ -158,7 +158,7 @@ def settings(library):
     if library == "ignite":
         from ignite.metrics import Accuracy
 
-        functions = {"loss_fn": torch.nn.functional.cross_entropy, "op": torch.add}
+        functions = {"loss_fn": torch.nn.functional.cross_entropy, "op": torch.add, "f": abs}
         return {
             **common,
             **functions,

@@ -3,7 +3,6 @@
 The state is three rows, so it grows with the classes and not with their square.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -65,14 +64,10 @@ def _count_pairs(
         codes = torch.add(guess.long(), true.long(), alpha=classes)
         if low:
             codes -= low * classes
-        rows = codes.view(math.gcd(len(codes), 4), -1)  # for torch's threads, unlike in bincount
-        one = rows.new_ones((), dtype=torch.int32)
-        try:
-            counts += (
-                one.new_zeros(len(rows), bins).scatter_add_(1, rows, one.expand_as(rows)).sum(0)
-            )
-        except RuntimeError:  # a bad target shows as a code out of range
+        least, most = codes.aminmax()
+        if int(least) < 0 or int(most) >= bins:  # a bad target shows as a code out of range
             return None
+        counts += torch.bincount(codes, minlength=bins)
     (found,) = counts.numpy().nonzero()
     return found % classes, found // classes + low, counts.numpy()[found]
 

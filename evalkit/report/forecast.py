@@ -5,8 +5,9 @@ GIL. Each strategy moves work between these, and adds the cost of handing batche
 """
 
 import math
+import operator
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
@@ -24,14 +25,15 @@ _OUTSIDE_THE_LOOP = ("scorer-init", "compute", "imports", "training")
 
 @dataclass(frozen=True)
 class Work:
-    """Seconds in all, of CPU, and with the GIL held."""
+    """Seconds in all, of CPU, with the GIL held, and asleep."""
 
     wall: float = 0.0
     cpu: float = 0.0
     gil: float = 0.0
+    idle: float = 0.0
 
     def __add__(self, other: "Work") -> "Work":
-        return Work(self.wall + other.wall, self.cpu + other.cpu, self.gil + other.gil)
+        return Work(*map(operator.add, astuple(self), astuple(other)))
 
 
 def is_serial(record: Record) -> bool:
@@ -75,15 +77,15 @@ class Model:
         others = max(0.0, self._loop - self.scoring.wall - self._data.wall)
         scale = min(1.0, others / self._rest.wall) if self._rest.wall else 0.0
         untimed = max(0.0, others - self._rest.wall)
-        self._rest = Work(
-            others, self._rest.cpu * scale + untimed, self._rest.gil * scale + untimed
-        )
+        shares = (seconds * scale for seconds in astuple(self._rest))
+        self._rest = Work(*shares) + Work(untimed, untimed, untimed)
 
     def _work(self, entry: Entry) -> Work:
         load = self._loads.get(entry.code)
         cores = min(load.cores, self._ledger.record.machine.cores) if load else 1.0
         gil = load.gil if load and load.gil is not None else 1.0
-        return Work(entry.seconds, entry.seconds * cores, entry.seconds * min(gil, cores))
+        shares = 1.0, cores, min(gil, cores), max(0.0, 1 - cores)
+        return Work(*(entry.seconds * share for share in shares))
 
     def forecast(self) -> dict[str, float]:
         wall = self._ledger.record.wall
@@ -125,7 +127,7 @@ class Model:
         ]
         if strategy == "thread":
             bounds.append(caller.gil + self.scoring.gil + caller.wall / batches)
-            bounds.append(caller.wall + self._held_up(caller, self.scoring) + last_call)
+            bounds.append(caller.wall + max(self._held_up(caller, self.scoring), last_call))
         return max(bounds) + START[strategy] * workers
 
     def _held_up(self, caller: Work, other: Work) -> float:
@@ -136,7 +138,7 @@ class Model:
         """
         held = other.gil if other.gil > 0.5 * other.cpu else 0.0
         busy = caller.cpu > 0.25 * caller.wall
-        return held if busy else min(held, self._batches * SWITCH)
+        return max(0.0, held - caller.idle) if busy else min(held, self._batches * SWITCH)
 
     def _prefetched(self) -> float:
         record, data, batches = self._ledger.record, self._data, self._batches

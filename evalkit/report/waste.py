@@ -196,7 +196,7 @@ def built_ins(evidence: Evidence) -> Iterator[Finding]:
                 )
     blocked = sum(evidence.ledger.seconds[phase] for phase in ("accumulate", "compute", "wait"))
     for built_in, names in spent.items():
-        # Half: each built-in is at least twice as fast as its peers in benchmarks/metrics.py.
+        # Half is a guess. benchmarks/metrics.py has gains from a tenth to nearly all of it.
         if evidence.matters(gain := min(sum(names.values()) / 2, blocked)):
             yield Finding(
                 "built-in",

@@ -1,6 +1,7 @@
 """How every benchmark times things, and the form of its figures."""
 
 import json
+import random
 import statistics
 import subprocess
 import sys
@@ -13,12 +14,15 @@ warnings.simplefilter("ignore")
 
 
 def race(variants, repeats=7, after=lambda: None):
-    """Median seconds by name. After a warm-up, the variants take turns in one process."""
-    times = {name: [] for name in variants}
+    """Median seconds by name. After a warm-up, the variants take turns in one process.
+
+    The order is shuffled, so that none always finds the caches that another has warmed.
+    """
+    times, shuffler = {name: [] for name in variants}, random.Random(0)
     for _ in range(repeats + 1):
-        for name, run in variants.items():
+        for name in shuffler.sample(list(variants), len(variants)):
             began = time.perf_counter()
-            run()
+            variants[name]()
             after()
             times[name].append(time.perf_counter() - began)
     return {name: statistics.median(runs[1:]) for name, runs in times.items()}

@@ -1,7 +1,7 @@
 """The built-in metrics beside the fastest of torchmetrics, torcheval and MONAI.
 
-Peers have their input checks off, and get their inputs in the form that they want. Every value is
-checked against evalkit's before any time is reported.
+The ratio is to the fastest peer, which has its input checks off and gets its inputs in the form
+that it wants. A peer "as it comes" is listed too. Values are checked before any time is reported.
 """
 
 import tracemalloc
@@ -39,7 +39,7 @@ def logits(device, scale=1):
         members |= {name: kind(**macro, **FAST) for name, kind in zip("bcd", kinds, strict=True)}
         return list(fed(MetricCollection(members).to(device), batches).values())
 
-    def theirs():
+    def theirs(share_argmax):
         kinds = (
             torcheval.MulticlassPrecision,
             torcheval.MulticlassRecall,
@@ -49,8 +49,11 @@ def logits(device, scale=1):
             torcheval.MulticlassAccuracy(device=device),
             *(k(**macro, device=device) for k in kinds),
         ]
-        labels = [(scores.argmax(1), target) for scores, target in batches]  # once for all four
-        return [fed(metric, labels) for metric in metrics]
+        for scores, target in batches:
+            output = scores.argmax(1) if share_argmax else scores
+            for metric in metrics:
+                metric.update(output, target)
+        return [metric.compute() for metric in metrics]
 
     def ours():
         result = fed(Classification(1000), batches)
@@ -59,7 +62,8 @@ def logits(device, scale=1):
     return batches, {
         "evalkit": ours,
         "torchmetrics": torchmetrics,
-        "torcheval, one argmax for all": theirs,
+        "torcheval as it comes": lambda: theirs(share_argmax=False),
+        "torcheval with one argmax for all": lambda: theirs(share_argmax=True),
     }
 
 
@@ -87,6 +91,7 @@ def miou(device, scale=1, noise=False):
     return batches, {
         "evalkit": lambda: fed(Classification(19), batches)["iou"],
         "torchmetrics": lambda: fed(tm.MulticlassJaccardIndex(19, **FAST).to(device), batches),
+        "torchmetrics as it comes": lambda: fed(tm.MulticlassJaccardIndex(19).to(device), batches),
         "torcheval": theirs,
     }
 
@@ -160,7 +165,7 @@ def speed_up(batches, ways, after=lambda: None):
         np.testing.assert_allclose(values(way), values(ways["evalkit"]), rtol=1e-4, err_msg=name)
     tensors = [tensor for batch in batches for tensor in batch]
     floor = {"floor (one read)": lambda: [(t.numpy() if t.is_cpu else t).max() for t in tensors]}
-    times = race({**ways, **floor}, 7, after)
+    times = race({**ways, **floor}, 11, after)
     return min(times[name] for name in ways if name != "evalkit") / times["evalkit"], listed(times)
 
 

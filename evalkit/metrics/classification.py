@@ -47,20 +47,20 @@ class Classification(LabelMetric):
         predicted, truth = inputs.label_pair(output, target, classes, self.threshold)
         if self.top_k and (not output.is_floating_point() or output.ndim == truth.ndim):
             raise InputError("top_k needs a score for every class, and the output has none.")
-        if inputs.uses_numpy(truth):
-            self._count(predicted.numpy().ravel(), truth.numpy().ravel())
+        if isinstance(truth, np.ndarray):
+            self._count(predicted, truth)
         else:
             flat = predicted.reshape(1, -1), truth.reshape(1, -1)
             self._sums["counts"].add(tally_on_device(*flat, classes, self._faults, ignore)[0])
         if self.top_k:
-            self._sums["top_k"].add(self._within_top_k(output, truth.long()))
+            self._sums["top_k"].add(self._within_top_k(output, torch.as_tensor(truth).long()))
 
     def _count(self, predicted: NDArray[Any], truth: NDArray[Any]) -> None:
         """Small batches wait to be counted together, once their labels are known to be good."""
-        if 0 < len(truth) < SMALL:
+        if 0 < truth.size < SMALL:
             pair = np.array((predicted, truth), np.int64)
-            if pair.view(np.uint64).max() < self.num_classes:
-                self._waiting.append(pair)
+            if inputs.largest(pair.view(np.uint64)) < self.num_classes:  # negatives look huge
+                self._waiting.append(pair.reshape(2, -1))
                 if len(self._waiting) >= _MOST_WAITING:
                     self._count_waiting(self._waiting)
                     self._waiting = []

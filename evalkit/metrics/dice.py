@@ -30,8 +30,8 @@ class Dice(CaseMetric):
         )
         if not len(truth):
             return
-        if inputs.uses_numpy(truth):
-            cases = zip(predicted.numpy(), truth.numpy(), strict=True)
+        if isinstance(truth, np.ndarray):
+            cases = zip(predicted, truth, strict=True)
             counts = torch.from_numpy(np.stack([tally(*case, classes) for case in cases]))
         else:
             flat = predicted.reshape(len(truth), -1), truth.reshape(len(truth), -1)

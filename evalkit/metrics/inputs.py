@@ -65,8 +65,24 @@ def without_channel(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tenso
 
 def label_pair(
     output: torch.Tensor, target: torch.Tensor, classes: int, threshold: float | None
+) -> tuple[Any, Any]:
+    """The predicted and the true labels, in one shape and in integer types.
+
+    They are NumPy arrays on the CPU path, and tensors on the other.
+    """
+    if not uses_numpy(output):
+        return _label_tensors(output, target, classes, threshold)
+    if output.dtype is torch.float32 and target.dtype is torch.int64:
+        scores, labels = output.numpy(), target.numpy()
+        if labels.ndim == 1 and scores.shape == (len(labels), classes):
+            return _argmax(scores), labels  # a classifier's batch, where each call shows
+    predicted, truth = _label_tensors(output, target, classes, threshold)
+    return predicted.numpy(), truth.numpy()
+
+
+def _label_tensors(
+    output: torch.Tensor, target: torch.Tensor, classes: int, threshold: float | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The predicted and the true labels, in one shape and in integer types."""
     if output.is_floating_point():
         predicted = _from_scores(output, target, classes, threshold)
     elif output.ndim == target.ndim + 1 and output.ndim > 1 and output.shape[1] == 1:
@@ -124,9 +140,14 @@ def _argmax(scores: NDArray[Any]) -> NDArray[Any]:
             wins = (scores[:, label] > best).view(np.int8)
             np.maximum(labels, np.multiply(wins, label, out=wins), out=labels)
             np.maximum(best, scores[:, label], out=best)
-    if math.isnan(best.max(initial=0)):
+    if best.size and math.isnan(largest(best)):
         return np.where(np.isnan(best), np.int64(NAN_LABEL), labels)
     return labels
+
+
+def largest(values: NDArray[Any]) -> Any:
+    """`values.max()`, in a third of the time for a small array."""
+    return values.item(values.argmax())
 
 
 def _integers(labels: torch.Tensor) -> torch.Tensor:

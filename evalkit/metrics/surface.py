@@ -48,11 +48,11 @@ class SurfaceDistance(CaseMetric):
                 f"SurfaceDistance needs labels shaped (N, H, W) or (N, D, H, W), and a spacing for "
                 f"each axis. Got the shape {tuple(truth.shape)} and the spacing {self.spacing}."
             )
-        if not truth.numel():
+        if 0 in truth.shape:
             return
         spacing = self.spacing * (axes // len(self.spacing))
-        if inputs.uses_numpy(truth):
-            pairs = zip(predicted.numpy(), truth.numpy(), strict=True)
+        if isinstance(truth, np.ndarray):
+            pairs = zip(predicted, truth, strict=True)
             cases = [surface_cpu.distances(*pair, classes, spacing) for pair in pairs]
             scores = torch.from_numpy(np.stack(cases, 1))
         else:

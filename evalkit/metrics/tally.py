@@ -3,6 +3,7 @@
 The state is three rows, so it grows with the classes and not with their square.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from evalkit.metrics.inputs import LabelFaults, label_error
 
 _CHUNK = 1 << 20  # labels at a time, which bounds the temporaries
 _MOST_PAIRS = 1 << 16  # up to here, one histogram of pairs beats three of labels
+_LANES = 4
 SMALL = 4096  # below this many labels, a call costs more than the counting
 _DEVICE_BINS = 1 << 16
 
@@ -54,22 +56,33 @@ def _count_pairs(
     bins = (high - low + 1) * classes
     if bins > _MOST_PAIRS:
         return None
-    counts = torch.zeros(bins, dtype=torch.int64, device="cpu")
-    for guess, true in zip(
-        *(torch.from_numpy(x).split(_CHUNK) for x in (predicted, truth)), strict=True
-    ):
-        least, most = guess.aminmax()
-        if int(least) < 0 or int(most) >= classes:
+    narrow = torch.int16 if bins * _LANES < 1 << 15 else torch.int32
+    counts = np.zeros(bins, np.int64)
+    for start in range(0, len(truth), _CHUNK):
+        guess = _narrowed(predicted[start : start + _CHUNK], 0, classes - 1, narrow)
+        codes = _narrowed(truth[start : start + _CHUNK], low, high, narrow)
+        if guess is None or codes is None:
             return None
-        codes = torch.add(guess.long(), true.long(), alpha=classes)
         if low:
-            codes -= low * classes
-        least, most = codes.aminmax()
-        if int(least) < 0 or int(most) >= bins:  # a bad target shows as a code out of range
-            return None
-        counts += torch.bincount(codes, minlength=bins)
-    (found,) = counts.numpy().nonzero()
-    return found % classes, found // classes + low, counts.numpy()[found]
+            codes -= low
+        torch.add(guess, codes, alpha=classes, out=codes)
+        torch.add(_lanes(narrow)[: len(codes)], codes, alpha=_LANES, out=codes)
+        counts += torch.bincount(codes, minlength=bins * _LANES).view(bins, _LANES).sum(1).numpy()
+    (found,) = counts.nonzero()
+    return found % classes, found // classes + low, counts[found]
+
+
+def _narrowed(labels: NDArray[Any], low: int, high: int, dtype: torch.dtype) -> torch.Tensor | None:
+    """A copy that later passes read a quarter of, unless a label is out of range."""
+    tensor = torch.from_numpy(labels)
+    least, most = tensor.aminmax()
+    return tensor.to(dtype, copy=True) if low <= int(least) and int(most) <= high else None
+
+
+@functools.cache
+def _lanes(dtype: torch.dtype) -> torch.Tensor:
+    """Gives neighbours their own counters, so that in a run no add waits for the one before."""
+    return torch.from_numpy(np.tile(np.arange(_LANES), _CHUNK // _LANES)).to(dtype)
 
 
 def _count(

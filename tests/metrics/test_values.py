@@ -59,6 +59,21 @@ def test_counts_past_float32_and_narrow_labels_are_exact():
     assert score(Dice(128), narrow, narrow.astype(np.uint16)[:, ::-1])["dice"] == approx(1 / 3)
 
 
+@pytest.mark.parametrize(("classes", "ignore"), [(90, None), (91, None), (31, 255), (60, -100)])
+def test_noisy_labels_are_counted_exactly_on_both_sides_of_int16(classes, ignore):
+    rng = np.random.default_rng(0)
+    output, target = rng.integers(classes, size=(2, 2**20 + 3))
+    if ignore is not None:
+        target[::7] = ignore
+    kept = target != ignore
+    result = score(Classification(classes, ignore), output, target.astype(np.int16))
+    assert result["per_class"]["support"] == np.bincount(target[kept]).tolist()
+    assert result["accuracy"] == (output == target).sum() / kept.sum()
+    target[5] = 2**16 + 1  # which narrowing alone would turn into 1
+    with pytest.raises(InputError, match="label 65537"):
+        score(Classification(classes, ignore), output, target)
+
+
 def test_a_mean_is_weighted_by_samples_or_by_what_is_asked():
     values = tensor([0.0, 0, 0, 0, 10])
     assert score(Mean(lambda output, _: output.mean()), values, values, 4) == 2.0

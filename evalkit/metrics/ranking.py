@@ -57,7 +57,7 @@ class _Ranking:
         self._unsplit += other._unsplit
 
     def _sorted(self) -> tuple[Any, Any]:
-        """The negatives' and the positives' scores, ascending: tensors if a device has them."""
+        """Keys of the negatives and the positives, ascending: tensors if a device has them."""
         if len({scores.device for scores, _ in self._unsplit}) == 1 and not any(self._scores):
             scores, labels = (torch.cat(column) for column in zip(*self._unsplit, strict=True))
             _check(bool(scores.isnan().any()), bool((labels > 1).any()))
@@ -66,9 +66,16 @@ class _Ranking:
         late = [_split(scores.cpu(), labels.cpu()) for scores, labels in self._unsplit]
         sides = [[*kept, *(pair[side] for pair in late)] for side, kept in enumerate(self._scores)]
         negatives, positives = (np.concatenate(side or [np.empty(0)]) for side in sides)
-        negatives.sort()
-        positives.sort()
-        return negatives, positives
+        return _sorted_keys(negatives), _sorted_keys(positives)
+
+
+def _sorted_keys(scores: NDArray[Any]) -> NDArray[Any]:
+    """Sorts in place, and turns floats into integers of the same order, which search faster."""
+    scores.sort()
+    if scores.dtype.kind != "f":
+        return scores
+    bits = scores.view(f"i{scores.itemsize}")  # a sign and a magnitude
+    return np.subtract(np.iinfo(bits.dtype).min, bits, out=bits, where=bits < 0)
 
 
 def _check(nan: bool, bad_label: bool) -> None:

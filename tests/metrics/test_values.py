@@ -96,6 +96,11 @@ def test_ties_are_grouped_in_any_order():
             assert score(metric, scores[order], labels[order], 2) == approx(5 / 6)
 
 
+def test_both_zeros_tie_and_infinities_keep_their_places():
+    scores = tensor([-math.inf, -1e-45, -0.0, 0.0, -2.0, math.inf])
+    assert score(AUROC(), scores, tensor([0, 1, 1, 0, 0, 1])) == 7.5 / 9
+
+
 @pytest.mark.parametrize("classes", [3, 6, 10_000])
 def test_classes_that_never_occur_stay_out_of_the_average(classes):
     result = score(Classification(classes), tensor([0, 1, 1, 1, 1]), tensor([0, 0, 1, 1, 2]))

@@ -76,7 +76,7 @@ def against_peers(name, function, batch, metric):
             "process": lambda: evalkit.evaluate(model, batches, our_processes),
         }
         floor = {"floor": lambda: ([model(0) for _ in batches], time.sleep(alone))}
-        times = race({**ours, **peers, **floor}, 3)
+        times = race({**ours, **peers, **floor}, 7)
     best = min(times[strategy] for strategy in ours)
     report(
         f"{name}: best strategy to the best peer",

@@ -57,7 +57,7 @@ class Packed(NamedTuple):
 def pack(value: object) -> Packed:
     """Arrays are not copied yet, and what cannot be copied is shared."""
     if type(value) is tuple and all(type(item) is torch.Tensor for item in value):
-        return Packed(b"", [item.detach() for item in value])
+        return Packed(b"", [item.detach() if item.requires_grad else item for item in value])
     return Packer().run(value)
 
 

@@ -56,10 +56,14 @@ def cap_this_thread(threads: int) -> None:
 
 
 def yield_to_the_model() -> None:
-    """Lower this thread's priority. An OpenMP team whose member is pushed off its core stalls."""
+    """Lower this thread's priority, and keep it from pushing the caller off its core as it wakes.
+
+    The caller would wait out a time slice for each batch, and its whole OpenMP team with it.
+    """
     if sys.platform == "linux":  # elsewhere, priority belongs to the whole process
         with contextlib.suppress(OSError):
             os.nice(5)
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def stack_of(thread: threading.Thread) -> str:

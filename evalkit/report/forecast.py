@@ -15,7 +15,7 @@ from evalkit.report.ledger import Entry, Ledger
 from evalkit.timing.record import CALLER, Record
 
 # Seconds, measured by benchmarks/handover.py and benchmarks/forecast.py.
-START = {"thread": 0.001, "process": 0.022}  # for each worker, once the template is warm
+START = {"thread": 0.001, "process": 0.03}  # a worker's start, first batch and end
 PER_BATCH = {"thread": 0.00008, "process": 0.00025, "prefetch": 0.00005}
 PER_BYTE = 1 / 5e9
 SWITCH = 0.005  # how long Python lets one thread keep the GIL from another

@@ -13,7 +13,7 @@ from evalkit.timing.record import SPAN, Rows
 MAX_SPANS = 2**20  # per lane; past it, the shortest half is folded into totals
 _KEEP_FIRST = 1000  # never folded, as they hold the set-up and the warm-up
 _BRIEF_NS = 100_000
-_pack = struct.Struct("@iiiqqq").pack  # native sizes are packed much faster than standard ones
+_pack = struct.Struct("@iiinnn").pack  # "n" has 64 bits too, and is packed faster than "q"
 
 # An open span is the list [code, start, nested nanoseconds, probe's token].
 CODE, START, NESTED = range(3)

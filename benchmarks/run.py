@@ -25,6 +25,7 @@ NAMES = [
     "feeding",
     "ranks",
     "metrics",
+    "strain",
     "gpu",
 ]
 HEADER = "| Benchmark | Figure | Measured | Target | Met | Beside |\n" + "| --- " * 6 + "|\n"

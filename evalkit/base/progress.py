@@ -3,8 +3,6 @@
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
-from numbers import Real
 from typing import Any, ClassVar, Self
 
 from evalkit.base.text import visible
@@ -65,25 +63,3 @@ class Progress:
             if note is not None:
                 self._bar.set_postfix_str(visible(note), refresh=False)
             self._bar.update(done - self._bar.n)
-
-
-def numbers(scores: Mapping[Any, Any], joiner: str) -> Iterator[tuple[str, Any]]:
-    """The scores that are one number each, also those in nested dicts, by their joined keys."""
-    for key, value in scores.items():
-        if isinstance(value, Mapping):
-            yield from ((f"{key}{joiner}{name}", it) for name, it in numbers(value, joiner))
-        elif isinstance(value, Real) or getattr(value, "shape", None) in ((), (1,)):
-            yield str(key), value
-
-
-def headline(scores: Mapping[str, Any], most: int = 3) -> str:
-    """A few scores: the first of each metric, and then their others."""
-    ranked = [
-        (place, name.removeprefix(f"{key}.") if name == f"{key}.{key}" else name, value)
-        for key, own in scores.items()
-        for place, (name, value) in enumerate(numbers({key: own}, "."))
-        if not place or not isinstance(value, int)  # a count beside a score is no headline
-    ]
-    shown = sorted(range(len(ranked)), key=lambda at: ranked[at][0])[:most]
-    parts = [f"{ranked[at][1]}={float(ranked[at][2]):.4g}" for at in sorted(shown)]
-    return ", ".join(parts + ["..."] * (len(ranked) > most))

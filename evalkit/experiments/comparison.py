@@ -10,9 +10,11 @@ from typing import Any
 
 from evalkit.base.checks import one_of, whole_number
 from evalkit.base.errors import InputError, UnavailableError
-from evalkit.base.progress import Progress, headline
+from evalkit.base.progress import Progress
+from evalkit.base.scores import headline
 from evalkit.experiments.agreement import FLOAT32, Difference, worst_difference
-from evalkit.experiments.evaluation import Result, evaluate
+from evalkit.experiments.evaluation import evaluate
+from evalkit.experiments.result import Result
 from evalkit.pool.evaluator import STRATEGIES, AsyncEvaluator
 from evalkit.pool.roster import Metrics
 from evalkit.report.comparison import Comparison, Variant

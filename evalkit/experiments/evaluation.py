@@ -1,67 +1,19 @@
 """`evaluate`: an `AsyncEvaluator` and a timed loop around it."""
 
-import contextlib
-import dataclasses
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from typing import Any
-
-import torch
-from torch.utils.data import DataLoader
 
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
-from evalkit.base.progress import Progress, headline
-from evalkit.base.text import counted, visible
-from evalkit.distributed import replicas
-from evalkit.distributed.launcher import Devices, resolve_devices, run_ranks
+from evalkit.base.progress import Progress
+from evalkit.distributed.launcher import Devices, resolve_devices
 from evalkit.distributed.mailbox import Mailbox
-from evalkit.distributed.rank import Rank, tell_launcher
-from evalkit.distributed.sharding import serial_length, shard
-from evalkit.experiments.borrowing import RandomState, current_autocasts, for_evaluation, on_device
-from evalkit.experiments.steps import Steps, device_of
-from evalkit.feeding.prefetcher import Prefetcher
-from evalkit.feeding.producer import Limits
-from evalkit.pool.evaluator import AsyncEvaluator, Snapshot, check_strategy
-from evalkit.pool.roster import Metrics, Roster
-from evalkit.timing.assemble import with_ranks
-from evalkit.timing.phases import Phase, timed
-from evalkit.timing.profile import Profile
-from evalkit.timing.record import Record
-from evalkit.timing.recorder import Active
-from evalkit.timing.session import profiling
-from evalkit.workers.packing import copy_array, pack
-from evalkit.workers.transfer import move, send_to_device
-
-_TO_DEVICE = Phase("data", "to device")
-_REPORT_EVERY = 0.2  # seconds between updates of the progress bar
-
-
-@dataclass(frozen=True)
-class Result:
-    metrics: dict[str, Any]
-    samples: int | None
-    batches: int
-    profile: Profile
-
-    def _heading(self) -> str:
-        samples = "" if self.samples is None else f"{counted(self.samples, 'sample')} in "
-        scores = headline(self.metrics, most=8) or ", ".join(self.metrics)
-        return visible(f"{scores} ({samples}{counted(self.batches, 'batch', 'batches')})")
-
-    def __repr__(self) -> str:
-        return f"{self._heading()}\n{self.profile!r}"
-
-    def __rich__(self) -> Any:
-        from evalkit.report import text
-
-        return text.profile(self.profile._record, heading=self._heading())
-
-    def _repr_html_(self) -> str:
-        from evalkit.report import html
-
-        return html.fragment(self.profile._record, heading=self._heading())
+from evalkit.distributed.sharding import serial_length
+from evalkit.experiments.result import Result
+from evalkit.experiments.run import Run
+from evalkit.experiments.steps import Steps
+from evalkit.pool.evaluator import AsyncEvaluator, check_strategy
+from evalkit.pool.roster import Metrics
 
 
 def evaluate(
@@ -101,11 +53,8 @@ def evaluate(
     if predict is None and not callable(model):
         raise InputError(f"The model, a {type(model).__name__}, cannot be called. Pass predict=.")
     if isinstance(metrics, AsyncEvaluator):
-        if (
-            devices is not None
-            or workers is not None
-            or strategy not in ("serial", metrics._strategy)
-        ):
+        another_strategy = strategy not in ("serial", metrics._strategy)
+        if another_strategy or workers is not None or devices is not None:
             raise InputError(
                 "An AsyncEvaluator brings its own strategy and workers, and cannot go to other "
                 "devices. Pass the metrics themselves, or leave out strategy, workers and devices."
@@ -117,7 +66,7 @@ def evaluate(
         raise InputError("devices= starts new ranks and distributed=True joins others. Pass one.")
     if presharded and devices is None and not distributed:
         raise InputError("presharded=True needs ranks. Pass devices= or distributed=True too.")
-    run = _Run(
+    run = Run(
         model,
         batches,
         metrics,
@@ -131,139 +80,7 @@ def evaluate(
     )
     if distributed and Mailbox.root().rank:
         progress = False
-    with Progress(
-        "evaluate", None if presharded else serial_length(batches), "batch", progress
-    ) as bar:
+    total = None if presharded else serial_length(batches)
+    with Progress("evaluate", total, "batch", progress) as bar:
         report = bar.reach if bar.visible else None
         return run.here(report) if devices is None else run.on(resolve_devices(devices), report)
-
-
-Report = Callable[[int, str], None]
-
-
-@dataclass(frozen=True)
-class _Run:
-    model: Any
-    batches: Iterable[Any]
-    metrics: Metrics | AsyncEvaluator
-    steps: Steps
-    strategy: str
-    workers: int | None
-    prefetch: int
-    to_device: bool
-    distributed: bool
-    presharded: bool
-    device: torch.device | None = None  # for a model that has no tensors to say where it is
-
-    def here(self, report: Report | None, merge_profiles: bool = True) -> Result:
-        model = replicas.unwrapped(self.model) if self.distributed else self.model
-        device = device_of(model) or self.device
-        with on_device(device), profiling(auto=False) as profile, contextlib.ExitStack() as stack:
-            stack.enter_context(for_evaluation(model, device))
-            if isinstance(self.metrics, AsyncEvaluator):
-                pool = self.metrics
-                pool.reset()
-            else:
-                options: Any = {"strategy": self.strategy, "workers": self.workers}
-                pool = AsyncEvaluator(self.metrics, distributed=self.distributed, **options)
-                stack.enter_context(pool)
-            if self.distributed:
-                stack.enter_context(replicas.buffers_of_rank_zero(model))
-            moves = self.to_device and device is not None and device.type != "cpu"
-            feed = stack.enter_context(contextlib.closing(self._feed(device if moves else None)))
-            self._loop(model, feed, pool, report)
-            final = pool._compute("compute" if pool is self.metrics else "last")
-        if self.distributed and merge_profiles:
-            profile = _merged_on_rank_zero(profile)
-        return Result(final.metrics, final.samples, final.batches, profile)
-
-    def _feed(self, device: torch.device | None) -> Any:
-        """Each batch as it was loaded, and with it the model's inputs."""
-        source = (
-            shard(self.batches, presharded=self.presharded) if self.distributed else self.batches
-        )
-
-        # A hand-written source may refill one buffer, while a thread or a GPU is still reading it.
-        refills = not isinstance(self.batches, DataLoader | Sequence)
-
-        def secured(batch: Any) -> Any:
-            return pack(batch).map(copy_array).unpack() if refills else batch
-
-        def stage(batch: Any) -> tuple[Any, Any]:
-            batch = secured(batch)
-            inputs = self.steps.inputs(batch)
-            inputs, ready = send_to_device(inputs, device) if device else (inputs, lambda: None)
-            return (batch, inputs), ready
-
-        if self.prefetch:
-            with Prefetcher(source, Limits(self.prefetch, 2**30, 60.0, None), stage) as ahead:
-                yield from timed.batches(ahead)
-            return
-        for batch in timed.batches(source):
-            inputs = self.steps.inputs(batch)
-            if device is not None:
-                with _TO_DEVICE:
-                    inputs = move(secured(inputs), device)
-            yield batch, inputs
-
-    def _loop(
-        self, model: Any, feed: Iterator[Any], pool: AsyncEvaluator, report: Report | None
-    ) -> None:
-        steps, report_at = self.steps, 0.0
-        for done, (batch, inputs) in enumerate(feed, 1):
-            with timed.predict:
-                output = steps.output(model, inputs)
-            with timed.truth:
-                target = steps.target(batch)
-            pool.update(output, target, samples=steps.count(batch) if steps.count else None)
-            del output, target
-            if report is not None and time.monotonic() >= report_at:
-                report_at = time.monotonic() + _REPORT_EVERY
-                # A running score would make the host wait for the device.
-                running = Snapshot() if pool._strategy == "gpu" else pool.peek()
-                report(max(done, running.batches), headline(running.metrics))
-
-    def on(self, devices: list[torch.device], report: Report | None) -> Result:
-        if isinstance(self.batches, Iterator):
-            raise InputError(
-                "Every rank iterates the batches for itself, which an iterator does not allow. "
-                "Pass the DataLoader, a list, or an object with __iter__."
-            )
-        random_state, reports = RandomState.current(), report is not None
-        autocasts = current_autocasts()
-        with profiling(auto=False) as profile:
-            with timed.scorer_init:
-                templates = Roster.of(self.metrics).templates
-            model = replicas.unwrapped(self.model)
-            shared = dataclasses.replace(self, model=model, metrics=templates, distributed=True)
-
-            def on_rank(rank: Rank) -> tuple[Snapshot | None, Record]:
-                if isinstance(shared.model, torch.nn.Module):
-                    shared.model.to(rank.device)
-                if rank.index == 0:
-                    random_state.restore()  # a shuffled loader gives the batches it would here
-                tell = (lambda *news: tell_launcher(news)) if reports and not rank.index else None
-                run = dataclasses.replace(shared, device=rank.device)
-                with contextlib.ExitStack() as modes:
-                    for kind, dtype in autocasts.items():
-                        modes.enter_context(torch.autocast(kind, dtype))
-                    result = run.here(tell, merge_profiles=False)
-                scores = Snapshot(result.metrics, result.samples, result.batches)
-                return None if rank.index else scores, result.profile._record
-
-            what = "The model, the batches or a metric"
-            results = run_ranks(on_rank, what, devices, lambda news: report and report(*news))
-            for recorder in Active.recorders:
-                recorder.ranks += [(index, record) for index, (_, record) in enumerate(results)]
-        final = results[0][0]
-        assert final is not None
-        return Result(final.metrics, final.samples, final.batches, profile)
-
-
-def _merged_on_rank_zero(profile: Profile) -> Profile:
-    box = Mailbox.next("profile")
-    if box.rank:
-        box.put(str(box.rank), profile._record)
-        return profile
-    others = [(rank, box.receive(str(rank), sender=rank)) for rank in range(1, box.world_size)]
-    return Profile(with_ranks(profile._record, others))

@@ -8,7 +8,7 @@ from typing import Any
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
 from evalkit.base.progress import Progress
-from evalkit.experiments.evaluation import Result
+from evalkit.experiments.result import Result
 from evalkit.report.growth import Measurement, Scaling
 from evalkit.timing.profile import Profile
 from evalkit.timing.session import profiling

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from evalkit.base.errors import InputError
-from evalkit.base.progress import numbers
+from evalkit.base.scores import numbers
 from evalkit.distributed.even import EvenShard
 from evalkit.integrations.epochs import EpochTimer, as_arguments
 from evalkit.pool.evaluator import AsyncEvaluator, check_strategy

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
 from evalkit.metrics import inputs
+from evalkit.metrics.faults import NAN_LABEL
 from evalkit.metrics.labelled import LabelMetric, ratio
-from evalkit.metrics.tally import SMALL, tally, tally_on_device
+from evalkit.metrics.tally import SMALL, tally
+from evalkit.metrics.tally_device import tally_on_device
 
 _MOST_WAITING = 32
 
@@ -36,7 +38,7 @@ class Classification(LabelMetric):
     ) -> None:
         super().__init__(num_classes, threshold)
         if ignore_index is not None:
-            ignore_index = whole_number("ignore_index", ignore_index, inputs.NAN_LABEL + 1)
+            ignore_index = whole_number("ignore_index", ignore_index, NAN_LABEL + 1)
         self.ignore_index = ignore_index
         ks = top_k if isinstance(top_k, Iterable) else [top_k]
         self.top_k = tuple(whole_number("Each of top_k", k) for k in ks)

@@ -8,7 +8,8 @@ import torch
 from evalkit.metrics import inputs
 from evalkit.metrics.labelled import CaseMetric
 from evalkit.metrics.sums import Sum
-from evalkit.metrics.tally import tally, tally_on_device
+from evalkit.metrics.tally import tally
+from evalkit.metrics.tally_device import tally_on_device
 
 
 class Dice(CaseMetric):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
 from evalkit.metrics.contract import check_mergeable
-from evalkit.metrics.inputs import LabelFaults
+from evalkit.metrics.faults import LabelFaults
 from evalkit.metrics.sums import Sum
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from evalkit.base.errors import InputError
 from evalkit.metrics import inputs
 from evalkit.metrics.contract import check_mergeable
+from evalkit.metrics.faults import NAN_LABEL, label_error
 
 _WINDOW = 4096
 
@@ -80,7 +81,7 @@ def _sorted_keys(scores: NDArray[Any]) -> NDArray[Any]:
 
 def _check(nan: bool, bad_label: bool) -> None:
     if nan:
-        raise inputs.label_error("output", inputs.NAN_LABEL, 2)
+        raise label_error("output", NAN_LABEL, 2)
     if bad_label:
         raise InputError("The target holds a label out of range. It must hold only 0 and 1.")
 

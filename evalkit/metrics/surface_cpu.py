@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evalkit.metrics.inputs import label_error
+from evalkit.metrics.faults import check_labels
 
 Mask = NDArray[np.bool_]
 Box = tuple[slice, ...]
@@ -59,8 +59,7 @@ def _boxes(labels: NDArray[Any], classes: int, side: str) -> list[Box | None]:
     if outer is None:
         return [None] * (classes - 1)
     inside = labels[outer]
-    if inside.view(f"u{inside.itemsize}").max() >= min(classes, np.iinfo(inside.dtype).max + 1):
-        raise label_error(side, int(inside.min() if inside.min() < 0 else inside.max()), classes)
+    check_labels(side, inside, classes)
     if classes == 2:
         return [outer]
     if classes <= 8:

@@ -1,4 +1,4 @@
-"""Counts for each class: the hits, the times it was predicted, and the times it was true.
+"""Counts for each class, on the CPU: its hits, how often it was predicted, and how often true.
 
 The state is three rows, so it grows with the classes and not with their square.
 """
@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from evalkit.metrics.inputs import LabelFaults, label_error
+from evalkit.metrics.faults import check_labels
 
 _CHUNK = 1 << 20  # labels at a time, which bounds the temporaries
-_MOST_PAIRS = 1 << 16  # up to here, one histogram of pairs beats three of labels
+MOST_PAIRS = 1 << 16  # up to here, one histogram of pairs beats three of labels
 _LANES = 4
 SMALL = 4096  # below this many labels, a call costs more than the counting
-_DEVICE_BINS = 1 << 16
 
 
 def tally(
@@ -50,11 +49,11 @@ def _run_starts(predicted: NDArray[Any], truth: NDArray[Any]) -> NDArray[Any] | 
 
 def _count_pairs(
     predicted: NDArray[Any], truth: NDArray[Any], ignore: int | None, classes: int
-) -> Any:
+) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]] | None:
     """Each pair of labels that occurs, and how often, in one histogram. None for a bad label."""
     low, high = min(ignore or 0, 0), max(ignore or 0, classes - 1)
     bins = (high - low + 1) * classes
-    if bins > _MOST_PAIRS:
+    if bins > MOST_PAIRS:
         return None
     narrow = torch.int16 if bins * _LANES < 1 << 15 else torch.int32
     counts = np.zeros(bins, np.int64)
@@ -97,11 +96,8 @@ def _count(
     if ignore is not None:
         predicted, truth, weights = _select(truth != ignore, predicted, truth, weights)
         guesses, guess_weights = _select(predicted != ignore, predicted, weights)
-    for side, labels in (("output", guesses), ("target", truth)):
-        if len(labels) and labels.view(np.uint64).max() >= classes:  # negatives look huge
-            raise label_error(
-                side, int(labels.min() if labels.min() < 0 else labels.max()), classes
-            )
+    check_labels("output", guesses, classes)
+    check_labels("target", truth, classes)
     hits = _select(predicted == truth, truth, weights)
     counts = np.empty((3, classes), np.int64)
     for row, (labels, by) in enumerate((hits, (guesses, guess_weights), (truth, weights))):
@@ -111,42 +107,3 @@ def _count(
 
 def _select(mask: NDArray[Any], *arrays: Any) -> list[Any]:
     return [None if array is None else array[mask] for array in arrays]
-
-
-def tally_on_device(
-    predicted: torch.Tensor,
-    truth: torch.Tensor,
-    classes: int,
-    faults: LabelFaults,
-    ignore: int | None = None,
-) -> torch.Tensor:
-    """(cases, 3, classes) from labels shaped (cases, n), in operations that never sync."""
-    predicted, truth = predicted.long(), truth.long()
-    if ignore is None:
-        faults.note(predicted, truth)
-        predicted, truth = predicted.clamp(0, classes), truth.clamp(0, classes)
-    else:  # what is ignored goes to a spare class, which is dropped
-        ignored = truth == ignore
-        blank = ignored | (predicted == ignore)
-        faults.note(predicted.masked_fill(blank, 0), truth.masked_fill(ignored, 0))
-        predicted = predicted.clamp(0, classes).masked_fill_(blank, classes)
-        truth = truth.clamp(0, classes).masked_fill_(ignored, classes)
-    size = classes + 1
-    if size * size <= _MOST_PAIRS:
-        pairs = _histogram(predicted.add_(truth, alpha=size), size * size).view(-1, size, size)
-        rows = [pairs.diagonal(dim1=1, dim2=2), pairs.sum(1), pairs.sum(2)]
-    else:
-        hits = truth.masked_fill(predicted != truth, classes)
-        rows = [_histogram(labels, size) for labels in (hits, predicted, truth)]
-    return torch.stack(rows, 1)[..., :classes]
-
-
-def _histogram(codes: torch.Tensor, bins: int) -> torch.Tensor:
-    """A histogram of each row. Long rows use several copies, so that atomic adds seldom collide."""
-    cases, length = codes.shape
-    copies = max(1, min(_DEVICE_BINS // bins, length // 1024))
-    if copies > 1:
-        codes = codes + torch.arange(length, device=codes.device).remainder_(copies).mul_(bins)
-    counts = codes.new_zeros(cases, copies * bins)
-    counts.scatter_add_(1, codes, codes.new_ones(()).expand_as(codes))
-    return counts.view(cases, copies, bins).sum(1)

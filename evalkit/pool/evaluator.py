@@ -4,8 +4,6 @@ import os
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass, field
 from typing import Any, Self
 
 from evalkit.base.checks import duration, one_of, whole_number
@@ -15,9 +13,10 @@ from evalkit.metrics.counting import count_samples
 from evalkit.pool.across_ranks import AcrossRanks
 from evalkit.pool.backend import Backend, Options
 from evalkit.pool.gpu import Gpu, require_accelerator
+from evalkit.pool.peeking import RunningScore, Snapshot
 from evalkit.pool.process import Processes
 from evalkit.pool.roster import Metrics, Roster
-from evalkit.pool.scorer import Batch, Partial, Purpose
+from evalkit.pool.scorer import Batch, Purpose
 from evalkit.pool.serial import Serial
 from evalkit.pool.thread import Threads
 from evalkit.timing.labels import printable
@@ -35,38 +34,6 @@ STRATEGIES: dict[str, Callable[[Roster, Options], Backend]] = {
     "gpu": Gpu,
 }
 _PEEK = Phase("peek")
-_PEEK_SHARE = 0.02  # of the time that passes, what refreshing may cost
-_PEEK_BURST = 1.0  # seconds' worth of that allowance that can be saved up
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """The scores after the first `batches` batches."""
-
-    metrics: dict[str, Any] = field(default_factory=dict)
-    samples: int | None = 0
-    batches: int = 0
-
-
-class _Running:
-    """The latest snapshot of one epoch. A refresh that comes after `reset` lands in the old one."""
-
-    def __init__(self, names: tuple[str, ...]) -> None:
-        self.names = names
-        self.snapshot = Snapshot()
-        self.refreshing = False
-        self.next_at = 0.0
-
-    def accept(self, part: Partial) -> None:
-        if part.batches >= self.snapshot.batches:
-            scores = {name: part.scores[name] for name in self.names if name in part.scores}
-            self.snapshot = Snapshot(scores, part.samples, part.batches)
-
-    def refreshed(self, future: "Future[Partial]") -> None:
-        part = future.result().finished("peek")
-        self.accept(part)
-        self.next_at = max(self.next_at, time.monotonic() - _PEEK_BURST) + part.cost / _PEEK_SHARE
-        self.refreshing = False
 
 
 class AsyncEvaluator:
@@ -110,7 +77,7 @@ class AsyncEvaluator:
         self._begin_epoch()
 
     def _begin_epoch(self) -> None:
-        self._running = _Running(tuple(self._roster.templates))
+        self._running = RunningScore(tuple(self._roster.templates))
         self._updates = 0
         self._places: set[int] = set()  # only those given as index=
         self._last_place = -1

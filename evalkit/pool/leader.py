@@ -10,11 +10,11 @@ import torch
 from evalkit.distributed.audit import Statement, audit
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.pool.backend import Backend
+from evalkit.pool.peeking import PEEK_SHARE
 from evalkit.pool.scorer import Partial, Purpose
 from evalkit.workers import shipping
 from evalkit.workers.transfer import moved
 
-_PEEK_SHARE = 0.02  # of one rank's time, what a round may cost
 _SHORTEST_ROUND = 0.1  # seconds
 
 
@@ -105,7 +105,7 @@ class Leader:
         self._forget_round(self._round - 2)  # the one before this may still be being read
         cost = slowest + time.perf_counter() - began
         self._parts = None
-        self._next_round_at = time.monotonic() + max(_SHORTEST_ROUND, cost / _PEEK_SHARE)
+        self._next_round_at = time.monotonic() + max(_SHORTEST_ROUND, cost / PEEK_SHARE)
         return True
 
     def _forget_round(self, number: int) -> None:

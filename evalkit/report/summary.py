@@ -1,23 +1,21 @@
-"""What a profile has to say, in words and tables, for the terminal and HTML alike."""
+"""What a profile has to say, in words, for the terminal and HTML alike."""
 
 from collections import Counter
 from functools import cached_property
 
 from evalkit.base.text import counted, seconds, shortened, visible
-from evalkit.report import waiting, waste
+from evalkit.report import breakdown, built_ins, waiting, waste
 from evalkit.report.finding import Evidence, Finding
 from evalkit.report.hotspots import location
-from evalkit.report.ledger import NOT_VALIDATION, other_lanes
-from evalkit.report.palette import colour
-from evalkit.report.table import Bar, Cell, Page, Table
-from evalkit.timing.record import UNACCOUNTED, LineTime
+from evalkit.report.ledger import NOT_VALIDATION
+from evalkit.report.table import Page
+from evalkit.timing.record import UNACCOUNTED
 
 RULES = (
-    *(waste.set_up, waste.repetition, waste.model_use, waste.slow_steps, waste.built_ins),
+    *(waste.set_up, waste.repetition, waste.model_use, waste.slow_steps, built_ins.suggestions),
     *(waiting.slow_metric, waiting.data, waiting.host_syncs, waiting.oversubscription),
     *(waiting.backlog, waiting.stragglers, waiting.worker_start),
 )
-MOST_ROWS, MOST_PARTS, MOST_HOTSPOTS = 20, 4, 6
 
 
 class Summary(Evidence):
@@ -93,100 +91,6 @@ class Summary(Evidence):
         small = [f"{n}: at most {seconds(s)}" for n, s in limits.items() if not self.matters(s)]
         return f"Would not help: {'; '.join(small)}." if small else ""
 
-    def tables(self) -> list[Table]:
-        tables = [
-            self._ledger_table(),
-            self._lanes_table(),
-            self._hotspots_table(),
-            *self._listings(),
-        ]
-        return [table for table in tables if table.rows]
-
-    def _ledger_table(self) -> Table:
-        rows: list[list[Cell]] = []
-        wall, ledger = self.record.wall or 1.0, self.ledger
-        for row in ledger.rows[:MOST_ROWS]:
-            time = "~" * row.sampled + seconds(row.seconds)
-            steady = [f"{row.calls:,}", seconds(row.per_call)] if row.calls else ["", ""]
-            warm_up = seconds(row.warm_up) if row.warm_up else ""
-            bar = Bar(row.share, colour(row.phase))
-            rows.append([shortened(row.phase, 40), time, f"{row.share:.0%}", bar, *steady, warm_up])
-            parts = [
-                part for part in row.parts if part[1] >= 0.005 * wall or row.phase == "accumulate"
-            ]
-            if len(parts) > MOST_PARTS + 1:
-                rest = parts[MOST_PARTS:]
-                parts = [*parts[:MOST_PARTS], (f"{len(rest)} more", sum(s for _, s in rest))]
-            rows += [
-                [f"\xa0\xa0{shortened(name, 38)}", seconds(s), f"{s / wall:.0%}", "", "", "", ""]
-                for name, s in parts
-            ]
-        if rest_rows := ledger.rows[MOST_ROWS:]:
-            left = sum(row.seconds for row in rest_rows)
-            rows.append(
-                [f"{len(rest_rows)} more phases", seconds(left), f"{left / wall:.0%}", *[""] * 4]
-            )
-        columns = ["phase", "time", "share", "", "calls", "each", "warm-up"]
-        return Table("Ledger", columns, "lrrlrrr", rows)
-
-    def _lanes_table(self) -> Table:
-        rows: list[list[Cell]] = []
-        for at in other_lanes(self.record):
-            lane, phases = self.record.lanes[at], self.ledger.lane_seconds(at)
-            waited = phases.pop("wait", 0.0)
-            if phases and (
-                lane.kind != "thread" or waited or sum(phases.values()) > 0.005 * self.record.wall
-            ):
-                most = sorted(phases.items(), key=lambda item: -item[1])[:3]
-                doing = ", ".join(f"{shortened(phase, 24)} {seconds(s)}" for phase, s in most)
-                busy = sum(phases.values())
-                share = f"{busy / (self.record.wall or 1.0):.0%}"
-                rows.append(
-                    [shortened(lane.name, 40), share, seconds(waited) if waited else "", doing]
-                )
-        if len(rows) > MOST_ROWS:
-            rows[MOST_ROWS:] = [[f"{len(rows) - MOST_ROWS} more lanes", "", "", ""]]
-        return Table(
-            "Other lanes, not part of that total", ["lane", "busy", "blocked", "with"], "lrrl", rows
-        )
-
-    def _hotspots_table(self) -> Table:
-        spots = [it for it in self.blame.hotspots if it.phase not in NOT_VALIDATION]
-        rows: list[list[Cell]] = [
-            [
-                "~" + seconds(spot.seconds),
-                shortened(spot.phase, 24),
-                location(spot.frame.file, spot.frame.line),
-                shortened(spot.frame.source or spot.frame.function, 80),
-                shortened(spot.below, 70),
-            ]
-            for spot in spots[:MOST_HOTSPOTS]
-            if spot.seconds >= 0.02 * self.ledger.validation
-        ]
-        return Table("Hotspots", ["time", "phase", "line", "code", "spent in"], "rllcl", rows)
-
-    def _listings(self) -> list[Table]:
-        functions: dict[tuple[str, str], list[LineTime]] = {}
-        for line in self.record.lines:
-            functions.setdefault((line.file, line.function), []).append(line)
-        tables = []
-        for (file, function), lines in functions.items():
-            total = sum(line.seconds for line in lines)
-            indent = len(lines[0].source) - len(lines[0].source.lstrip())
-            rows: list[list[Cell]] = [
-                [
-                    str(line.line),
-                    *([f"{line.hits:,}", seconds(line.seconds)] if line.hits else ["", ""]),
-                    shortened(line.source[indent:].expandtabs(4), 120),
-                ]
-                for line in lines
-            ]
-            title = f"{visible(function)} at {location(file, lines[0].line)}"
-            title += f", {seconds(total)} while traced" if total else ", which never ran"
-            heat = [line.seconds / total if total else 0.0 for line in lines]
-            tables.append(Table(title, ["line", "hits", "time", ""], "rrrc", rows, heat))
-        return tables
-
     def footnotes(self) -> list[str]:
         record, stages, notes = self.record, self.ledger.stages(), []
         if self.ledger.loop:
@@ -219,4 +123,5 @@ class Summary(Evidence):
 
     def page(self) -> Page:
         advice = [(seconds(it.seconds) if it.seconds else "", it.message) for it in self.findings]
-        return Page(self.verdict, self.tables(), advice, self.no_help(), self.footnotes())
+        tables = breakdown.tables(self.ledger, self.blame)
+        return Page(self.verdict, tables, advice, self.no_help(), self.footnotes())

@@ -9,18 +9,6 @@ from evalkit.report.hotspots import quoted
 from evalkit.report.ledger import NOT_VALIDATION
 from evalkit.timing.record import UNACCOUNTED, Frame, Repeats
 
-# Parts of a library function's or class's name, and the built-in that gives the same score.
-_BUILT_INS = {
-    "SurfaceDistance": ("hausdorff", "surfacedistance", "surface_distance", "hd95"),
-    "Dice": ("dicemetric", "dicescore", "compute_dice", "meaniou"),
-    "AUROC": ("binaryauroc", "roc_auc", "rocauc"),
-    "AveragePrecision": ("binaryaverageprecision", "average_precision_score", "binaryauprc"),
-    "Classification": (
-        *("multiclassaccuracy", "multiclassf1", "multiclassprecision", "multiclassrecall"),
-        *("multiclassjaccard", "accuracy_score", "classification.f1_score", "jaccard_score"),
-    ),
-}
-
 
 def _before_the_loop(evidence: Evidence) -> tuple[float, float]:
     """Seconds of scorer-init, and of other set-up."""
@@ -175,34 +163,3 @@ def slow_steps(evidence: Evidence) -> Iterator[Finding]:
             f"{quoted(top.frame)}, at {seconds(top.seconds)}. Wrap it in a `timed` phase, or look "
             "inside it with lines=.",
         )
-
-
-def built_ins(evidence: Evidence) -> Iterator[Finding]:
-    scoring = evidence.record.scoring
-    spent: dict[str, dict[str, float]] = {}
-    for entry in evidence.ledger.entries:
-        name = entry.label.name
-        kind = scoring.kinds.get(name, name) if scoring else name
-        if entry.label.phase in ("accumulate", "compute") and not kind.startswith(
-            "evalkit.metrics"
-        ):
-            kind = "classification.f1_score" if kind == "f1_score()" else kind.lower()
-            match = next(
-                (b for b, parts in _BUILT_INS.items() if any(p in kind for p in parts)), None
-            )
-            if match and "curve" not in kind and "atfixed" not in kind:
-                spent.setdefault(match, {})[name] = (
-                    spent.get(match, {}).get(name, 0) + entry.seconds
-                )
-    blocked = sum(evidence.ledger.seconds[phase] for phase in ("accumulate", "compute", "wait"))
-    for built_in, names in spent.items():
-        # Half is a guess. benchmarks/metrics.py has gains from a tenth to nearly all of it.
-        if evidence.matters(gain := min(sum(names.values()) / 2, blocked)):
-            yield Finding(
-                "built-in",
-                gain,
-                f"{shortened(', '.join(names), 80)} takes {seconds(sum(names.values()))}, "
-                "and by its "
-                f"name evalkit.metrics.{built_in} does the same job faster. Check that the scores "
-                "agree with evalkit.compare().",
-            )

@@ -9,7 +9,6 @@ import contextlib
 import sys
 import threading
 import weakref
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter_ns
@@ -22,6 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from evalkit.timing import roles
+from evalkit.timing.inputs import LastInputs, first_tensors
 from evalkit.timing.labels import code_of
 from evalkit.timing.patches import patched
 from evalkit.timing.record import Label, ModelCalls, Stack
@@ -48,14 +48,6 @@ class _Site:
     trains: bool = False
 
 
-@dataclass(slots=True)
-class _LastInput:
-    site: _Site
-    tensor: "weakref.ref[torch.Tensor]"
-    version: int
-    digest: object
-
-
 class TorchWatcher:
     def __init__(self, recorder: Recorder, stacks: StackTable, training: TrainingClock) -> None:
         self.loader_workers = 0
@@ -63,7 +55,7 @@ class TorchWatcher:
         self._track = recorder.caller
         self._thread = threading.get_ident()
         self._sites: dict[tuple[Any, ...], _Site] = {}
-        self._inputs: weakref.WeakKeyDictionary[Module, _LastInput] = weakref.WeakKeyDictionary()
+        self._inputs = LastInputs()
         self._busy = False  # inside a model call or a fetch
         self._first_child_of: _Site | None = None
         self._in_loader = False
@@ -176,21 +168,7 @@ class TorchWatcher:
         self, site: _Site, module: Module, args: Any, kwargs: Any, first_child: bool
     ) -> None:
         self._first_child_of = site if first_child else None
-        tensors = _tensors((args, kwargs))
-        if site.train_mode or not tensors or type(module).__hash__ is not object.__hash__:
-            return
-        tensor, last = tensors[0], self._inputs.get(module)
-        version = 0 if tensor.is_inference() else tensor._version
-        elsewhere = last is not None and last.site is not site
-        digest = _digest(tensors) if elsewhere else None
-        self._inputs[module] = _LastInput(site, weakref.ref(tensor), version, digest)
-        if last is None or not elsewhere or next(module.parameters(), None) is None:
-            return
-        if digest is not None and last.digest is not None:
-            same = digest == last.digest
-        else:
-            same = last.tensor() is tensor and last.version == version
-        if same:
+        if not site.train_mode and self._inputs.is_repeat(module, (args, kwargs), site):
             site.repeats += 1
             self._first_child_of = None
 
@@ -204,7 +182,7 @@ class TorchWatcher:
         self._previous, step = site, self._step
         if not site.with_grad and site.calls > 1:
             return
-        tensors = _tensors(output)
+        tensors = first_tensors(output)
         site.output_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         graphs = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
         site.with_grad = bool(graphs)
@@ -253,32 +231,6 @@ def _minds_the_mode(module: Module) -> bool:
     dropout = getattr(module, "dropout", 0)  # recurrent and attention layers
     tracks = getattr(module, "track_running_stats", False)
     return bool(tracks) or (isinstance(dropout, float) and dropout > 0)
-
-
-def _tensors(value: Any, depth: int = 3) -> list[torch.Tensor]:
-    """The first few tensors in a nest of containers."""
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, dict):
-        value = list(value.values())
-    if not depth or not isinstance(value, list | tuple):
-        return []
-    return [tensor for item in value[:8] for tensor in _tensors(item, depth - 1)]
-
-
-def _digest(tensors: list[torch.Tensor]) -> object:
-    """A fingerprint of CPU tensors. Reading any other kind would make the host wait."""
-    parts = []
-    for tensor in tensors:
-        if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
-            return None
-        try:
-            flat = tensor.detach().as_subclass(torch.Tensor).reshape(-1)
-            probe = flat[:: len(flat) // 4096 | 1].contiguous().view(torch.uint8).numpy()
-        except (RuntimeError, TypeError):  # under vmap, or quantised
-            return None
-        parts.append((tensor.shape, zlib.crc32(probe.data)))
-    return parts
 
 
 def _never_compile(*functions: Callable[..., Any], inside: bool) -> None:

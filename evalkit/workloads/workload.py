@@ -15,7 +15,8 @@ from evalkit.base.checks import missing_extra
 from evalkit.base.errors import InputError
 from evalkit.base.files import write_atomically
 from evalkit.base.progress import Progress
-from evalkit.experiments.evaluation import Result, evaluate
+from evalkit.experiments.evaluation import evaluate
+from evalkit.experiments.result import Result
 
 Net = TypeVar("Net", bound=torch.nn.Module)
 

@@ -1,0 +1,47 @@
+"""The counts of `tally`, in torch operations of fixed shapes, so that the host never waits."""
+
+import torch
+
+from evalkit.metrics.faults import LabelFaults
+from evalkit.metrics.tally import MOST_PAIRS
+
+_MOST_BINS = 1 << 16
+
+
+def tally_on_device(
+    predicted: torch.Tensor,
+    truth: torch.Tensor,
+    classes: int,
+    faults: LabelFaults,
+    ignore: int | None = None,
+) -> torch.Tensor:
+    """(cases, 3, classes) from labels shaped (cases, n). A bad label is noted in `faults`."""
+    predicted, truth = predicted.long(), truth.long()
+    if ignore is None:
+        faults.note(predicted, truth)
+        predicted, truth = predicted.clamp(0, classes), truth.clamp(0, classes)
+    else:  # what is ignored goes to a spare class, which is dropped
+        ignored = truth == ignore
+        blank = ignored | (predicted == ignore)
+        faults.note(predicted.masked_fill(blank, 0), truth.masked_fill(ignored, 0))
+        predicted = predicted.clamp(0, classes).masked_fill_(blank, classes)
+        truth = truth.clamp(0, classes).masked_fill_(ignored, classes)
+    size = classes + 1
+    if size * size <= MOST_PAIRS:
+        pairs = _histogram(predicted.add_(truth, alpha=size), size * size).view(-1, size, size)
+        rows = [pairs.diagonal(dim1=1, dim2=2), pairs.sum(1), pairs.sum(2)]
+    else:
+        hits = truth.masked_fill(predicted != truth, classes)
+        rows = [_histogram(labels, size) for labels in (hits, predicted, truth)]
+    return torch.stack(rows, 1)[..., :classes]
+
+
+def _histogram(codes: torch.Tensor, bins: int) -> torch.Tensor:
+    """A histogram of each row. Long rows use several copies, so that atomic adds seldom collide."""
+    cases, length = codes.shape
+    copies = max(1, min(_MOST_BINS // bins, length // 1024))
+    if copies > 1:
+        codes = codes + torch.arange(length, device=codes.device).remainder_(copies).mul_(bins)
+    counts = codes.new_zeros(cases, copies * bins)
+    counts.scatter_add_(1, codes, codes.new_ones(()).expand_as(codes))
+    return counts.view(cases, copies, bins).sum(1)

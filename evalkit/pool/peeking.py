@@ -1,0 +1,41 @@
+"""The running score: what `peek` returns, and how often it may be refreshed."""
+
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from evalkit.pool.scorer import Partial
+
+PEEK_SHARE = 0.02  # of the time that passes, what refreshing may cost
+_BURST = 1.0  # seconds' worth of that allowance that can be saved up
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The scores after the first `batches` batches."""
+
+    metrics: dict[str, Any] = field(default_factory=dict)
+    samples: int | None = 0
+    batches: int = 0
+
+
+class RunningScore:
+    """The latest snapshot of one epoch. A refresh that comes after `reset` lands in the old one."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.names = names
+        self.snapshot = Snapshot()
+        self.refreshing = False
+        self.next_at = 0.0
+
+    def accept(self, part: Partial) -> None:
+        if part.batches >= self.snapshot.batches:
+            scores = {name: part.scores[name] for name in self.names if name in part.scores}
+            self.snapshot = Snapshot(scores, part.samples, part.batches)
+
+    def refreshed(self, future: "Future[Partial]") -> None:
+        part = future.result().finished("peek")
+        self.accept(part)
+        self.next_at = max(self.next_at, time.monotonic() - _BURST) + part.cost / PEEK_SHARE
+        self.refreshing = False

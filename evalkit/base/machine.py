@@ -43,6 +43,6 @@ def cpu_name() -> str:
     return platform.machine()
 
 
-def default_workers() -> int:
-    """A worker for each usable core, up to the point where one caller can no longer feed them."""
-    return min(usable_cores(), 8)
+def default_workers(cores: int) -> int:
+    """A worker for each core, up to the point where one caller can no longer feed them."""
+    return min(cores, 8)

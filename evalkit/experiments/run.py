@@ -97,7 +97,7 @@ class Run:
             return (batch, inputs), ready
 
         if self.prefetch:
-            with Prefetcher(source, Limits(self.prefetch, 2**30, 60.0, None), stage) as ahead:
+            with Prefetcher(source, Limits(self.prefetch), stage) as ahead:
                 yield from timed.batches(ahead)
             return
         for batch in timed.batches(source):

@@ -11,13 +11,12 @@ import torch
 from evalkit.base.checks import duration, one_of, whole_number
 from evalkit.base.errors import InputError
 from evalkit.feeding import fetchers
-from evalkit.feeding.prefetcher import GRACE
 from evalkit.feeding.producer import END, Limits, Producer
 from evalkit.feeding.regrouping import Regrouper
 from evalkit.feeding.stats import FeedStats, Meter
 from evalkit.workers import shipping
 from evalkit.workers.process import Child, Relay
-from evalkit.workers.threads import join_all, threads_each
+from evalkit.workers.threads import GRACE, join_all, threads_each
 
 
 class DataWorkers:
@@ -43,8 +42,8 @@ class DataWorkers:
         *,
         strategy: str = "thread",
         queue_size: int = 2,
-        max_bytes: int = 2**30,
-        stall_after: float | None = 60.0,
+        max_bytes: int = Limits.max_bytes,
+        stall_after: float | None = Limits.stall_after,
         timeout: float | None = None,
     ) -> None:
         if not callable(fetch):

@@ -10,13 +10,11 @@ import torch
 from evalkit.base.errors import InputError
 from evalkit.feeding.producer import END, Limits, Producer
 from evalkit.feeding.stats import FeedStats, Meter
-from evalkit.workers.threads import join_all
+from evalkit.workers.threads import GRACE, join_all
 from evalkit.workers.transfer import Ready, checked_device, send_to_device
 
 T = TypeVar("T")
 Stage = Callable[[Any], tuple[Any, Ready]]
-
-GRACE = 2.0  # seconds that a source gets to return from the item it is building
 
 
 def prefetch(
@@ -24,8 +22,8 @@ def prefetch(
     queue_size: int = 2,
     device: torch.device | str | None = None,
     *,
-    max_bytes: int = 2**30,
-    stall_after: float | None = 60.0,
+    max_bytes: int = Limits.max_bytes,
+    stall_after: float | None = Limits.stall_after,
     timeout: float | None = None,
 ) -> "Prefetcher[T]":
     """The items of `iterable`, in order, built on a thread while you use the earlier ones.

@@ -28,9 +28,9 @@ END: Any = object()
 @dataclass(frozen=True)
 class Limits:
     queue_size: int
-    max_bytes: int
-    stall_after: float | None
-    timeout: float | None
+    max_bytes: int = 2**30
+    stall_after: float | None = 60.0
+    timeout: float | None = None
 
     def __post_init__(self) -> None:
         whole_number("queue_size", self.queue_size)

@@ -5,13 +5,14 @@ from abc import ABC, abstractmethod
 from concurrent.futures import Future
 
 from evalkit.base.errors import BackgroundError
-from evalkit.base.machine import default_workers
+from evalkit.base.machine import default_workers, usable_cores
 from evalkit.pool.backend import Options
 from evalkit.pool.backlog import Backlog, Job
-from evalkit.pool.crew import GRACE, Crew
+from evalkit.pool.crew import Crew
 from evalkit.pool.roster import Roster
 from evalkit.pool.scorer import Batch, Partial, Purpose
 from evalkit.timing.phases import HAND_OVER, Wait
+from evalkit.workers.threads import GRACE
 from evalkit.workers.transfer import off_host, snapshot_to_host
 
 _JOB_BYTES = 1024  # what a batch costs beyond its arrays, so that tiny ones are bounded too
@@ -20,7 +21,7 @@ _JOB_BYTES = 1024  # what a batch costs beyond its arrays, so that tiny ones are
 class Background(ABC):
     def __init__(self, roster: Roster, options: Options) -> None:
         self._options = options
-        self.workers = options.workers or default_workers()
+        self.workers = options.workers or default_workers(usable_cores())
         if not roster.spread:
             self.workers = min(self.workers, len(roster.replayed))
         self._spread = roster.spread

@@ -14,9 +14,7 @@ from evalkit.pool.backlog import Backlog, Gathering, Job, Task
 from evalkit.pool.scorer import Partial, Purpose, add_samples
 from evalkit.workers.failure import Failure
 from evalkit.workers.process import POLL, Relay
-from evalkit.workers.threads import join_all
-
-GRACE = 2.0  # seconds that a worker gets to finish the call it is in
+from evalkit.workers.threads import GRACE, join_all
 
 
 class Worker(Protocol):

@@ -4,7 +4,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from evalkit.base.checks import duration, one_of, whole_number
 from evalkit.base.errors import InputError
@@ -26,6 +26,8 @@ from evalkit.timing.recorder import Active
 from evalkit.workers.failure import describe
 from evalkit.workers.packing import pack
 from evalkit.workers.threads import Modes
+
+T = TypeVar("T")
 
 STRATEGIES: dict[str, Callable[[Roster, Options], Backend]] = {
     "serial": Serial,
@@ -94,11 +96,7 @@ class AsyncEvaluator:
         batch = Batch(self._place(index), pack(args), count, Modes.current().cpu_autocast)
         if Active.recorders:
             self._describe(batch)
-        try:
-            self._backend.submit(batch)
-        except BaseException as error:
-            self._reported = error
-            raise
+        self._reporting(self._backend.submit, batch)
         self._updates += 1
         self._last_place = batch.place
         if index is not None:
@@ -156,11 +154,8 @@ class AsyncEvaluator:
 
     def _compute(self, purpose: Purpose) -> Snapshot:
         self._attend()
-        try:
-            part = self._backend.wait(self._backend.gather(purpose)).finished(purpose)
-        except BaseException as error:
-            self._reported = error
-            raise
+        backend = self._backend
+        part = self._reporting(lambda: backend.wait(backend.gather(purpose)).finished(purpose))
         if not part.batches:
             raise InputError(
                 "There are no batches to score. Check that the loader is not empty or used up."
@@ -219,8 +214,12 @@ class AsyncEvaluator:
 
     def _attend(self) -> None:
         self._check_open()
+        self._reporting(self._backend.attend)
+
+    def _reporting(self, step: Callable[..., T], *args: Any) -> T:
+        """Remember the error that the caller gets, so that `close` does not raise it again."""
         try:
-            self._backend.attend()
+            return step(*args)
         except BaseException as error:
             self._reported = error
             raise

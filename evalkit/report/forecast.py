@@ -11,7 +11,9 @@ from dataclasses import astuple, dataclass
 
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
-from evalkit.report.ledger import Entry, Ledger
+from evalkit.base.machine import default_workers
+from evalkit.report.ledger import OUTSIDE_THE_LOOP, Entry, Ledger
+from evalkit.timing.phases import HAND_OVER
 from evalkit.timing.record import CALLER, Record
 
 # Seconds, measured by benchmarks/handover.py and benchmarks/forecast.py.
@@ -19,8 +21,6 @@ START = {"thread": 0.001, "process": 0.03}  # a worker's start, first batch and 
 PER_BATCH = {"thread": 0.00008, "process": 0.00025, "prefetch": 0.00005}
 PER_BYTE = 1 / 5e9
 SWITCH = 0.005  # how long Python lets one thread keep the GIL from another
-
-_OUTSIDE_THE_LOOP = ("scorer-init", "compute", "imports", "training")
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ class Model:
         self._ledger, record = ledger, ledger.record
         self._loads = {load.label: load for load in record.loads}
         self.cores = record.machine.cores if cores is None else whole_number("cores", cores)
-        self.workers = min(self.cores, 8) if workers is None else whole_number("workers", workers)
+        workers = default_workers(self.cores) if workers is None else workers
+        self.workers = whole_number("workers", workers)
         self._batches = max(ledger.batches, 1)
         self._loop = ledger.stages()["in"]
 
@@ -64,9 +65,9 @@ class Model:
         self._data = self._rest = Work()
         for entry in ledger.entries:
             phase, name = entry.label.phase, entry.label.name
-            if entry.lane != CALLER or phase in _OUTSIDE_THE_LOOP:
+            if entry.lane != CALLER or phase in OUTSIDE_THE_LOOP:
                 continue
-            if phase == "accumulate" and name != "(hand-over)":
+            if phase == "accumulate" and entry.label != HAND_OVER.label:
                 self.metrics[name] += self._work(entry)
             elif phase == "data" and name == "":
                 self._data += self._work(entry)

@@ -12,7 +12,7 @@ from evalkit.timing.roles import IMPORTS, TRAINING
 
 LOOP_PHASES = ("data", "predict", "truth", "accumulate")
 NOT_VALIDATION = (IMPORTS.phase, TRAINING)
-_FIXED = ("scorer-init", "compute", *NOT_VALIDATION)
+OUTSIDE_THE_LOOP = ("scorer-init", "compute", *NOT_VALIDATION)
 
 
 class Entry(NamedTuple):
@@ -179,7 +179,7 @@ class Ledger:
             middles = (spans["start"] + spans["end"]) / 2e9
             return float(spans["own"][(low <= middles) & (middles < high)].sum()) / 1e9
 
-        inside = max(0.0, end - begin - within(begin, end, *_FIXED))
+        inside = max(0.0, end - begin - within(begin, end, *OUTSIDE_THE_LOOP))
         after = wall - end - within(end, wall, TRAINING) + within(begin, end, "compute")
         before = wall - inside - after - training
         return {

@@ -7,7 +7,7 @@ from evalkit.base.text import counted, seconds, shortened
 from evalkit.report.finding import Evidence, Finding
 from evalkit.report.hotspots import quoted
 from evalkit.report.ledger import NOT_VALIDATION
-from evalkit.timing.record import UNACCOUNTED, Frame, Repeats
+from evalkit.timing.record import STANDARD_PHASES, UNACCOUNTED, Frame, Repeats
 
 
 def _before_the_loop(evidence: Evidence) -> tuple[float, float]:
@@ -45,10 +45,8 @@ def set_up(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _own_phases(evidence: Evidence) -> list[str]:
-    standard = ("scorer-init", "data", "predict", "truth", "accumulate", "compute", "wait")
-    return [
-        p for p in evidence.ledger.seconds if p not in (*standard, UNACCOUNTED, *NOT_VALIDATION)
-    ]
+    known = (*STANDARD_PHASES, UNACCOUNTED, *NOT_VALIDATION)
+    return [phase for phase in evidence.ledger.seconds if phase not in known]
 
 
 def repetition(evidence: Evidence) -> Iterator[Finding]:

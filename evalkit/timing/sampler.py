@@ -5,7 +5,6 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
 from time import perf_counter_ns
 from types import FrameType
 
@@ -74,7 +73,7 @@ class Sampler:
             sys.setswitchinterval(self._switch + 5e-7)  # it is truncated to microseconds
 
     def _run(self) -> None:
-        jitter: Callable[[float, float], float] = random.Random(0).uniform  # loops have rhythms
+        jitter = random.Random(0).uniform  # loops have rhythms
         previous = self._recorder.start
         while True:
             if self._stacks is not None:

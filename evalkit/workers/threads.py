@@ -17,6 +17,8 @@ import torch
 from evalkit.base.errors import EvalkitWarning
 from evalkit.base.machine import usable_cores
 
+GRACE = 2.0  # seconds that a thread gets to finish the call it is in
+
 
 class Modes(NamedTuple):
     """The switches that torch keeps for each thread."""

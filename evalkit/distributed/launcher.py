@@ -135,10 +135,8 @@ def _results(children: list[Child], relay: Relay) -> list[Any]:
                 error = failed.failure.error(f"Rank {index} failed")
                 if not _KNOCK_ON.search(failed.failure.summary):
                     raise error from error.__cause__
-                knock_on, deadline = (
-                    knock_on or error,
-                    min(deadline, time.monotonic() + _BLAME_WITHIN),
-                )
+                knock_on = knock_on or error
+                deadline = min(deadline, time.monotonic() + _BLAME_WITHIN)
                 del running[index]
         relay.show()
     if knock_on is not None and results:

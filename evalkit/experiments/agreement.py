@@ -91,10 +91,11 @@ def _array(value: Any) -> tuple[Any, float]:
     if array.dtype.kind in "biu":
         return array, 0.0
     array = array if array.dtype.kind in "fc" else array.astype(float)
-    with np.errstate(
-        over="ignore"
-    ):  # .item() of a float32 has 24 bits, and more than a round number's
-        was_single = isinstance(value, float) and float(np.float32(value)) == value != round(
-            value, 6
-        )
+    was_single = isinstance(value, float) and _fills_a_float32(value)
     return array, FLOAT32 if was_single else _BY_WIDTH.get(array.itemsize, _FLOAT64)
+
+
+def _fills_a_float32(value: float) -> bool:
+    """As `.item()` of a float32 does: 24 bits hold it, and it is not just a round number."""
+    with np.errstate(over="ignore"):
+        return float(np.float32(value)) == value and value != round(value, 6)

@@ -33,9 +33,8 @@ def scaling(
             "scaling(run, train=[1000, 2000, 4000], dev=[100, 200, 400])."
         )
     smallest = {name: options[0] for name, options in values.items()}
-    points = [smallest] + [
-        {**smallest, n: size} for n, sizes_ in values.items() for size in sizes_[1:]
-    ]
+    larger = [{**smallest, name: size} for name in values for size in values[name][1:]]
+    points = [smallest, *larger]
     turns = [0, *list(range(len(points))) * whole_number("repeats", repeats)]
     ledgers: list[list[dict[str, float]]] = [[] for _ in points]
     with Progress("scaling", len(turns), "run", progress) as bar:

@@ -32,7 +32,7 @@ from evalkit.timing.record import Record
 from evalkit.timing.recorder import Active
 from evalkit.timing.session import profiling
 from evalkit.workers.packing import copy_array, pack
-from evalkit.workers.transfer import move, send_to_device
+from evalkit.workers.transfer import move_batch, send_to_device
 
 _TO_DEVICE = Phase("data", "to device")
 _REPORT_EVERY = 0.2  # seconds between updates of the progress bar
@@ -104,7 +104,7 @@ class Run:
             inputs = self.steps.inputs(batch)
             if device is not None:
                 with _TO_DEVICE:
-                    inputs = move(secured(inputs), device)
+                    inputs = move_batch(secured(inputs), device)
             yield batch, inputs
 
     def _loop(

@@ -65,7 +65,7 @@ class DataWorkers:
     def start(self) -> Self:
         """Begin to fetch, unless a pass is under way. Iterating does this by itself."""
         with self._lock:
-            if self._pass is None or not self._pass.crew.running:
+            if self._pass is None or not self._pass.team.running:
                 self._pass = _Pass(self.name, self._batch_size)
                 try:
                     self._hire(self._pass)
@@ -75,7 +75,7 @@ class DataWorkers:
         return self
 
     def _hire(self, this: "_Pass") -> None:
-        count, crew = self._workers, this.crew
+        count, team = self._workers, this.team
         if self._processes:
             shipment = shipping.ship(self._fetch, "fetch")
             seed = int(torch.empty((), dtype=torch.int64).random_(2**62))  # as a DataLoader does
@@ -84,14 +84,14 @@ class DataWorkers:
             if self._processes:
                 threads = threads_each(count)
                 child = Child(
-                    f"data worker {name}", fetchers.serve, shipment, crew.relay, threads=threads
+                    f"data worker {name}", fetchers.serve, shipment, team.relay, threads=threads
                 )
-                crew.children.append(child)
+                team.children.append(child)
                 chunks, stack = fetchers.in_process(child, seed, worker, count), child.stack
             else:
                 chunks = fetchers.on_thread(self._fetch, worker, count)
-            crew.producers.append(Producer(name, chunks, self._limits, this.meter, stack=stack))
-            crew.producers[-1].thread.start()
+            team.producers.append(Producer(name, chunks, self._limits, this.meter, stack=stack))
+            team.producers[-1].thread.start()
 
     def stop(self, timeout: float | None = GRACE) -> bool:
         """End the pass and free its buffers. Says whether every worker ended within `timeout`."""
@@ -111,7 +111,7 @@ class DataWorkers:
         self.stop()
 
 
-class _Crew:
+class _Team:
     """Kept apart from the pass, so that dropping the pass can still stop it."""
 
     def __init__(self, meter: Meter) -> None:
@@ -142,20 +142,20 @@ class _Crew:
 class _Pass:
     def __init__(self, name: str, batch_size: int | None) -> None:
         self.meter = Meter(name)
-        self.crew = _Crew(self.meter)
+        self.team = _Team(self.meter)
         self.consumers: set[int] = set()
         self._regrouper = Regrouper(batch_size) if batch_size else None
         self._next = 0
         self._ending: BaseException | None = None  # what every consumer gets from now on
         self._lock = threading.Lock()
-        weakref.finalize(self, self.crew.stop, GRACE)
+        weakref.finalize(self, self.team.stop, GRACE)
 
     def stop(self, timeout: float | None = GRACE) -> bool:
         self._ending = self._ending or InputError(
             "These DataWorkers were stopped before the end of the data. Iterate again to restart."
         )
         self._regrouper = None
-        return self.crew.stop(timeout)
+        return self.team.stop(timeout)
 
     def next(self) -> Any:
         with self._lock:
@@ -173,18 +173,18 @@ class _Pass:
     def _batch(self) -> tuple[Any, int]:
         regrouper = self._regrouper
         if self.meter.batches >= self.meter.next_look:
-            self.meter.look(sum(producer.depth() for producer in self.crew.producers))
+            self.meter.look(sum(producer.depth() for producer in self.team.producers))
         while regrouper is None or not regrouper.full:
             try:
-                chunk, samples = self.crew.producers[self._next % len(self.crew.producers)].get()
+                chunk, samples = self.team.producers[self._next % len(self.team.producers)].get()
             except Exception as error:  # the producer raises it again, after the samples before it
                 if regrouper is None or not regrouper.waiting or isinstance(error, TimeoutError):
                     raise
                 break
             finally:
-                self.crew.relay.show()
+                self.team.relay.show()
             if chunk is END:
-                if regrouper is None or not regrouper.waiting or not self.crew.running:
+                if regrouper is None or not regrouper.waiting or not self.team.running:
                     raise StopIteration
                 break
             self._next += 1

@@ -93,9 +93,8 @@ def _label_tensors(
     if truth is None or not predicted.ndim:
         raise InputError(
             f"The shapes differ: the output is {tuple(output.shape)} ({output.dtype}) and the "
-            "target "
-            f"is {tuple(target.shape)}. Give scores as (N, classes, ...) floats or labels as "
-            "(N, ...) integers, and the target as labels. For one-hot data, take .argmax(1)."
+            f"target is {tuple(target.shape)}. Give scores as (N, classes, ...) floats or labels "
+            "as (N, ...) integers, and the target as labels. For one-hot data, take .argmax(1)."
         )
     return _integers(predicted), _integers(truth)
 

@@ -131,9 +131,8 @@ class Courier:
 
     def _read_result(self) -> bool:
         box = self._box
-        left = (
-            box.absentee([0]) if box.rank else None
-        )  # first: it posts the result before it leaves
+        # Asked first, since rank 0 posts the result before it leaves.
+        left = box.absentee([0]) if box.rank else None
         if self._leader is not None:
             outcome = self._leader.outcome
         else:

@@ -74,4 +74,4 @@ def _staged(array: Array, device: torch.device) -> Array:
     """The copy is still under way on return, so it must not read the caller's memory."""
     if isinstance(array, torch.Tensor) and array.is_cpu and device.type == "cuda":
         array = torch.empty(array.shape, dtype=array.dtype, pin_memory=True).copy_(array)
-    return transfer.moved(array, device)
+    return transfer.move_array(array, device)

@@ -13,7 +13,7 @@ from evalkit.pool.backend import Backend
 from evalkit.pool.peeking import PEEK_SHARE
 from evalkit.pool.scorer import Partial, Purpose
 from evalkit.workers import shipping
-from evalkit.workers.transfer import moved
+from evalkit.workers.transfer import move_array
 
 _SHORTEST_ROUND = 0.1  # seconds
 
@@ -76,7 +76,7 @@ class Leader:
     def _feed(self, owner: Backend, place: int) -> None:
         batch = self._box.take(f"input/{place}")
         if (device := self._device) is not None:
-            batch = batch._replace(packed=batch.packed.map(lambda array: moved(array, device)))
+            batch = batch._replace(packed=batch.packed.map(lambda array: move_array(array, device)))
         owner.submit(batch)
 
     def _serve_peeks(self) -> bool:

@@ -85,15 +85,15 @@ class Processes(Background):
 
     def _share_later(self, job: Job) -> None:
         """Have the first driver to need it wait for the device, and move it into the arena."""
-        lock, loads = threading.Lock(), [job.load]
+        lock, source, tried = threading.Lock(), job.load, False
 
         def load() -> Batch:
+            nonlocal source, tried
             with lock:
-                if len(loads) == 1:
-                    shared = self._shared(loads[0](), job.nbytes)
-                    loads[:] = [shared.load if shared else loads[0]] * 2
-                    job.release = shared.release if shared else job.release
-            return loads[0]()
+                if not tried and (shared := self._shared(source(), job.nbytes)):
+                    source, job.release = shared.load, shared.release
+                tried = True
+            return source()
 
         job.load = load
 

@@ -10,7 +10,7 @@ from evalkit.pool.backend import Options
 from evalkit.pool.roster import Roster
 from evalkit.pool.scorer import Batch, Partial, Purpose, Scorer, add_samples
 from evalkit.timing.phases import HAND_OVER, timed
-from evalkit.workers.transfer import moved, off_host
+from evalkit.workers.transfer import move_array, off_host
 
 CPU = torch.device("cpu")
 
@@ -51,7 +51,7 @@ class Serial:
         if not off_host(batch.packed):
             return batch
         with HAND_OVER:
-            return batch._replace(packed=batch.packed.map(lambda array: moved(array, CPU)))
+            return batch._replace(packed=batch.packed.map(lambda array: move_array(array, CPU)))
 
     def _score(self, batch: Batch) -> dict[str, object]:
         return self._scorer.score(self._names, batch, yours=False)

@@ -55,25 +55,21 @@ class Comparison(Shown):
             return f"The scores of {baseline} change from run to run, so nothing can be compared."
         wrong = ", ".join(shortened(v.variant, 40) for v in self._variants if v.agrees is False)
         caveat = f"; other scores come from {wrong}" if wrong else ""
-        if first.seconds - best.seconds > max(
-            0.05 * first.seconds, (first.spread + best.spread) / 2
-        ):
+        noise = max(0.05 * first.seconds, (first.spread + best.spread) / 2)
+        if first.seconds - best.seconds > noise:
+            times = f"{seconds(best.seconds)} against {seconds(first.seconds)}"
             return (
-                f"{name} is {best.speedup:.1f} times as fast as {baseline} "
-                f"({seconds(best.seconds)} "
-                f"against {seconds(first.seconds)}), with the same scores{caveat}."
+                f"{name} is {best.speedup:.1f} times as fast as {baseline} ({times}), with the "
+                f"same scores{caveat}."
             )
         stay = "stay serial" if first.variant == "serial" else "keep it"
         return f"Nothing with the same scores is clearly faster than {baseline}: {stay}{caveat}."
 
     def _colour(self, variant: Variant) -> str:
-        return colour(
-            "accumulate"
-            if variant is self._best
-            else "unaccounted"
-            if variant.agrees
-            else "compute"
-        )
+        """Green for the best, grey for the others that agree, and red for other scores."""
+        if variant is self._best:
+            return colour("accumulate")
+        return colour("unaccounted" if variant.agrees else "compute")
 
     def _page(self) -> Page:
         slowest = max(v.seconds for v in self._variants if v.agrees is not None) or 1.0

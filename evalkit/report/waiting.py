@@ -117,9 +117,8 @@ def backlog(evidence: Evidence) -> Iterator[Finding]:
     working = sum(
         e.seconds for e in ledger.entries if e.lane != CALLER and e.label.phase == "accumulate"
     )
-    waited = (
-        full + finishing - working / max(ledger.batches, 1)
-    )  # the last batch is always waited for
+    last_batch = working / max(ledger.batches, 1)  # which is always waited for
+    waited = full + finishing - last_batch
     loads = {load.label: load for load in record.loads}
     contended = sum(
         entry.seconds * (loads[entry.code].gil or 0.0)
@@ -128,9 +127,8 @@ def backlog(evidence: Evidence) -> Iterator[Finding]:
         if entry.label.name in ("backlog full", "workers finishing")
         or entry.label.phase == "predict"
     )
-    holds_the_gil = scoring.strategy == "thread" and contended > 0.6 * min(
-        working, ledger.validation
-    )
+    threads = scoring.strategy == "thread"
+    holds_the_gil = threads and contended > 0.6 * min(working, ledger.validation)
     if holds_the_gil and evidence.matters(gain := min(working, contended) / 2):
         yield Finding(
             "gil",
@@ -158,9 +156,8 @@ def worker_start(evidence: Evidence) -> Iterator[Finding]:
         yield Finding(
             "worker-startup",
             waited,
-            f"Starting processes takes {seconds(waited)}, mostly to import libraries. "
-            "On Linux only "
-            "the first start pays that. For one short run, stay in this process.",
+            f"Starting processes takes {seconds(waited)}, mostly to import libraries. On Linux "
+            "only the first start pays that. For one short run, stay in this process.",
         )
 
 
@@ -185,6 +182,6 @@ def stragglers(evidence: Evidence) -> Iterator[Finding]:
             gain,
             f"{shortened(slowest, 40)} works for {seconds(busy[slowest])} against a mean of "
             f"{seconds(even)}, with the excess mostly in {shortened(phase, 40)}, and the others "
-            "wait for it. Use smaller batches, "
-            "or sort the samples by cost so that each turn is even.",
+            "wait for it. Use smaller batches, or sort the samples by cost so that each turn is "
+            "even.",
         )

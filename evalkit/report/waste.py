@@ -75,19 +75,17 @@ def repetition(evidence: Evidence) -> Iterator[Finding]:
             yield Finding(
                 "repeated-read",
                 wasted,
-                f"{quoted(frame)} opens a file {counted(times, 'time')}, "
-                f"and {again:,} of those are "
-                f"of one that was read before, such as {name}. The line takes {seconds(spent)}. "
-                "Read it once, and pass on what you need from it.",
+                f"{quoted(frame)} opens a file {counted(times, 'time')}, and {again:,} of those "
+                f"are of one that was read before, such as {name}. The line takes "
+                f"{seconds(spent)}. Read it once, and pass on what you need from it.",
             )
         else:
             yield Finding(
                 "repeated-build",
                 wasted,
                 f"{quoted(frame)} builds {shortened(builds[0].subject, 60)} at least {times} "
-                "times, "
-                f"in {seconds(spent)}. Do the work that the builds share once, and keep the "
-                "objects from one epoch to the next.",
+                f"times, in {seconds(spent)}. Do the work that the builds share once, and keep "
+                "the objects from one epoch to the next.",
             )
 
 

@@ -20,6 +20,7 @@ _INFRASTRUCTURE = (
     *("ignite", "monai", "numpy", "scipy", "sklearn", "skimage", "pandas", "PIL", "nibabel"),
     *("IPython", "ipykernel", "tqdm", "rich", "line_profiler", "decorator", "evalkit"),
 )
+_DEMOS = ("evalkit.workloads", "evalkit.workshop.stand_ins")  # they stand in for users' code
 _UPDATE = {"update", "add", "add_batch", "accumulate", "process", "__call__"}
 _COMPUTE = {"compute", "aggregate", "result", "results", "score", "scores", "summarize", "finalize"}
 _PREDICT = {"predict", "predict_proba", "predict_batch", "generate", "forward", "infer"}
@@ -36,9 +37,7 @@ def within(module: str, packages: tuple[str, ...]) -> bool:
 
 
 def is_library(module: str, code: CodeType) -> bool:
-    if module.startswith(
-        ("evalkit.workloads", "evalkit.workshop.stand_ins")
-    ):  # the demos stand in for users' code
+    if within(module, _DEMOS):
         return False
     standard = module.partition(".")[0] in sys.stdlib_module_names
     return standard or code.co_filename.startswith("<frozen") or within(module, _INFRASTRUCTURE)

@@ -146,14 +146,12 @@ class _Pickler(cloudpickle.Pickler):
         if not isinstance(value, type | FunctionType):
             return self._reduce_awkward(value)
         self._note_module(str(value.__module__))
-        if not self._down and value in _received:
-            return _known, (_token_of[value],)
-        if (
-            not self._down
-            and value.__module__ == "__main__"
-            and rebuild.named(value.__qualname__) is value
-        ):
-            return rebuild.named, (value.__qualname__,)  # ranks under torchrun run the same script
+        if not self._down:
+            if value in _received:
+                return _known, (_token_of[value],)
+            # Ranks under torchrun run the same script.
+            if value.__module__ == "__main__" and rebuild.named(value.__qualname__) is value:
+                return rebuild.named, (value.__qualname__,)
         reduced = super().reducer_override(value)
         if self._down and reduced is not NotImplemented and value.__module__ != "builtins":
             token = _token_of.setdefault(value, uuid.uuid4().hex)
@@ -167,14 +165,8 @@ class _Pickler(cloudpickle.Pickler):
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
         if isinstance(value, _CACHED):
             if not within(str(value.__module__), PRELOADABLE):
-                return (
-                    rebuild.cached,
-                    (value.cache_parameters(),),
-                    value.__wrapped__,
-                    None,
-                    None,
-                    rebuild.wrap,
-                )
+                parameters, function = value.cache_parameters(), value.__wrapped__
+                return rebuild.cached, (parameters,), function, None, None, rebuild.wrap
         elif isinstance(value, torch.jit.ScriptModule):
             torch.jit.save(value, file := io.BytesIO())
             return rebuild.scripted, (file.getvalue(),)

@@ -42,19 +42,19 @@ def off_host(packed: Packed) -> list[torch.Tensor]:
     return [x for x in packed.leaves if isinstance(x, torch.Tensor) and not x.is_cpu]
 
 
-def moved(array: Array, device: torch.device) -> Array:
+def move_array(array: Array, device: torch.device) -> Array:
     """`array` on `device`. Only a copy that goes to an accelerator may return before it is done."""
     if not isinstance(array, torch.Tensor):
         return array
     return array.to(device, non_blocking=device.type != "cpu")
 
 
-def move(value: Any, device: torch.device) -> Any:
+def move_batch(value: Any, device: torch.device) -> Any:
     """`value` with every tensor in it on `device`. The same object if they all are already."""
     packed = pack(value)
     if all(not isinstance(x, torch.Tensor) or x.device == device for x in packed.leaves):
         return value
-    return packed.map(lambda array: moved(array, device)).unpack()
+    return packed.map(lambda array: move_array(array, device)).unpack()
 
 
 @functools.cache
@@ -94,13 +94,13 @@ def snapshot_to_host(packed: Packed) -> tuple[Packed, Ready]:
 def send_to_device(value: Any, device: torch.device) -> tuple[Any, Ready]:
     """Start to copy a batch to `device`. Whoever will use it calls `ready()` first."""
     if device.type != "cuda":
-        return move(value, device), lambda: None
+        return move_batch(value, device), lambda: None
 
     def copy(array: Array) -> Array:
         if isinstance(array, torch.Tensor) and array.is_cpu and is_plain(array):
             array = array.clone() if 0 in array.stride() else array  # expanded: cannot be pinned
             array = array.pin_memory()
-        return moved(array, device)
+        return move_array(array, device)
 
     # Only dense tensors can be handed from one stream to another, so the others go at once.
     packed = pack(value).map(lambda array: array if is_plain(array) else array.to(device))

@@ -38,8 +38,7 @@ def adapt(metric: Any, name: str) -> Any:
     if missing:
         wrap = " For a function, use metrics.PerBatch(fn) or metrics.Mean(fn)." * callable(metric)
         raise InputError(
-            f"The metric {name!r}, a {type(metric).__name__}, "
-            f"has no {' or '.join(missing)} method. "
-            f"A metric needs update(*args), compute() and reset().{wrap}"
+            f"The metric {name!r}, a {type(metric).__name__}, has no {' or '.join(missing)} "
+            f"method. A metric needs update(*args), compute() and reset().{wrap}"
         )
     return metric

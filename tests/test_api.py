@@ -1,12 +1,17 @@
 """The public names and signatures. A released one may be added to, and never changed."""
 
 import inspect
+import re
 
 import pytest
+import torch
 from helpers import ROOT, python
 
 import evalkit
+from evalkit.distributed.rank import Rank
 from evalkit.integrations import ignite, lightning
+from evalkit.pool.peeking import Snapshot
+from evalkit.report.finding import Finding
 
 PINNED = ROOT / "tests" / "fixtures" / "api.txt"
 
@@ -19,31 +24,46 @@ def signature(function):
     return str(inspect.Signature(parameters))
 
 
+def members(owner, path):
+    """Those that evalkit defines, inherited ones included."""
+    ours = [base for base in owner.__mro__ if base.__module__.startswith("evalkit.")]
+    for name in sorted({name for base in ours for name in vars(base) if name[0] != "_"}):
+        member = getattr(owner, name)
+        yield f"{path}.{name}" + (signature(member) if inspect.isroutine(member) else "")
+
+
 def public():
     result = evalkit.evaluate(abs, [(1, 1)], {"m": evalkit.metrics.Mean(max, weight=min)})
     returned = {
         "timed": evalkit.timed,
-        "a result": result,
-        "a diff": result.profile.diff(result.profile),
-        "a comparison": evalkit.compare({"a": int}, repeats=1),
-        "a scaling": evalkit.scaling(lambda n: n, n=[1, 2]),
-        "a prefetcher": evalkit.prefetch([]),
+        "result": result,
+        "diff": result.profile.diff(result.profile),
+        "finding": Finding("", 0.0, ""),
+        "comparison": evalkit.compare({"a": int}, repeats=1),
+        "scaling": evalkit.scaling(lambda n: n, n=[1, 2]),
+        "peek": Snapshot(),
+        "prefetcher": evalkit.prefetch([]),
         "stats": evalkit.prefetch([]).stats,
+        "rank": Rank(0, 1, torch.device("cpu")),
     }
     for owner, value in returned.items():
-        yield f"{owner}: {', '.join(name for name in dir(value) if name[0] != '_')}"
+        for name in (name for name in dir(value) if name[0] != "_"):
+            member = getattr(value, name)
+            yield f"<{owner}>.{name}" + (signature(member) if inspect.ismethod(member) else "")
     for module in (evalkit, evalkit.metrics, ignite, lightning):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
-            built_for_you = name in ("Profile", "Metric", "Attachment") or name.endswith(
-                ("Error", "Warning")
-            )
-            yield path + (signature(value) if callable(value) and not built_for_you else "")
-            for key, member in vars(value).items() if inspect.isclass(value) else ():
-                if key[0] != "_" and module is not lightning:
-                    yield f"{path}.{key}" + (
-                        "" if isinstance(member, property) else signature(getattr(value, key))
-                    )
+            made_for_you = name.endswith(("Profile", "Metric", "Attachment", "Error", "Warning"))
+            yield path + (signature(value) if callable(value) and not made_for_you else "")
+            if inspect.isclass(value) and module is not lightning:  # its hooks are Lightning's
+                yield from members(value, path)
+    yield from (f"python -m evalkit.profile {flag}" for flag in flags())
+
+
+def flags():
+    return sorted(
+        set(re.findall(r"(?m)^  (-[-\w]+)", python("-m", "evalkit.profile", "-h").stdout))
+    )
 
 
 def test_the_public_names_and_signatures_are_the_pinned_ones():

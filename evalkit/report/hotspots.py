@@ -97,13 +97,17 @@ class Blame:
         return sum(hotspot.seconds for hotspot in self.hotspots if hotspot.frame == frame)
 
 
+_OURS = ("TorchWatcher", "Phase.", "Track.", "ReadWatcher", "CallerProbe")
+
+
 def _folded(frames: list[Frame]) -> str:
     """The user's own functions if there are any, or else where the library was entered."""
     own = [f.function for f in frames if not f.library and not f.function.endswith(">")]
-    public = [
-        f.function for f in frames if not f.function.rpartition(".")[2].startswith(("_", "<"))
-    ]
-    ours = ("TorchWatcher", "Phase.", "Track.", "ReadWatcher", "CallerProbe")
-    public = [name for name in public if "<locals>" not in name]  # decorators' wrappers
-    names = list(dict.fromkeys(own or [name for name in public if not name.startswith(ours)][:1]))
+    entered = [frame.function for frame in frames if _is_public(frame.function)][:1]
+    names = list(dict.fromkeys(own or entered))
     return " > ".join(names if len(names) <= 3 else [*names[:2], "...", names[-1]])
+
+
+def _is_public(function: str) -> bool:
+    hidden = function.rpartition(".")[2].startswith(("_", "<")) or function.startswith(_OURS)
+    return not hidden and "<locals>" not in function  # such as a decorator's wrapper

@@ -16,6 +16,7 @@ METRIC_LIBRARIES = (
 _INFRASTRUCTURE = (
     *METRIC_LIBRARIES,
     *("torch", "torchvision", "torchaudio", "timm", "transformers", "tokenizers", "datasets"),
+    *("huggingface_hub", "safetensors", "fsspec", "filelock", "httpx", "requests", "urllib3"),
     *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "accelerate"),
     *("ignite", "monai", "numpy", "scipy", "sklearn", "skimage", "pandas", "PIL", "nibabel"),
     *("IPython", "ipykernel", "tqdm", "rich", "line_profiler", "decorator", "evalkit"),

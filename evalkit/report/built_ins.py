@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 from evalkit.base.text import seconds, shortened
 from evalkit.report.finding import Evidence, Finding
+from evalkit.timing.phases import Wait
 
+_WAITS_FOR_METRICS = (Wait.full, Wait.drain, Wait.ranks)
 # Parts of a library function's or class's name, and the built-in that gives the same score.
 _BUILT_INS = {
     "SurfaceDistance": ("hausdorff", "surfacedistance", "surface_distance", "hd95"),
@@ -35,7 +37,8 @@ def suggestions(evidence: Evidence) -> Iterator[Finding]:
         name, scores = entry.label.name, entry.label.phase in ("accumulate", "compute")
         if scores and (built_in := _equivalent(kinds.get(name, name))):
             spent[built_in][name] += entry.seconds
-    blocked = sum(ledger.seconds[phase] for phase in ("accumulate", "compute", "wait"))
+    blocked = ledger.seconds["accumulate"] + ledger.seconds["compute"]
+    blocked += sum(ledger.time("wait", wait.label.name) for wait in _WAITS_FOR_METRICS)
     for built_in, by_name in spent.items():
         names, total = shortened(", ".join(by_name), 80), sum(by_name.values())
         # Half is a guess. benchmarks/metrics.py has gains from a tenth to nearly all of it.

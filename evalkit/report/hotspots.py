@@ -81,7 +81,8 @@ class Blame:
         paths: defaultdict[tuple[Frame, str], Counter[str]] = defaultdict(Counter)
         for sample in self._record.samples:
             if (depth := self._depth(sample.stack)) is not None:
-                below = [self._frames[index] for index in sample.stack[depth + 1 :]]
+                inside = () if sample.phase == "wait" else sample.stack[depth + 1 :]  # our own code
+                below = [self._frames[index] for index in inside]
                 key = self._frames[sample.stack[depth]], sample.phase
                 paths[key][_folded(below)] += sample.seconds  # type: ignore[assignment]
         found = [

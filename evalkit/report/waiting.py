@@ -61,6 +61,8 @@ def data(evidence: Evidence) -> Iterator[Finding]:
             change = f"prefetch=2, or evalkit.prefetch(loader), is forecast to win {seconds(gain)}"
         elif record.loader_workers or record.feeds:
             change = "It loads in the background already, so add workers or cache the decoded data"
+        elif not evidence.gains:
+            change = "Try prefetch=2, or evalkit.prefetch(loader), if a core is free for it"
         else:
             change = "Prefetching would gain little, so cache decoded data or load in processes"
         yield Finding(

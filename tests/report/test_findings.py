@@ -97,6 +97,19 @@ def test_a_built_in_is_suggested_only_for_its_equivalents(kind, suggested):
     assert [f"metrics.{suggested} " in message for message in messages] == [True] * bool(suggested)
 
 
+@pytest.mark.parametrize(("wait", "wins"), [("worker start-up", []), ("backlog full", [1.5])])
+def test_a_built_in_can_only_win_the_waits_for_its_metric(wait, wins):
+    lanes = {Lane("worker 0", "process"): [("accumulate/m", 3, NATIVE)]}
+    pool = scoring("process", 1, kind="monai.metrics.HausdorffDistanceMetric")
+    profile = run(before=[(f"wait/{wait}", 6, WAITS)], each=[MODEL], lanes=lanes, scoring=pool)
+    assert [it.seconds for it in profile.findings if it.kind == "built-in"] == wins
+
+
+def test_without_a_forecast_prefetching_is_not_ruled_out():
+    (starved,) = run(each=[("data", 0.1, WAITS), MODEL], scoring=scoring("thread", 2)).findings
+    assert "Try prefetch=2" in starved.message
+
+
 def test_findings_are_ranked_and_point_to_the_next_step():
     profile = run(before=[("scorer-init", 1, PYTHON)], each=[("data", 0.1, WAITS), MODEL])
     assert [(it.kind, it.seconds) for it in profile.findings] == [

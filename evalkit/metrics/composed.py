@@ -1,8 +1,9 @@
 """Metrics made from a function of yours."""
 
+import contextlib
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -14,6 +15,7 @@ from evalkit.metrics.contract import can_merge, check_mergeable, move_to, place
 from evalkit.metrics.counting import count_samples
 from evalkit.metrics.inputs import as_tensor
 from evalkit.metrics.sums import Sum
+from evalkit.timing.phases import Phase
 
 
 def _function(owner: str, name: str, value: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,6 +60,7 @@ class Apply:
         members = metric.items() if self._named else [("given to Apply", metric)]
         self._members = {name: adapt(member, name) for name, member in members}
         self._inner = None if self._named else next(iter(self._members.values()))
+        self._phases: dict[str, Phase] = {}
 
     def reset(self) -> None:
         for member in self._members.values():
@@ -66,8 +69,12 @@ class Apply:
     def update(self, *args: Any) -> Any:
         result = self._fn(*args)
         args = result if isinstance(result, tuple) else (result,)
-        values = {name: member.update(*args) for name, member in self._members.items()}
-        return self._shaped({k: None if v is self._members[k] else v for k, v in values.items()})
+        values = {}
+        for name, member in self._members.items():
+            with self._phases.get(name) or contextlib.nullcontext():
+                value = member.update(*args)
+            values[name] = None if value is member else value
+        return self._shaped(values)
 
     @property
     def merge(self) -> "Callable[[Apply], None] | None":
@@ -89,6 +96,21 @@ class Apply:
 
     def _shaped(self, values: dict[str, Any]) -> Any:
         return values if self._named else next(iter(values.values()))
+
+
+def with_members(metric: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """A metric and, as "name.member", those in the dict of an `Apply`."""
+    yield name, metric
+    if isinstance(metric, Apply) and metric._named:
+        for key, member in metric._members.items():
+            yield from with_members(member, f"{name}.{key}")
+
+
+def time_members(metric: Any, name: str) -> None:
+    """Have each of those members timed under its own name."""
+    for path, part in with_members(metric, name):
+        if isinstance(part, Apply) and part._named:
+            part._phases = {key: Phase("accumulate", f"{path}.{key}") for key in part._members}
 
 
 class Mean:

@@ -8,7 +8,6 @@ from typing import Any, Self, TypeVar
 
 from evalkit.base.checks import duration, one_of, whole_number
 from evalkit.base.errors import InputError
-from evalkit.metrics.contract import kind_of
 from evalkit.metrics.counting import count_samples
 from evalkit.pool.across_ranks import AcrossRanks
 from evalkit.pool.backend import Backend, Options
@@ -129,7 +128,7 @@ class AsyncEvaluator:
                 self._backend.workers,
                 tuple(map(printable, roster.spread)),
                 tuple(map(printable, roster.replayed)),
-                {printable(name): kind_of(metric) for name, metric in roster.templates.items()},
+                {printable(name): kind for name, kind in roster.kinds.items()},
                 batch.packed.nbytes,
             )
             for recorder in Active.recorders:

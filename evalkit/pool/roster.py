@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 
 from evalkit.base.errors import InputError
 from evalkit.metrics.adapters import adapt
-from evalkit.metrics.contract import can_merge
+from evalkit.metrics.composed import with_members
+from evalkit.metrics.contract import can_merge, kind_of
 from evalkit.workers import shipping
 from evalkit.workers.cloning import clone
 from evalkit.workers.packing import Uncopyable
@@ -44,6 +45,15 @@ class Roster:
     @property
     def replayed(self) -> tuple[str, ...]:
         return tuple(name for name, metric in self.templates.items() if not can_merge(metric))
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        """What does the work, for each name that is timed."""
+        return {
+            path: kind_of(part)
+            for name, metric in self.templates.items()
+            for path, part in with_members(metric, name)
+        }
 
     def only(self, names: Iterable[str]) -> "Roster":
         return Roster({name: self.templates[name] for name in names}, self.built)

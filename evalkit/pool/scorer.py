@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 
 from evalkit.base.errors import BackgroundError
+from evalkit.metrics.composed import time_members
 from evalkit.metrics.contract import batch_index, borrows, can_merge, move_to
 from evalkit.timing.phases import Phase
 from evalkit.workers.cloning import clone
@@ -98,8 +99,9 @@ class Scorer:
         self.metrics = metrics
         self._remote = remote  # what it reports is pickled at once, which is copy enough
         self._used: set[str] = set()
-        if torch.cuda.is_initialized():  # its inputs are on the CPU, unless `gpu` moves both
-            for metric in metrics.values():
+        for name, metric in metrics.items():
+            time_members(metric, name)
+            if torch.cuda.is_initialized():  # its inputs are on the CPU, unless `gpu` moves both
                 move_to(metric, torch.device("cpu"))
         self.reset()  # a template may have been used before
 

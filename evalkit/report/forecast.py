@@ -68,7 +68,7 @@ class Model:
             if entry.lane != CALLER or phase in OUTSIDE_THE_LOOP:
                 continue
             if phase == "accumulate" and entry.label != HAND_OVER.label:
-                self.metrics[name] += self._work(entry)
+                self.metrics[self._unit(name)] += self._work(entry)
             elif phase == "data" and name == "":
                 self._data += self._work(entry)
             else:
@@ -80,6 +80,12 @@ class Model:
         untimed = max(0.0, others - self._rest.wall)
         shares = (seconds * scale for seconds in astuple(self._rest))
         self._rest = Work(*shares) + Work(untimed, untimed, untimed)
+
+    def _unit(self, name: str) -> str:
+        """The members of an `Apply`, such as "m.dice", go to a worker as one metric."""
+        scoring = self._ledger.record.scoring
+        units = (*scoring.spread, *scoring.replayed) if scoring else ()
+        return max((it for it in units if f"{name}.".startswith(f"{it}.")), key=len, default=name)
 
     def _work(self, entry: Entry) -> Work:
         load = self._loads.get(entry.code)

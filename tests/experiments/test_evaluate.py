@@ -118,3 +118,14 @@ def test_a_printed_result_shows_every_score_or_says_that_there_are_more():
         return str(evaluate(abs, numbered(1), {"m": PerBatch(max, lambda _: scores)}))
 
     assert printed(2).startswith("m.s0=0, m.s1=0.5 (1 sample") and "m.s7=3.5, ... (" in printed(9)
+
+
+@pytest.mark.parametrize("strategy", ["serial", "thread", "process"])
+def test_each_member_of_an_apply_is_timed_under_its_own_name(strategy):
+    members = {"auroc": evalkit.metrics.AUROC(), "labels": evalkit.metrics.Classification(2)}
+    metrics = {"m": evalkit.metrics.Apply(lambda output, target: (output > 0, target), members)}
+    batches = [(torch.tensor([-1.0, 1.0]), torch.tensor([0, 1]))] * 3
+    profile = evalkit.evaluate(torch.clone, batches, metrics, strategy=strategy).profile
+    calls = profile.spans().query("phase == 'accumulate'").name.value_counts()
+    assert calls[["m", "m.auroc", "m.labels"]].tolist() == [3, 3, 3]
+    assert profile._record.scoring.kinds["m.auroc"].endswith(".AUROC")

@@ -147,6 +147,12 @@ def test_the_forecast_minds_workers_cores_and_hand_over():
     assert "stay serial" in heavy.verdict
 
 
+def test_the_members_of_one_metric_share_its_worker():
+    each = [MODEL, ("accumulate/m.a", 0.2, NATIVE), ("accumulate/m.b", 0.2, NATIVE)]
+    profile = run(each=each, scoring=scoring(spread=False))
+    assert profile.forecast()["thread"] == approx(8.1, rel=0.01)
+
+
 def test_a_scripts_workers_are_forecast_to_import_again():
     each = [MODEL, ("accumulate/m", 0.1, PYTHON)]
     warm, cold = (run(before=[("imports", s, PYTHON)], each=each).forecast() for s in (0, 5))

@@ -29,11 +29,11 @@ def tally_on_device(
     size = classes + 1
     if size * size <= MOST_PAIRS:
         pairs = _histogram(predicted.add_(truth, alpha=size), size * size).view(-1, size, size)
-        rows = [pairs.diagonal(dim1=1, dim2=2), pairs.sum(1), pairs.sum(2)]
+        counts = torch.stack([pairs.diagonal(dim1=1, dim2=2), pairs.sum(1), pairs.sum(2)], 1)
     else:
-        hits = truth.masked_fill(predicted != truth, classes)
-        rows = [_histogram(labels, size) for labels in (hits, predicted, truth)]
-    return torch.stack(rows, 1)[..., :classes]
+        rows = torch.stack([torch.where(predicted == truth, truth, classes), predicted, truth], 1)
+        counts = _histogram(rows.flatten(0, 1), size).view(-1, 3, size)
+    return counts[..., :classes]
 
 
 def _histogram(codes: torch.Tensor, bins: int) -> torch.Tensor:

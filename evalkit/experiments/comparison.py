@@ -91,7 +91,7 @@ def _tolerances(reference: Any) -> dict[str | None, float]:
 class _Runs:
     times: list[float] = field(default_factory=list)
     worst: Difference = field(default=Difference("", 0.0, True, ""))
-    profile: Profile | None = None
+    profiles: list[Profile] = field(default_factory=list)
     scores: Any = None
     skipped: str = ""
 
@@ -123,7 +123,8 @@ def _compare(
                 continue
             mine.times.append(perf_counter() - began)
             mine.scores = outcome.metrics if isinstance(outcome, Result) else outcome
-            mine.profile = outcome.profile if isinstance(outcome, Result) else None
+            if isinstance(outcome, Result):
+                mine.profiles.append(outcome.profile)
             if mine.scores is None:
                 raise InputError(
                     f"{name!r} returned None. Return its scores, so they can be checked."
@@ -133,13 +134,18 @@ def _compare(
             difference = worst_difference(reference, mine.scores, allowed)
             mine.worst = max(mine.worst, difference, key=lambda it: (not it.allowed, it.size))
     first = runs[turns[0]]
-    serial = first.profile is not None and is_serial(first.profile._record)
-    forecast = first.profile.forecast(workers) if first.profile and serial else {}
+    forecast = _forecast(first.profiles[1:], workers)
     rows = [_variant(str(n), mine, first, forecast.get(n, math.nan)) for n, mine in runs.items()]
-    profiles = {name: mine.profile for name, mine in runs.items() if mine.profile}
+    profiles = {name: mine.profiles[-1] for name, mine in runs.items() if mine.profiles}
     return Comparison(
         tuple(rows), profiles, {n: r.scores for n, r in runs.items() if not r.skipped}
     )
+
+
+def _forecast(profiles: list[Profile], workers: int | None) -> dict[str, float]:
+    """The median over the runs, like the times that it is shown beside."""
+    each = [profile.forecast(workers) for profile in profiles if is_serial(profile._record)]
+    return {name: statistics.median(it[name] for it in each) for name in (each[0] if each else ())}
 
 
 def _variant(name: str, runs: _Runs, first: _Runs, forecast: float) -> Variant:

@@ -10,6 +10,7 @@ from evalkit.report.hotspots import location
 from evalkit.report.ledger import NOT_VALIDATION
 from evalkit.report.table import Page
 from evalkit.timing.record import UNACCOUNTED
+from evalkit.timing.sampler import INTERVAL_NS
 
 RULES = (
     *(waste.set_up, waste.repetition, waste.model_use, waste.slow_steps, built_ins.suggestions),
@@ -88,7 +89,12 @@ class Summary(Evidence):
         }
         if any(lane.kind == "gpu" for lane in self.record.lanes):
             del limits["a faster model"]  # its time is the device's
-        small = [f"{n}: at most {seconds(s)}" for n, s in limits.items() if not self.matters(s)]
+        unseen = INTERVAL_NS / 1e9 if self.record.frames else 0.0  # what the sampler could miss
+        small = [
+            f"{remedy}: at most {seconds(limit or unseen)}"
+            for remedy, limit in limits.items()
+            if not self.matters(limit)
+        ]
         return f"Would not help: {'; '.join(small)}." if small else ""
 
     def footnotes(self) -> list[str]:
@@ -110,7 +116,7 @@ class Summary(Evidence):
             for feed in record.feeds[-3:]
         ]
         if record.samples and record.frames:
-            notes.append("~ is estimated from a stack sample every 10 ms.")
+            notes.append(f"~ is estimated from a stack sample every {seconds(INTERVAL_NS / 1e9)}.")
         if record.lines:
             notes.append("Line timing slows the traced functions, and so inflates their phases.")
         if folded := sum(total.count for total in record.folded):

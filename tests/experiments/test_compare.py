@@ -1,8 +1,10 @@
+import dataclasses
 import itertools
 import math
 import time
 
 import matplotlib.pyplot as plt
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -125,3 +127,13 @@ def test_scaling_fits_and_says_it_in_words():
     )
     assert len(result.plot()) == 2
     plt.close()
+
+
+def test_one_slow_run_does_not_set_the_forecast():
+    def run():
+        result = evalkit.evaluate(abs, [(1, 1)], {"m": evalkit.metrics.Mean(max, weight=min)})
+        record = msgspec.structs.replace(result.profile._record, wall=walls.pop(0))
+        return dataclasses.replace(result, profile=evalkit.Profile(record))
+
+    walls = [900.0, 200.0, 100.0, 800.0]
+    assert evalkit.compare({"serial": run}).table.forecast["serial"] == 200

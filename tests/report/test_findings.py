@@ -5,7 +5,7 @@ import pytest
 from pytest import approx
 
 from evalkit import InputError, Profile
-from evalkit.timing.record import SPAN, Label, Lane, Load, Machine, Record, Scoring, Spans
+from evalkit.timing.record import SPAN, Frame, Label, Lane, Load, Machine, Record, Scoring, Spans
 
 WAITS, NATIVE, PYTHON, ALL_CORES = (0, 0), (1, 0), (1, 1), (4, 0)
 
@@ -108,6 +108,11 @@ def test_a_built_in_can_only_win_the_waits_for_its_metric(wait, wins):
 def test_without_a_forecast_prefetching_is_not_ruled_out():
     (starved,) = run(each=[("data", 0.1, WAITS), MODEL], scoring=scoring("thread", 2)).findings
     assert "Try prefetch=2" in starved.message
+
+
+def test_a_phase_that_no_sample_hit_is_not_said_to_take_no_time():
+    sampled = run(each=[MODEL], frames=(Frame("loop.py", 1, "validate"),))
+    assert "background metrics: at most 10 ms" in str(sampled)
 
 
 def test_findings_are_ranked_and_point_to_the_next_step():

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import weakref
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from evalkit.workers.packing import Array, Packed, dense, is_array, is_plain
 
 _ALIGN = 64
 _LARGEST = 8 << 30
+_CLOSE_ON_EXEC = 1
 
 
 class Slot(NamedTuple):
@@ -32,6 +33,16 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
 
 
+def _nameless_file() -> IO[bytes]:
+    """In memory where that can be had. conda's Python lacks `os.memfd_create`, so libc is asked."""
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    if create is None:
+        return tempfile.TemporaryFile(buffering=0)
+    if (descriptor := create(b"evalkit", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return os.fdopen(descriptor, "r+b", buffering=0)
+
+
 class Arena:
     """The owner's side. Raises OSError wherever the system has no memory to share."""
 
@@ -39,10 +50,7 @@ class Arena:
         if sys.platform == "win32":
             raise OSError("descriptors cannot be handed to a child process on Windows")
         self._size = min(size, _LARGEST)
-        if hasattr(os, "memfd_create"):
-            self._file = os.fdopen(os.memfd_create("evalkit"), "r+b", buffering=0)
-        else:
-            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._file = _nameless_file()
         try:
             self._file.truncate(self._size)
             self._bytes = np.frombuffer(mmap.mmap(self.descriptor, self._size), np.uint8)

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import resource
 import threading
@@ -11,6 +12,7 @@ import evalkit
 from evalkit import AsyncEvaluator, EvalkitWarning
 from evalkit.base import machine
 from evalkit.metrics import PerBatch
+from evalkit.workers.arena import Arena
 
 
 def memory():
@@ -61,18 +63,25 @@ def test_many_batches_need_few_descriptors(descriptors):
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
-@pytest.mark.parametrize("call", ["memfd_create", "posix_fallocate"])
+@pytest.mark.parametrize("call", ["evalkit.workers.arena._nameless_file", "os.posix_fallocate"])
 def test_without_shared_memory_the_score_is_right_with_one_warning(monkeypatch, call):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(os, call, full)
+    monkeypatch.setattr(call, full)
     batches = [(torch.full((BIG,), number), 0) for number in range(20)]
     with pytest.warns(EvalkitWarning, match="slower route") as warned:
         assert evalkit.evaluate(abs, batches, {"m": Total()}, strategy="process").metrics == {
             "m": 190
         }
     assert len(warned) == 1
+
+
+def test_batches_stay_off_the_disk_on_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with contextlib.closing(Arena(1 << 20)) as arena:
+        assert os.readlink(f"/proc/self/fd/{arena.descriptor}").startswith("/memfd:evalkit")
+        assert not os.get_inheritable(arena.descriptor)
 
 
 @pytest.mark.parametrize("strategy", BACKGROUND)

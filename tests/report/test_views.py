@@ -22,8 +22,8 @@ def profile():
     with evalkit.profiling() as profile:
         for name in NAMES:
             evalkit.timed.phase(name)(time.sleep)(0.02)
-        metrics = {name: Total() for name in NAMES}
-        evalkit.evaluate(abs, numbered(4), metrics, strategy="thread", prefetch=1)
+        metrics = {name: Total(lambda _: time.sleep(0.002)) for name in NAMES}
+        evalkit.evaluate(abs, numbered(4), metrics, strategy="thread", workers=1, prefetch=1)
     return profile
 
 

@@ -37,13 +37,18 @@ def ball(radius, shift=0):
     return (grid.norm(dim=0) < radius)[None, None].float()
 
 
+def on_one_thread(function, batch, times=1):
+    torch.set_num_threads(1)
+    for _ in range(times):
+        function(*batch)
+    torch.set_num_threads(WORKERS)
+
+
 def against_peers(name, function, batch, metric):
     """The peers get one torch thread for each worker too, and are as warm as evalkit's pools."""
     from ignite.engine import Engine, Events
 
-    torch.set_num_threads(1)
-    alone = race({"": lambda: function(*batch)})[""]
-    torch.set_num_threads(WORKERS)
+    alone = race({"": lambda: on_one_thread(function, batch)})[""]
     model, batches = SleepingModel(0.8 * alone), [batch] * BATCHES
     one_thread = {"initializer": torch.set_num_threads, "initargs": (1,)}
 
@@ -75,8 +80,11 @@ def against_peers(name, function, batch, metric):
             "thread": lambda: evalkit.evaluate(model, batches, our_threads),
             "process": lambda: evalkit.evaluate(model, batches, our_processes),
         }
-        floor = {"floor": lambda: ([model(0) for _ in batches], time.sleep(alone))}
-        times = race({**ours, **peers, **floor}, 7)
+        floors = {
+            "floor (the model)": lambda: ([model(0) for _ in batches], time.sleep(alone)),
+            "floor (a worker's share)": lambda: on_one_thread(function, batch, BATCHES // WORKERS),
+        }
+        times = race({**ours, **peers, **floors}, 7)
     best = min(times[strategy] for strategy in ours)
     report(
         f"{name}: best strategy to the best peer",
@@ -84,7 +92,8 @@ def against_peers(name, function, batch, metric):
         most=1.03,
         detail=listed(times),
     )
-    report(f"{name}: over the floor", 100 * (best / times["floor"] - 1), "%", most=10)
+    floor = max(times[name] for name in floors)
+    report(f"{name}: over the floor", 100 * (best / floor - 1), "%", most=10)
 
 
 def warm_start(name, metric, batch):

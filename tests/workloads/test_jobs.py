@@ -6,6 +6,7 @@ import torch
 
 import evalkit
 from evalkit.workloads import digits, mri, tagger
+from evalkit.workloads.workload import fitted
 
 
 def test_the_mri_model_is_real_and_both_hausdorffs_agree():
@@ -36,3 +37,13 @@ def test_the_tagger_is_diagnosed_unedited_and_its_forms_agree():
     assert faults <= {it.kind for it in profile.findings}
     assert not faults & {it.kind for it in fixed.findings}
     assert job.workload().run(strategy="process").metrics["UPOS"] == slow["UPOS"]
+
+
+def test_fitting_takes_one_thread_and_gives_the_others_back():
+    def loss(model):
+        threads.append(torch.get_num_threads())
+        return model.weight.sum()
+
+    threads = []
+    fitted("one thread", lambda: torch.nn.Linear(1, 1), 1, loss)
+    assert (threads, torch.get_num_threads()) == ([1], 2)

@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+from collections.abc import Callable
 from types import CodeType, FrameType
 
 from evalkit.timing.record import Label
@@ -56,7 +57,7 @@ def may_have_role(module: str, code: CodeType) -> bool:
     return named and _is_method(code) and (code.co_name in _PREDICT or not is_library(module, code))
 
 
-def role(frame: FrameType) -> Label | None:
+def role(frame: FrameType, class_of: Callable[[FrameType], type]) -> Label | None:
     """The label for time under `frame`, which `may_have_role`."""
     code = frame.f_code
     function = code.co_name
@@ -64,11 +65,11 @@ def role(frame: FrameType) -> Label | None:
         return IMPORTS
     if not _is_method(code):
         return _library_function(frame)
-    kind = type(frame.f_locals.get("self"))
+    if function in _PREDICT and not within(str(frame.f_globals.get("__name__")), METRIC_LIBRARIES):
+        return Label("predict", source="sampled")
+    kind = class_of(frame)
     if is_library_metric(kind):
         computes = function in _LIBRARY_COMPUTE or "_wrap_compute" in code.co_qualname
-    elif function in _PREDICT:
-        return Label("predict", source="sampled")
     elif _is_scorer(kind):
         computes = function in _COMPUTE
     else:

@@ -10,6 +10,7 @@ from types import FrameType
 
 import numpy as np
 
+from evalkit.timing.frames import no_collection
 from evalkit.timing.labels import LABELS, code_of, printable
 from evalkit.timing.probe import CallerProbe
 from evalkit.timing.record import CALLER, SPAN, UNACCOUNTED, Label, Repeats, Rows, Sample, Stack
@@ -87,12 +88,13 @@ class Sampler:
             previous = now
 
     def _tick(self, now: int, due: int, elapsed: int) -> None:
-        frame = sys._current_frames().get(self._target)
-        top = self._recorder.caller.stack[-1]
-        code, position = top[CODE], frame and frame.f_lasti
-        if self._stacks is not None:
-            code = self._sample(self._stacks, frame, top, now, elapsed)
-            self._set_switch(quick=False)
+        with no_collection():
+            frame = sys._current_frames().get(self._target)
+            top = self._recorder.caller.stack[-1]
+            code, position = top[CODE], frame and frame.f_lasti
+            if self._stacks is not None:
+                code = self._sample(self._stacks, frame, top, now, elapsed)
+                self._set_switch(quick=False)
 
         # Outside the GIL a thread stays in one call, and lets us back in at once.
         if top[START] < due and now - due > _LATE_TICK_NS:
@@ -100,9 +102,9 @@ class Sampler:
         else:
             before = perf_counter_ns()
             time.sleep(_NAP)
-            moved = sys._current_frames().get(self._target) is not frame or (
-                frame is not None and frame.f_lasti != position
-            )
+            with no_collection():
+                later = sys._current_frames().get(self._target)
+            moved = later is not frame or (frame is not None and frame.f_lasti != position)
             held = moved or perf_counter_ns() - before > _LATE_NAP_NS
         self.seen_ns[code] += elapsed
         before, self._cpu = self._cpu, time.process_time_ns()

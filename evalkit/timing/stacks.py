@@ -6,6 +6,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from evalkit.timing import roles
+from evalkit.timing.frames import Classes
 from evalkit.timing.labels import printable
 from evalkit.timing.record import Frame, Label, Stack
 
@@ -46,6 +47,7 @@ class StackTable:
         self._functions: dict[int, _Function] = {}
         self._indices: dict[tuple[int, int, str], int] = {}
         self._frames: list[tuple[_Function, int, str]] = []
+        self._classes = Classes()
         self.drivers: set[int] = set()  # functions seen to run the loop, whatever they are called
 
     def chain(self, frame: FrameType | None) -> list[FrameType]:
@@ -72,11 +74,13 @@ class StackTable:
     def walk(self, leaf: FrameType | None) -> Walk:
         stack: list[int] = []
         outermost, constructor, depth = None, None, 0
-        for frame in self.chain(leaf):
+        chain = self.chain(leaf)
+        self._classes.keep_only(chain)
+        for frame in chain:
             function = self.function(frame)
             role = None
             if outermost is None and function.may_have_role:
-                role = outermost = roles.role(frame)
+                role = outermost = roles.role(frame, self._classes.of)
                 if role and role.phase != "predict" and id(function.code) in self.drivers:
                     role = outermost = None
             builds = function.code.co_name == "__init__" and (role or not function.library)
@@ -105,6 +109,7 @@ class StackTable:
 
     def finish(self) -> tuple[Frame, ...]:
         self._above.clear()
+        self._classes.keep_only(())
         for filename in {f.code.co_filename for f, _, _ in self._frames if not f.library}:
             linecache.checkcache(filename)
         return tuple(

@@ -16,6 +16,7 @@ import torch
 
 from evalkit.base.errors import EvalkitWarning
 from evalkit.base.machine import usable_cores
+from evalkit.timing.frames import no_collection
 
 GRACE = 2.0  # seconds that a thread gets to finish the call it is in
 
@@ -69,8 +70,9 @@ def yield_to_the_model() -> None:
 
 
 def stack_of(thread: threading.Thread) -> str:
-    frame = sys._current_frames().get(thread.ident or 0)
-    return "".join(traceback.format_stack(frame, limit=12)) if frame else ""
+    with no_collection():
+        frame = sys._current_frames().get(thread.ident or 0)
+        return "".join(traceback.format_stack(frame, limit=12)) if frame else ""
 
 
 def join_all(threads: Iterable[threading.Thread], timeout: float | None) -> bool:

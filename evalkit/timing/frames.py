@@ -1,0 +1,47 @@
+"""Reading the frames of another thread, which is only safe while that thread cannot run.
+
+The interpreter holds bare pointers into such a frame while it answers. If that frees an object
+whose destructor gives up the GIL, as a tensor's does, the thread may return from the frame in the
+meantime, and memory is corrupted. These are the two ways in which an answer can free something.
+"""
+
+import contextlib
+import gc
+import sys
+from collections.abc import Container, Iterator
+from types import FrameType
+
+
+@contextlib.contextmanager
+def no_collection() -> Iterator[None]:
+    """Python 3.11 may collect garbage as it makes a frame's object, as for `f_back`."""
+    pauses = sys.version_info < (3, 12) and gc.isenabled()
+    if pauses:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if pauses:
+            gc.enable()
+
+
+class Classes:
+    """The class of each frame's `self`, from one reading of its `f_locals`.
+
+    Before Python 3.13, a second reading would free the values that the first had copied.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[FrameType, type] = {}
+
+    def of(self, frame: FrameType) -> type:
+        kind = self._known.get(frame)
+        if kind is None:
+            kind = self._known[frame] = type(frame.f_locals.get("self"))
+        return kind
+
+    def keep_only(self, running: Container[FrameType]) -> None:
+        """Let go of the frames that have returned, and so of their variables."""
+        for frame in list(self._known):
+            if frame not in running:
+                self._known.pop(frame, None)

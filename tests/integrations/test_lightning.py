@@ -103,11 +103,15 @@ def test_checkpoints_stopping_and_scheduling_are_as_with_inline_metrics(
 
 
 def test_the_test_loop_and_a_failing_metric():
-    callback = AsyncMetrics({"rows": Total()}, arguments=lambda outputs, batch: len(batch[0]))
+    def rows(outputs, batch):
+        return len(batch[0])
+
+    callback = AsyncMetrics({"rows": Total()}, arguments=rows)
     trainer = pl.Trainer(callbacks=[callback], enable_checkpointing=False, **QUIET)
     assert trainer.test(Regressor(False), line(1), verbose=False) == [{"rows": 18}]
-    trainer.callbacks = [AsyncMetrics({"bad": Total(lambda _: 1 / 0)})]
-    with pytest.raises(BackgroundError, match="'bad' failed on batch 0"):
+    bad = Total(lambda count: 1 / (count - 2))  # fails on the last batch alone, which has 2 rows
+    trainer.callbacks = [AsyncMetrics({"bad": bad}, arguments=rows)]
+    with pytest.raises(BackgroundError, match="'bad' failed on batch 4: ZeroDivisionError"):
         trainer.test(Regressor(False), line(1), verbose=False)
     assert Active.recorders == ()
 

@@ -13,6 +13,7 @@ from common import listed, race, report
 import evalkit
 from evalkit.base.machine import usable_cores
 from evalkit.metrics import PerBatch
+from evalkit.workers.threads import one_torch_thread
 from evalkit.workshop.stand_ins import SleepingModel, SlowMetric
 
 BATCHES, WORKERS = 40, usable_cores()
@@ -38,10 +39,9 @@ def ball(radius, shift=0):
 
 
 def on_one_thread(function, batch, times=1):
-    torch.set_num_threads(1)
-    for _ in range(times):
-        function(*batch)
-    torch.set_num_threads(WORKERS)
+    with one_torch_thread():
+        for _ in range(times):
+            function(*batch)
 
 
 def against_peers(name, function, batch, metric):

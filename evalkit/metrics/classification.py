@@ -50,7 +50,8 @@ class Classification(LabelMetric):
         if self.top_k and (not output.is_floating_point() or output.ndim == truth.ndim):
             raise InputError("top_k needs a score for every class, and the output has none.")
         if isinstance(truth, np.ndarray):
-            self._count(predicted, truth)
+            if not self._set_aside(predicted, truth):
+                self._count(predicted, truth)
         else:
             flat = predicted.reshape(1, -1), truth.reshape(1, -1)
             self._sums["counts"].add(tally_on_device(*flat, classes, self._faults, ignore)[0])
@@ -58,21 +59,24 @@ class Classification(LabelMetric):
             self._sums["top_k"].add(self._within_top_k(output, torch.as_tensor(truth).long()))
 
     def _count(self, predicted: NDArray[Any], truth: NDArray[Any]) -> None:
-        """Small batches wait to be counted together, once their labels are known to be good."""
-        if 0 < truth.size < SMALL:
-            pair = np.array((predicted, truth), np.int64)
-            if inputs.largest(pair.view(np.uint64)) < self.num_classes:  # negatives look huge
-                self._waiting.append(pair.reshape(2, -1))
-                if len(self._waiting) >= _MOST_WAITING:
-                    self._count_waiting(self._waiting)
-                    self._waiting = []
-                return
         self._sums["counts"].add(tally(predicted, truth, self.num_classes, self.ignore_index))
 
-    def _count_waiting(self, pairs: list[NDArray[Any]]) -> None:
-        if pairs:
-            predicted, truth = np.concatenate(pairs, 1)
-            self._sums["counts"].add(tally(predicted, truth, self.num_classes, self.ignore_index))
+    def _set_aside(self, predicted: NDArray[Any], truth: NDArray[Any]) -> bool:
+        """Small batches wait to be counted together, once their labels are known to be good."""
+        if not 0 < truth.size < SMALL:
+            return False
+        pair = np.array((predicted, truth), np.int64)
+        if inputs.largest(pair.view(np.uint64)) >= self.num_classes:  # negatives look huge
+            return False
+        self._waiting.append(pair.reshape(2, -1))
+        if len(self._waiting) >= _MOST_WAITING:
+            self._count_waiting()
+        return True
+
+    def _count_waiting(self) -> None:
+        if self._waiting:
+            self._count(*np.concatenate(self._waiting, 1))
+            self._waiting = []
 
     def reset(self) -> None:
         super().reset()
@@ -80,7 +84,8 @@ class Classification(LabelMetric):
 
     def merge(self, other: Self) -> None:
         super().merge(other)
-        self._count_waiting(other._waiting)
+        self._waiting += other._waiting
+        self._count_waiting()
 
     def _within_top_k(self, scores: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
         """Ties go to the lower class, as in argmax, so that top-1 is the accuracy."""
@@ -95,8 +100,7 @@ class Classification(LabelMetric):
         return torch.stack([(ahead < k).sum() for k in self.top_k])
 
     def compute(self) -> dict[str, Any]:
-        self._count_waiting(self._waiting)
-        self._waiting = []
+        self._count_waiting()
         hits, predicted, actual = self._read("counts", 3, self.num_classes)
         occurs = predicted + actual > 0
         by_class = {

@@ -98,19 +98,22 @@ class Apply:
         return values if self._named else next(iter(values.values()))
 
 
+def _named_members(metric: Any) -> dict[str, Any]:
+    return metric._members if isinstance(metric, Apply) and metric._named else {}
+
+
 def with_members(metric: Any, name: str) -> Iterator[tuple[str, Any]]:
     """A metric and, as "name.member", those in the dict of an `Apply`."""
     yield name, metric
-    if isinstance(metric, Apply) and metric._named:
-        for key, member in metric._members.items():
-            yield from with_members(member, f"{name}.{key}")
+    for key, member in _named_members(metric).items():
+        yield from with_members(member, f"{name}.{key}")
 
 
 def time_members(metric: Any, name: str) -> None:
     """Have each of those members timed under its own name."""
     for path, part in with_members(metric, name):
-        if isinstance(part, Apply) and part._named:
-            part._phases = {key: Phase("accumulate", f"{path}.{key}") for key in part._members}
+        for key in _named_members(part):
+            part._phases[key] = Phase("accumulate", f"{path}.{key}")
 
 
 class Mean:

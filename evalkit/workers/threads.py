@@ -58,6 +58,16 @@ def cap_this_thread(threads: int) -> None:
     _openmp().limit(limits=threads)
 
 
+@contextlib.contextmanager
+def one_torch_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def yield_to_the_model() -> None:
     """Lower this thread's priority, and keep it from pushing the caller off its core as it wakes.
 

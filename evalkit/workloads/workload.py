@@ -4,7 +4,7 @@ import contextlib
 import importlib.metadata
 import io
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from evalkit.base.files import write_atomically
 from evalkit.base.progress import Progress
 from evalkit.experiments.evaluation import evaluate
 from evalkit.experiments.result import Result
+from evalkit.workers.threads import one_torch_thread
 
 Net = TypeVar("Net", bound=torch.nn.Module)
 
@@ -41,17 +42,6 @@ def packaged(distribution: str, ending: str) -> Path:
     raise missing_extra(distribution, "demo")
 
 
-@contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    """For thousands of tiny operations: if a core is busy, each would wait for its thread there."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
 def fitted(
     name: str, build: Callable[[], Net], steps: int, loss: Callable[[Net], torch.Tensor]
 ) -> Net:
@@ -68,7 +58,8 @@ def fitted(
         torch.default_generator.manual_seed(0)
         model = build()
         optimiser = torch.optim.Adam(model.parameters(), lr=0.02)
-        with Progress("fitting the model", steps, "step", None) as bar, _one_thread():
+        # The operations are tiny: if a core is busy, each would wait for its thread there.
+        with one_torch_thread(), Progress("fitting the model", steps, "step", None) as bar:
             for step in range(steps):
                 optimiser.zero_grad()
                 loss(model).backward()

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import evalkit
+from evalkit.workers.threads import one_torch_thread
 from evalkit.workloads import digits, mri, tagger
 from evalkit.workloads.workload import fitted
 
@@ -26,11 +27,12 @@ def test_a_damaged_cache_is_fitted_again_to_the_same_model():
 
 
 def test_the_tagger_is_diagnosed_unedited_and_its_forms_agree():
-    job = tagger.load().sized(train=1500, dev=128)
-    with evalkit.profiling() as profile:
-        slow = tagger.validate(job)
-    with evalkit.profiling() as fixed:
-        assert tagger.validate_fixed(job) == slow
+    job = tagger.load().sized(train=1500, dev=512)
+    with one_torch_thread():  # beside a busy core, two threads make the model the slowest part
+        with evalkit.profiling() as profile:
+            slow = tagger.validate(job)
+        with evalkit.profiling() as fixed:
+            assert tagger.validate_fixed(job) == slow
     assert len(slow) == 1 + 11 and slow["UPOS"]["known"] > slow["UPOS"]["unknown"] > 0.4
     assert profile.hotspots().source[0].startswith("scorers[task] = Scorer(")
     faults = {"repeated-read", "double-forward"}

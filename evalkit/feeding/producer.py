@@ -126,7 +126,7 @@ class Producer:
         return item, extra
 
     def _wait(self) -> tuple[Any, int, Any]:
-        began, limits, warned = perf_counter_ns(), self._limits, False
+        began, limits, patience = perf_counter_ns(), self._limits, self._limits.stall_after
         try:
             with Wait.empty:
                 while True:
@@ -136,15 +136,11 @@ class Producer:
                         waited = (perf_counter_ns() - began) / 1e9
                     if self._cancelled:
                         return END, 0, None
+                    if patience is not None and waited > patience:
+                        patience = None  # one warning is enough
+                        warnings.warn(self._stalled(waited, "stall_after"), EvalkitWarning, 4)
                     if limits.timeout is not None and waited >= limits.timeout:
                         raise TimeoutError(self._stalled(waited, "timeout"))
-                    if (
-                        not warned
-                        and limits.stall_after is not None
-                        and waited > limits.stall_after
-                    ):
-                        warned = True
-                        warnings.warn(self._stalled(waited, "stall_after"), EvalkitWarning, 4)
         finally:
             self._meter.empty_ns += perf_counter_ns() - began
 

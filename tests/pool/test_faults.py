@@ -176,7 +176,8 @@ def test_a_stall_is_reported_with_its_batch_and_stack(strategy, gate):
             {"m": on(3, gate.wait)}, strategy=strategy, workers=1, stall_after=0.2
         ) as pool:
             assert feed(pool) == {"m": 10}
-    assert "worker 0 has been on batch 3" in said[-1] and "in hook" in said[-1]
+    (stall,) = (message for message in said if "worker 0 has been on batch 3" in message)
+    assert "in hook" in stall
 
 
 def test_close_kills_a_stuck_process(gate):

@@ -19,7 +19,7 @@ from evalkit.pool.scorer import Batch, Purpose
 from evalkit.pool.serial import Serial
 from evalkit.pool.thread import Threads
 from evalkit.timing.labels import printable
-from evalkit.timing.phases import Phase, timed
+from evalkit.timing.phases import PACKING, Phase, timed
 from evalkit.timing.record import Scoring
 from evalkit.timing.recorder import Active
 from evalkit.workers.failure import describe
@@ -92,7 +92,9 @@ class AsyncEvaluator:
         """
         self._attend()
         count = count_samples(*args) if samples is None else whole_number("samples", samples, 0)
-        batch = Batch(self._place(index), pack(args), count, Modes.current().cpu_autocast)
+        with PACKING:
+            packed = pack(args)
+        batch = Batch(self._place(index), packed, count, Modes.current().cpu_autocast)
         if Active.recorders:
             self._describe(batch)
         self._reporting(self._backend.submit, batch)

@@ -12,7 +12,7 @@ import torch
 from evalkit.base.errors import BackgroundError
 from evalkit.metrics.composed import time_members
 from evalkit.metrics.contract import batch_index, borrows, can_merge, move_to
-from evalkit.timing.phases import Phase
+from evalkit.timing.phases import COPIES, Phase
 from evalkit.workers.cloning import clone
 from evalkit.workers.failure import Failure
 from evalkit.workers.packing import Packed, Uncopyable, copy_array
@@ -90,6 +90,13 @@ def _timed(name: str, purpose: Purpose) -> AbstractContextManager[None]:
     return nullcontext() if purpose == "peek" else _phase("compute", name)
 
 
+def _arguments(packed: Packed, shares_arrays: bool) -> Any:
+    if shares_arrays and not packed.skeleton:  # plain tensors, so there is nothing to copy
+        return packed.unpack()
+    with COPIES:
+        return (packed if shares_arrays else packed.map(copy_array)).unpack()
+
+
 class MetricFailed(BackgroundError):
     """A metric's `update` raised."""
 
@@ -120,7 +127,7 @@ class Scorer:
                 for name in names:
                     metric = self.metrics[name]
                     shares = borrows(metric) or (yours and name == names[-1])
-                    args = (batch.packed if shares else batch.packed.map(copy_array)).unpack()
+                    args = _arguments(batch.packed, shares)
                     self._used.add(name)
                     try:
                         with _phase("accumulate", name):

@@ -5,7 +5,8 @@ from evalkit.report.hotspots import Blame, location
 from evalkit.report.ledger import NOT_VALIDATION, Ledger, other_lanes
 from evalkit.report.palette import colour
 from evalkit.report.table import Bar, Cell, Table
-from evalkit.timing.record import LineTime, Record
+from evalkit.timing.phases import OVERHEAD
+from evalkit.timing.record import Label, LineTime, Record
 
 MOST_ROWS, MOST_PARTS, MOST_HOTSPOTS = 20, 4, 6
 
@@ -25,7 +26,7 @@ def _phases(ledger: Ledger) -> Table:
         warm_up = seconds(row.warm_up) if row.warm_up else ""
         bar = Bar(row.share, colour(row.phase))
         rows.append([shortened(row.phase, 40), time, f"{row.share:.0%}", bar, *steady, warm_up])
-        parts = [part for part in row.parts if part[1] >= 0.005 * wall or row.phase == "accumulate"]
+        parts = [(n, s) for n, s in row.parts if s >= 0.005 * wall or _is_metric(row.phase, n)]
         if len(parts) > MOST_PARTS + 1:
             rest = parts[MOST_PARTS:]
             parts = [*parts[:MOST_PARTS], (f"{len(rest)} more", sum(s for _, s in rest))]
@@ -40,6 +41,10 @@ def _phases(ledger: Ledger) -> Table:
         )
     columns = ["phase", "time", "share", "", "calls", "each", "warm-up"]
     return Table("Ledger", columns, "lrrlrrr", rows)
+
+
+def _is_metric(phase: str, name: str) -> bool:
+    return phase == "accumulate" and Label(phase, name) not in OVERHEAD
 
 
 def _lanes(ledger: Ledger) -> Table:

@@ -13,7 +13,7 @@ from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
 from evalkit.base.machine import default_workers
 from evalkit.report.ledger import OUTSIDE_THE_LOOP, Entry, Ledger
-from evalkit.timing.phases import HAND_OVER
+from evalkit.timing.phases import COPIES, OVERHEAD
 from evalkit.timing.record import CALLER, Record
 
 # Seconds, measured by benchmarks/handover.py and benchmarks/forecast.py.
@@ -34,6 +34,9 @@ class Work:
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*map(operator.add, astuple(self), astuple(other)))
+
+    def __mul__(self, factor: float) -> "Work":
+        return Work(*(seconds * factor for seconds in astuple(self)))
 
 
 def is_serial(record: Record) -> bool:
@@ -62,24 +65,25 @@ class Model:
         self._loop = ledger.stages()["in"]
 
         self.metrics: defaultdict[str, Work] = defaultdict(Work)
-        self._data = self._rest = Work()
+        self._data = self._copies = self._rest = Work()
         for entry in ledger.entries:
             phase, name = entry.label.phase, entry.label.name
             if entry.lane != CALLER or phase in OUTSIDE_THE_LOOP:
                 continue
-            if phase == "accumulate" and entry.label != HAND_OVER.label:
+            if entry.label == COPIES.label:
+                self._copies += self._work(entry)
+            elif phase == "accumulate" and entry.label not in OVERHEAD:
                 self.metrics[self._unit(name)] += self._work(entry)
             elif phase == "data" and name == "":
                 self._data += self._work(entry)
             else:
                 self._rest += self._work(entry)
-        self.scoring = sum(self.metrics.values(), Work())
+        self.scoring = sum(self.metrics.values(), self._copies)  # what workers would take over
         # Whatever else the loop did is taken to be Python. A phase outside it is scaled away.
         others = max(0.0, self._loop - self.scoring.wall - self._data.wall)
         scale = min(1.0, others / self._rest.wall) if self._rest.wall else 0.0
         untimed = max(0.0, others - self._rest.wall)
-        shares = (seconds * scale for seconds in astuple(self._rest))
-        self._rest = Work(*shares) + Work(untimed, untimed, untimed)
+        self._rest = self._rest * scale + Work(untimed, untimed, untimed)
 
     def _unit(self, name: str) -> str:
         """The members of an `Apply`, such as "m.dice", go to a worker as one metric."""
@@ -91,8 +95,7 @@ class Model:
         load = self._loads.get(entry.code)
         cores = min(load.cores, self._ledger.record.machine.cores) if load else 1.0
         gil = load.gil if load and load.gil is not None else 1.0
-        shares = 1.0, cores, min(gil, cores), max(0.0, 1 - cores)
-        return Work(*(entry.seconds * share for share in shares))
+        return Work(1.0, cores, min(gil, cores), max(0.0, 1 - cores)) * entry.seconds
 
     def forecast(self) -> dict[str, float]:
         wall = self._ledger.record.wall
@@ -121,7 +124,8 @@ class Model:
         caller = self._data + self._rest + Work(handing, handing, batches * PER_BATCH[strategy])
 
         threads = max(1, self.cores // workers)  # a metric that used more than these slows down
-        alone = {name: max(work.wall, work.cpu / threads) for name, work in self.metrics.items()}
+        copy = self._copies.wall / len(self.metrics)
+        alone = {name: max(it.wall, it.cpu / threads) + copy for name, it in self.metrics.items()}
         one_call = sum(alone.values()) / batches
         spread = sum(seconds for name, seconds in alone.items() if name not in owned) / batches
         lanes = [sum(alone[name] for name in owned[slot::workers]) for slot in range(workers)]

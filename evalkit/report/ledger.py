@@ -2,11 +2,13 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from evalkit.timing.phases import COPIES
 from evalkit.timing.record import CALLER, STANDARD_PHASES, UNACCOUNTED, Label, Record, Rows
 from evalkit.timing.roles import IMPORTS, TRAINING
 
@@ -49,6 +51,11 @@ def other_lanes(record: Record) -> list[int]:
         return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(9), record.lanes[lane].name)
 
     return sorted(range(CALLER + 1, len(record.lanes)), key=key)
+
+
+def _most_calls(entries: Iterable[Entry]) -> int:
+    """Copies do not count, as a batch has one for each metric."""
+    return max((entry.calls for entry in entries if entry.label != COPIES.label), default=0)
 
 
 class Ledger:
@@ -118,8 +125,8 @@ class Ledger:
     def batches(self) -> int:
         """From whatever was timed once for each batch, or 0."""
         for phase in ("predict", "truth", "accumulate", "data"):
-            if counts := [e.calls for e in self.of(phase) if e.label.source == "explicit"]:
-                return max(counts)
+            if calls := _most_calls(e for e in self.of(phase) if e.label.source == "explicit"):
+                return calls
         starts = sum(entry.calls for entry in self.of("data", "start-up"))
         fetches = sum(entry.calls for entry in self.of("data", "")) - starts
         busiest = max(self.record.model_calls, key=lambda calls: calls.seconds, default=None)
@@ -152,7 +159,7 @@ class Ledger:
                 sampled = (
                     sum(e.seconds for e in entries if e.label.source == "sampled") > seconds / 20
                 )
-                calls = 0 if sampled else max((entry.calls for entry in entries), default=0)
+                calls = 0 if sampled else _most_calls(entries)
                 if phase == "data" and self.batches:  # the fetch that finds the end is no batch
                     calls = min(calls, self.batches)
                 named = sorted(((n, s) for n, s in parts.items() if n), key=lambda part: -part[1])

@@ -15,7 +15,7 @@ from evalkit.timing.sampler import INTERVAL_NS
 RULES = (
     *(waste.set_up, waste.repetition, waste.model_use, waste.slow_steps, built_ins.suggestions),
     *(waiting.slow_metric, waiting.data, waiting.host_syncs, waiting.oversubscription),
-    *(waiting.backlog, waiting.stragglers, waiting.worker_start),
+    *(waiting.backlog, waiting.stragglers, waiting.worker_start, waste.copying),
 )
 
 
@@ -34,7 +34,8 @@ class Summary(Evidence):
         subject = "untimed code" if top.phase == UNACCOUNTED else shortened(top.phase, 40)
         if top.parts and top.parts[0][1] > 0.8 * top.seconds:
             name = shortened(top.parts[0][0], 40)
-            subject = f"waiting ({name})" if top.phase == "wait" else f"{subject} ({name})"
+            subject = "waiting" if top.phase == "wait" else subject
+            subject += f" {name}" if name.startswith("(") else f" ({name})"
         hotspot = self.blame.top(top.phase)
         if hotspot is not None and hotspot.seconds > top.seconds / 2:
             subject += f" at {location(hotspot.frame.file, hotspot.frame.line)}"

@@ -14,7 +14,7 @@ _READS_THE_DEVICE = re.compile(r"\.(item|cpu|tolist|numpy)\(|synchronize\(")
 
 def slow_metric(evidence: Evidence) -> Iterator[Finding]:
     model = evidence.model
-    if model is None or not evidence.matters(spent := model.scoring.wall):
+    if model is None or not model.metrics or not evidence.matters(spent := model.scoring.wall):
         return
     name, work = max(model.metrics.items(), key=lambda item: item[1].wall)
     most = f" ({shortened(name, 60)}: {seconds(work.wall)})" if name else ""

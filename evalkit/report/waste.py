@@ -7,6 +7,7 @@ from evalkit.base.text import counted, seconds, shortened
 from evalkit.report.finding import Evidence, Finding
 from evalkit.report.hotspots import quoted
 from evalkit.report.ledger import NOT_VALIDATION
+from evalkit.timing.phases import COPIES, PACKING
 from evalkit.timing.record import STANDARD_PHASES, UNACCOUNTED, Frame, Repeats
 
 
@@ -158,4 +159,19 @@ def slow_steps(evidence: Evidence) -> Iterator[Finding]:
             f"{seconds(unknown)} is in no known phase. The largest line outside the phases is "
             f"{quoted(top.frame)}, at {seconds(top.seconds)}. Wrap it in a `timed` phase, or look "
             "inside it with lines=.",
+        )
+
+
+def copying(evidence: Evidence) -> Iterator[Finding]:
+    ledger = evidence.ledger
+    copies = ledger.of("accumulate", COPIES.label.name)
+    spent = ledger.time("accumulate", PACKING.label.name) + sum(it.seconds for it in copies)
+    if evidence.matters(spent):
+        several = sum(it.calls for it in copies) > ledger.batches
+        share = " Each gets its own copy, but those in one metrics.Apply(fn, {...}) share one."
+        yield Finding(
+            "copying",
+            spent,
+            f"Copying the batches for the metrics takes {seconds(spent)}.{share * several} Pass "
+            "only what they need, and as tensors or arrays rather than many small objects.",
         )

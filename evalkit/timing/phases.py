@@ -141,4 +141,8 @@ class Wait:
     ranks = Phase("wait", "ranks")
 
 
-HAND_OVER = Phase("accumulate", "(hand-over)")
+# evalkit's own work on a batch, which is kept apart from the metrics' time.
+PACKING = Phase("accumulate", "(packing)")  # taking it apart into arrays and the rest
+HAND_OVER = Phase("accumulate", "(hand-over)")  # to a worker, a rank or another device
+COPIES = Phase("accumulate", "(copies)")  # one for each metric, wherever that runs
+OVERHEAD = frozenset(phase.label for phase in (PACKING, HAND_OVER, COPIES))

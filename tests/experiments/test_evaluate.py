@@ -1,4 +1,5 @@
 import random
+import time
 
 import numpy as np
 import pytest
@@ -26,10 +27,33 @@ def test_each_metric_is_timed_by_name_in_its_own_lane(strategy, prefetch):
         5,
         5,
     )
-    updates = result.profile.spans().query("phase == 'accumulate' and name != '(hand-over)'")
+    updates = result.profile.spans().query("phase == 'accumulate' and not name.str.contains('[(]')")
     assert updates.name.value_counts().to_dict() == {"sum": 5, "seen": 5}
     assert all((lane == "caller") == (strategy == "serial") for lane in updates.lane)
     assert sum(result.profile.seconds.values()) == pytest.approx(result.profile.wall)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_packing_and_copying_are_not_left_unaccounted(strategy):
+    class SlowToCopy:
+        def __getstate__(self):
+            return time.sleep(0.02) or "state"
+
+        def __setstate__(self, state):
+            time.sleep(0.01)
+
+    metrics = {"a": PerBatch(callable), "b": PerBatch(callable)}
+    with evalkit.profiling(auto=False) as profile:
+        with evalkit.AsyncEvaluator(metrics, strategy=strategy) as pool:
+            for _ in range(3):
+                pool.update(SlowToCopy())
+            pool.compute()
+    spans = profile.spans()
+    packing, copies = (spans[spans.name == name] for name in ("(packing)", "(copies)"))
+    assert len(packing) == 3 and packing.seconds.min() >= 0.02 and set(packing.lane) == {"caller"}
+    assert len(copies) == 6 and copies.seconds.min() >= 0.01
+    assert ("caller" in set(copies.lane)) == (strategy == "serial")
+    assert profile.summary().calls["accumulate"] == 3
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -56,6 +56,9 @@ def ranks(slowest):
 CASES = {
     "setup": lambda bad: run(before=[("scorer-init", 5 if bad else 0.05, PYTHON)], each=[MODEL]),
     "slow-metric": lambda bad: run(each=[MODEL, ("accumulate/m", 0.1 if bad else 0.002, NATIVE)]),
+    "copying": lambda bad: run(
+        each=[MODEL, ("accumulate/(packing)", 0.1 if bad else 0.002, PYTHON)]
+    ),
     "slow-truth": lambda bad: run(each=[MODEL, ("truth", 0.1 if bad else 0.002, PYTHON)]),
     "slow-compute": lambda bad: run(
         each=[MODEL], after=[("compute/m", 3 if bad else 0.03, PYTHON)]
@@ -156,6 +159,21 @@ def test_the_members_of_one_metric_share_its_worker():
     each = [MODEL, ("accumulate/m.a", 0.2, NATIVE), ("accumulate/m.b", 0.2, NATIVE)]
     profile = run(each=each, scoring=scoring(spread=False))
     assert profile.forecast()["thread"] == approx(8.1, rel=0.01)
+
+
+@pytest.mark.parametrize(("name", "process"), [("(copies)", 2.4), ("(packing)", 8.1)])
+def test_copies_move_to_the_workers_and_packing_stays(name, process):
+    each = [MODEL, (f"accumulate/{name}", 0.3, PYTHON), ("accumulate/m", 0.001, PYTHON)]
+    profile = run(each=each, scoring=scoring())
+    assert profile.forecast()["process"] == approx(process, rel=0.03)
+    assert f"is accumulate {name}," in profile.verdict
+
+
+@pytest.mark.parametrize("metrics", [1, 3])
+def test_sharing_a_copy_is_suggested_only_for_several_metrics(metrics):
+    profile = run(each=[MODEL, *[("accumulate/(copies)", 0.1, PYTHON)] * metrics])
+    (finding,) = profile.findings
+    assert finding.seconds == approx(2 * metrics) and ("Apply" in finding.message) == (metrics > 1)
 
 
 def test_a_scripts_workers_are_forecast_to_import_again():

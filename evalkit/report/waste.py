@@ -69,15 +69,16 @@ def repetition(evidence: Evidence) -> Iterator[Finding]:
         spent = blame.seconds_at(frame)
         if not files and "scorer-init" not in phases and times >= evidence.ledger.batches > 1:
             continue
-        if not evidence.matters(wasted := spent * again / times):
+        most = sum(spent if it.most_seconds is None else it.most_seconds for it in files or builds)
+        if not evidence.matters(wasted := min(spent * again / times, most)):
             continue
         if files:
             name = shortened(PurePath(files[0].subject).name, 60)
             yield Finding(
                 "repeated-read",
                 wasted,
-                f"{quoted(frame)} opens a file {counted(times, 'time')}, and {again:,} of those "
-                f"are of one that was read before, such as {name}. The line takes "
+                f"{quoted(frame)} opens a file {counted(times, 'time')}, and {counted(again, 'time')} "
+                f"it is one that was read before, such as {name}. The line takes "
                 f"{seconds(spent)}. Read it once, and pass on what you need from it.",
             )
         else:

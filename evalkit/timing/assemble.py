@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from evalkit.timing.labels import LABELS, code_of
 from evalkit.timing.record import (
@@ -56,8 +57,7 @@ class Assembly:
     def _final_calls_are_compute(self, rows: Rows, exact: Rows) -> None:
         """A library function such as `f1_score()` that runs only after the loop is `compute`."""
         for code in _codes(rows, lambda label: label.name.endswith("()")):
-            in_loop = _codes(exact, lambda label: label.phase in ("data", "predict"))
-            last = exact["start"][np.isin(exact["label"], in_loop)].max(initial=0) + self._origin
+            last = step_starts(exact).max(initial=0) + self._origin
             calls = rows["label"] == code
             if rows["end"][calls].min() > last:
                 rows["label"][calls] = code_of(Label("compute", LABELS[code].name, "sampled"))
@@ -120,6 +120,12 @@ def with_ranks(own: Record, others: list[tuple[int, Record]]) -> Record:
         assembly.add_rank(index, record, own.started)
     loads = [Load(code_of(own.labels[x.label]), x.cores, x.gil) for x in own.loads]
     return replace(own, **assembly.fields(loads))
+
+
+def step_starts(rows: Rows) -> NDArray[np.int64]:
+    """When each fetch and each model call began, in order."""
+    steps = _codes(rows, lambda label: label.phase in ("data", "predict"))
+    return np.sort(rows["start"][np.isin(rows["label"], steps)])
 
 
 def _codes(rows: Rows, wanted: Any) -> list[int]:

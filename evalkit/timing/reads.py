@@ -9,9 +9,13 @@ import lzma
 import os
 import sys
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
+from time import perf_counter_ns
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from evalkit.timing import roles
 from evalkit.timing.labels import printable
@@ -20,6 +24,7 @@ from evalkit.timing.record import Repeats, Stack
 from evalkit.timing.stacks import StackTable
 
 MAX_FILES = 50_000
+_MOST_TIMED = 1000  # repeats for each line
 # These modules keep their own reference to `open`. IPython's is the one that cells call.
 _OPENERS = [(builtins, "open"), (io, "open"), (lzma, "_builtin_open"), (bz2, "_builtin_open")]
 _IPYTHON = ("IPython.core.interactiveshell", "io_open")
@@ -35,6 +40,7 @@ class ReadWatcher:
         self._times: Counter[Stack] = Counter()
         self._again: Counter[Stack] = Counter()
         self._example: dict[Stack, str] = {}
+        self._when: defaultdict[Stack, list[int]] = defaultdict(list)
 
     def install(self, undo: contextlib.ExitStack) -> None:
         undo.callback(setattr, self, "_thread", None)
@@ -67,9 +73,26 @@ class ReadWatcher:
             self._again[line] += again
             if again:
                 self._example[line] = path
+                if self._again[line] <= _MOST_TIMED:
+                    self._when[line].append(perf_counter_ns())
 
-    def repeats(self) -> list[Repeats]:
+    def repeats(self, steps: NDArray[np.int64]) -> list[Repeats]:
+        """`steps` are the moments, in order, of each fetch and model call, and of the run's end."""
         return [
-            Repeats("file", line, printable(path), self._times[line], self._again[line])
+            Repeats(
+                "file",
+                line,
+                printable(path),
+                self._times[line],
+                self._again[line],
+                _until_the_next_step(self._when[line], steps) if self._again[line] <= _MOST_TIMED else None,
+            )
             for line, path in self._example.items()
         ]
+
+
+def _until_the_next_step(opened: list[int], steps: NDArray[np.int64]) -> float:
+    """The most that reading can have taken: it is over when the loop goes on, or reads again."""
+    next_step = steps[np.searchsorted(steps[:-1], opened)]
+    ends = np.minimum(next_step, [*opened[1:], steps[-1]])
+    return max(0.0, float((ends - opened).sum()) / 1e9)

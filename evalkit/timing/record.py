@@ -119,6 +119,7 @@ class Repeats(Struct, frozen=True):
     subject: str
     times: Positive
     again: Count
+    most_seconds: Amount | None = None  # that the repeats can have taken, where that is known
 
 
 class LineTime(Struct, frozen=True):

@@ -10,9 +10,11 @@ from time import perf_counter_ns
 from types import FrameType
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+
 from evalkit.base.errors import InputError
 from evalkit.base.machine import cpu_name, usable_cores
-from evalkit.timing.assemble import Assembly
+from evalkit.timing.assemble import Assembly, step_starts
 from evalkit.timing.lines import LineTracer
 from evalkit.timing.patches import when_imported
 from evalkit.timing.probe import CallerProbe
@@ -106,6 +108,7 @@ class Session:
         if device is not None:
             with contextlib.suppress(RuntimeError):  # after a CUDA error, the host's times remain
                 caller = device.finish(recorder.remote_track(f"cuda:{device.index}", "gpu"), caller)
+        reads = self._reads.repeats(np.append(step_starts(caller), end)) if self._reads else ()
         assembly = Assembly(recorder.lanes, recorder.start)
         for track in recorder.tracks[:]:
             assembly.add(track, caller if track is recorder.caller else track.rows(end))
@@ -124,7 +127,7 @@ class Session:
             frames=self._stacks.finish() if self._stacks else (),
             model_calls=self._watcher.model_calls() if self._watcher else (),
             loader_workers=self._watcher.loader_workers if self._watcher else 0,
-            repeats=(*(self._reads.repeats() if self._reads else ()), *sampler.builds()),
+            repeats=(*reads, *sampler.builds()),
             lines=self._tracer.finish() if self._tracer else (),
             feeds=tuple(recorder.feeds),
             scoring=recorder.scoring,

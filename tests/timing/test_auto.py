@@ -121,9 +121,26 @@ def test_a_library_that_opens_a_file_several_times_reads_it_once(tmp_path, epoch
         for path in sorted(tmp_path.iterdir()) * epochs:
             nibabel.load(path).get_fdata(), time.sleep(0.03)
     messages = [it.message for it in profile.findings if it.kind == "repeated-read"]
-    assert ["opens a file 9 times, and 6 of" in message for message in messages] == [True] * (
+    assert ["opens a file 9 times, and 6 times" in message for message in messages] == [True] * (
         epochs > 1
     )
+
+
+@pytest.mark.parametrize("reads", [2, 40])
+def test_a_line_of_the_loop_is_blamed_only_for_the_batches_in_which_it_reads(tmp_path, reads):
+    (path := tmp_path / "a").touch()
+
+    def score(step):
+        if step < reads:
+            path.read_text()
+        time.sleep(0.02)
+
+    model = Net().eval()
+    with profiling() as profile, torch.no_grad():
+        for step, (inputs, _) in enumerate(loader(40)):
+            model(inputs)
+            score(step)
+    assert ("repeated-read" in kinds(profile)) == (reads == 40)
 
 
 def test_a_scorer_rebuilt_every_epoch_is_found():

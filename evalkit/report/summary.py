@@ -17,6 +17,7 @@ RULES = (
     *(waiting.slow_metric, waiting.data, waiting.host_syncs, waiting.oversubscription),
     *(waiting.backlog, waiting.stragglers, waiting.worker_start, waste.copying),
 )
+_IN_WORDS = {UNACCOUNTED: "untimed code", "wait": "waiting"}
 
 
 class Summary(Evidence):
@@ -31,10 +32,9 @@ class Summary(Evidence):
         ledger, total = self.ledger, self.ledger.validation
         rows = [row for row in ledger.rows if row.phase not in NOT_VALIDATION]
         top, share = rows[0], rows[0].seconds / total if total > 0 else 0.0
-        subject = "untimed code" if top.phase == UNACCOUNTED else shortened(top.phase, 40)
+        subject = _IN_WORDS.get(top.phase) or shortened(top.phase, 40)
         if top.parts and top.parts[0][1] > 0.8 * top.seconds:
             name = shortened(top.parts[0][0], 40)
-            subject = "waiting" if top.phase == "wait" else subject
             subject += f" {name}" if name.startswith("(") else f" ({name})"
         hotspot = self.blame.top(top.phase)
         if hotspot is not None and hotspot.seconds > top.seconds / 2:
@@ -74,13 +74,18 @@ class Summary(Evidence):
         if first and first.kind == "setup":
             return f", and {seconds(first.seconds)} is set-up that no strategy can win back"
         if not self.matters(self.gains[change]):
+            if self._much_is_unknown():
+                return ", and there is no telling what would help until the untimed code has a phase"
             return ", and no strategy is forecast to do much better: stay serial"
         option = "prefetch=2" if change == "prefetch" else f"strategy={change!r}"
         return f", and {option} is forecast to win {seconds(self.gains[change])}"
 
+    def _much_is_unknown(self) -> bool:
+        return any(it.kind == "unaccounted" for it in self.findings)
+
     def no_help(self) -> str:
         """The usual remedies that cannot win much here."""
-        if self.model is None or any(it.kind == "unaccounted" for it in self.findings):
+        if self.model is None or self._much_is_unknown():
             return ""
         ledger = self.ledger
         limits = {

@@ -158,8 +158,9 @@ def slow_steps(evidence: Evidence) -> Iterator[Finding]:
             "unaccounted",
             unknown,
             f"{seconds(unknown)} is in no known phase. The largest line outside the phases is "
-            f"{quoted(top.frame)}, at {seconds(top.seconds)}. Wrap it in a `timed` phase, or look "
-            "inside it with lines=.",
+            f"{quoted(top.frame)}, at about {seconds(min(top.seconds, unknown))}. If it scores, "
+            "put it in `with timed.accumulate:` to get a forecast for it. Otherwise use another "
+            "`timed` phase, or look inside it with lines=.",
         )
 
 

@@ -143,6 +143,17 @@ def test_a_line_of_the_loop_is_blamed_only_for_the_batches_in_which_it_reads(tmp
     assert ("repeated-read" in kinds(profile)) == (reads == 40)
 
 
+def test_an_unrecognised_scorer_is_no_reason_to_stay_serial():
+    model = Net().eval()
+    with profiling() as profile, torch.no_grad():
+        for inputs, _ in loader(10):
+            model(inputs)
+            time.sleep(0.05)
+    assert "untimed code" in profile.verdict and "stay serial" not in profile.verdict
+    (unknown,) = (it for it in profile.findings if it.kind == "unaccounted")
+    assert "timed.accumulate" in unknown.message
+
+
 def test_a_scorer_rebuilt_every_epoch_is_found():
     model = Net().eval()
     with profiling() as profile, torch.no_grad():

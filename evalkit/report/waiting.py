@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from evalkit.base.text import counted, seconds, shortened
 from evalkit.report.finding import Evidence, Finding
 from evalkit.report.hotspots import quoted
-from evalkit.timing.record import CALLER, UNACCOUNTED
+from evalkit.timing.record import CALLER, UNACCOUNTED, Scoring
+from evalkit.timing.roles import METRIC_LIBRARIES, within
 
 _READS_THE_DEVICE = re.compile(r"\.(item|cpu|tolist|numpy)\(|synchronize\(")
 
@@ -139,18 +140,33 @@ def backlog(evidence: Evidence) -> Iterator[Finding]:
             "with each other and with the model. Use strategy='process'.",
         )
     elif evidence.matters(waited):
-        if scoring.replayed and not scoring.spread:
-            change = "Give the metric a merge() method, so that it can use several workers"
-        elif scoring.workers < record.machine.cores:
-            change = f"Raise workers from {scoring.workers} towards {record.machine.cores}"
-        else:
-            change = "Every core has a worker, so it takes a faster metric or more cores"
         yield Finding(
             "backlog",
             waited,
             f"The workers fall behind: the loop waits {seconds(full)} on a full backlog and "
-            f"{seconds(finishing)} at the end. {change}. A larger max_bytes only moves the wait.",
+            f"{seconds(finishing)} at the end. {_backlog_remedy(scoring, record.machine.cores)} "
+            "A larger max_bytes only moves the wait.",
         )
+
+
+def _backlog_remedy(scoring: Scoring, cores: int) -> str:
+    if scoring.replayed and not scoring.spread:
+        if all(within(scoring.kinds.get(it, ""), METRIC_LIBRARIES) for it in scoring.replayed):
+            return (
+                "A library's metric that cannot merge gets one worker. Pass the members of a "
+                "collection as separate metrics, or use a built-in one."
+            )
+        return "Give the metric a merge() method, so that it can use several workers."
+    if scoring.workers < cores:
+        remedy = f"Raise workers from {scoring.workers} towards {cores}."
+    else:
+        remedy = "Every core has a worker, so it takes a faster metric or more cores."
+    if scoring.strategy == "thread":  # brief holds of the GIL are too short for the sampler to see
+        remedy += (
+            " If the metric makes many small calls, threads get in each other's way: try "
+            "strategy='process' first."
+        )
+    return remedy
 
 
 def worker_start(evidence: Evidence) -> Iterator[Finding]:

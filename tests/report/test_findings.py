@@ -108,6 +108,21 @@ def test_a_built_in_can_only_win_the_waits_for_its_metric(wait, wins):
     assert [it.seconds for it in profile.findings if it.kind == "built-in"] == wins
 
 
+@pytest.mark.parametrize(
+    ("pool", "remedy"),
+    [
+        (scoring("thread", 4), "try strategy='process' first"),
+        (scoring("process", 4), "more cores. A larger"),
+        (scoring("process", 2), "Raise workers from 2 towards 4"),
+        (scoring("process", 1, spread=False), "a merge() method"),
+        (scoring("process", 1, False, "torchmetrics.collections.MetricCollection"), "as separate"),
+    ],
+)
+def test_the_remedy_for_a_backlog_is_one_that_the_user_can_apply(pool, remedy):
+    (backlog,) = run(each=[MODEL], **workers(NATIVE, 3) | {"scoring": pool}).findings
+    assert remedy in backlog.message
+
+
 def test_without_a_forecast_prefetching_is_not_ruled_out():
     (starved,) = run(each=[("data", 0.1, WAITS), MODEL], scoring=scoring("thread", 2)).findings
     assert "Try prefetch=2" in starved.message

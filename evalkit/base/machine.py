@@ -34,6 +34,15 @@ def _quotas() -> Iterator[float]:
                     yield quota / period
 
 
+def queued_seconds() -> dict[str, float]:
+    """How long each of our threads has been ready to run, without a core. Only Linux tells."""
+    waits = {}
+    for thread in Path("/proc/self/task").glob("[0-9]*"):
+        with contextlib.suppress(OSError, IndexError):  # it has ended, or the kernel does not count
+            waits[thread.name] = int((thread / "schedstat").read_bytes().split()[1]) / 1e9
+    return waits
+
+
 @functools.cache
 def cpu_name() -> str:
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as info:

@@ -15,7 +15,8 @@ from evalkit.timing.sampler import INTERVAL_NS
 RULES = (
     *(waste.set_up, waste.repetition, waste.model_use, waste.slow_steps, built_ins.suggestions),
     *(waiting.slow_metric, waiting.data, waiting.host_syncs, waiting.oversubscription),
-    *(waiting.backlog, waiting.stragglers, waiting.worker_start, waste.copying),
+    *(waiting.busy_machine, waiting.backlog, waiting.stragglers, waiting.worker_start),
+    waste.copying,
 )
 _IN_WORDS = {UNACCOUNTED: "untimed code", "wait": "waiting"}
 

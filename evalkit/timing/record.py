@@ -170,4 +170,5 @@ class Record(Struct, frozen=True, kw_only=True):
     feeds: tuple[Feed, ...] = ()
     scoring: Scoring | None = None
     loader_workers: Count = 0
+    queued: Amount = 0.0  # seconds that the threads which outlived the run waited for a core
     ended_by: str = ""  # the exception that cut the run short

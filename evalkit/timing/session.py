@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from evalkit.base.errors import InputError
-from evalkit.base.machine import cpu_name, usable_cores
+from evalkit.base.machine import cpu_name, queued_seconds, usable_cores
 from evalkit.timing.assemble import Assembly, step_starts
 from evalkit.timing.lines import LineTracer
 from evalkit.timing.patches import when_imported
@@ -59,6 +59,7 @@ class Session:
     def __enter__(self) -> Profile:
         if self._started is not None:
             raise InputError("A profile is recorded once. Call profiling() again for another.")
+        self._queued = queued_seconds()
         self._started = time.time()
         self._recorder = recorder = Recorder(self._probe)
         recorder.tracer = self._tracer
@@ -104,6 +105,7 @@ class Session:
     def _record(self, end: int, ended_by: str) -> Record:
         recorder, sampler, device = self._recorder, self._sampler, self._probe.device
         assert self._started is not None
+        queued = [now - self._queued.get(thread, 0.0) for thread, now in queued_seconds().items()]
         caller = recorder.caller.rows(end)
         if device is not None:
             with contextlib.suppress(RuntimeError):  # after a CUDA error, the host's times remain
@@ -131,6 +133,7 @@ class Session:
             lines=self._tracer.finish() if self._tracer else (),
             feeds=tuple(recorder.feeds),
             scoring=recorder.scoring,
+            queued=max(0.0, sum(queued)),
             ended_by=ended_by,
         )
 

@@ -70,6 +70,7 @@ CASES = {
     "oversubscription": lambda bad: run(
         each=[("predict", 0.1, ALL_CORES)], threads=64 if bad else 4
     ),
+    "busy-machine": lambda bad: run(each=[("predict", 0.1, NATIVE)], queued=1.5 if bad else 0.01),
     "backlog": lambda bad: run(each=[MODEL], **workers(NATIVE, 3 if bad else 0.01)),
     "gil": lambda bad: run(each=[MODEL], **workers(PYTHON if bad else NATIVE, 9 if bad else 0.01)),
     "worker-startup": lambda bad: run(
@@ -121,6 +122,11 @@ def test_a_built_in_can_only_win_the_waits_for_its_metric(wait, wins):
 def test_the_remedy_for_a_backlog_is_one_that_the_user_can_apply(pool, remedy):
     (backlog,) = run(each=[MODEL], **workers(NATIVE, 3) | {"scoring": pool}).findings
     assert remedy in backlog.message
+
+
+@pytest.mark.parametrize(("load", "threads"), [(WAITS, 4), (NATIVE, 1)])
+def test_fewer_threads_are_no_remedy_for_a_model_that_waits_or_has_one(load, threads):
+    assert run(each=[("predict", 0.1, load)], threads=threads, queued=1.5).findings == []
 
 
 def test_without_a_forecast_prefetching_is_not_ruled_out():

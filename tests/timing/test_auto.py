@@ -1,8 +1,11 @@
 """Unedited code. A sleep here is the work being measured, and is long beside the sampler's step."""
 
 import builtins
+import contextlib
 import copy
 import io
+import os
+import subprocess
 import sys
 import time
 import warnings
@@ -16,6 +19,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils.data import DataLoader, dataloader
 
 from evalkit import profiling, timed
+from evalkit.base.machine import queued_seconds
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
@@ -237,6 +241,24 @@ def test_validation_is_told_from_training(with_loader):
     assert len(spans.query("phase == 'training' and seconds >= 0.04")) >= 12  # a fetch may be too
     assert profile.verdict.startswith("Validation took")
     assert not {"gradients", "train-mode"} & set(kinds(profile))
+
+
+@pytest.mark.skipif(not queued_seconds(), reason="the system does not count waits for a core")
+def test_time_without_a_core_is_recorded():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})  # the rival inherits it
+    try:
+        spin = [sys.executable, "-uc", "print()\nwhile True: pass"]
+        with subprocess.Popen(spin, stdout=subprocess.PIPE) as rival, contextlib.ExitStack() as end:
+            end.callback(rival.kill)
+            rival.stdout.readline()
+            with profiling(auto=False) as profile:
+                until = time.thread_time() + 0.2
+                while time.thread_time() < until:
+                    pass
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert profile._record.queued > 0.05  # at even shares of the core, 0.2
 
 
 def test_explicit_phases_win():

@@ -1,13 +1,14 @@
 """The three things that `evaluate` asks of a batch, and their defaults."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from evalkit.base.errors import InputError
+from evalkit.base.errors import EvalkitWarning, InputError
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,16 @@ class Steps:
         return model(inputs) if self.predict is None else self.predict(model, inputs)
 
     def target(self, batch: Any) -> Any:
-        return batch[1] if self.truth is None else self.truth(batch)
+        if self.truth is not None:
+            return self.truth(batch)
+        if len(batch) > 2:  # in (inputs, mask, labels), the mask would get a plausible score
+            warnings.warn(
+                f"The batches have {len(batch)} parts, and the second is taken as the target. Say "
+                "which it is, as in truth=lambda batch: batch[-1].",
+                EvalkitWarning,
+                stacklevel=1,
+            )
+        return batch[1]
 
 
 def _suggestions(keys: list[Any]) -> tuple[str, str]:

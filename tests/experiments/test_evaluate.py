@@ -130,6 +130,14 @@ def test_bad_input_says_what_to_write(batches, options, message):
         evaluate(abs, batches, {"m": Total()}, **options)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_target_is_not_picked_from_three_parts_in_silence():
+    batches, metrics = [(1, "mask", "label")], {"m": PerBatch(lambda _, target: target)}
+    with pytest.warns(evalkit.EvalkitWarning, match="3 parts.*truth="):
+        assert evaluate(abs, batches, metrics).metrics == {"m": ["mask"]}
+    assert evaluate(abs, batches, metrics, truth=lambda it: it[2]).metrics == {"m": ["label"]}
+
+
 def test_prefetching_from_a_source_that_refills_one_buffer():
     buffer = torch.zeros(1)
     source = ((buffer.fill_(number), 0) for number in range(10))

@@ -24,9 +24,11 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        pickled = None
+        pickled, cause = None, error
+        while isinstance(cause, BackgroundError) and cause.__cause__:  # a pickle would drop it
+            cause = cause.__cause__
         with contextlib.suppress(Exception):
-            pickled = shipping.dumps(error)
+            pickled = shipping.dumps(cause)
         trace = "".join(clip(part, 2000) for part in traceback.format_exception(error))
         return cls(
             describe(error),

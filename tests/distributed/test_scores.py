@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 
 from evalkit import AsyncEvaluator, BackgroundError, InputError, Profile, evaluate, launch, shard
 from evalkit.distributed.mailbox import Mailbox
-from evalkit.metrics import AUROC, Classification, Mean, PerBatch
+from evalkit.metrics import AUROC, Apply, Classification, Mean, PerBatch
 
 
 def cpus(count):
@@ -209,6 +209,14 @@ def test_given_indices_set_the_order_and_are_checked(indices, outcome):
                 return str(error).partition(".")[0]
 
     assert launch(job, devices=cpus(2)) == [outcome] * 2
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("metric", [Total(lambda n: 1 // int(n - 1)), Apply(lambda n, _: 1 // int(n - 1), Ordered())])
+def test_the_cause_of_a_failure_on_a_rank_is_the_metrics_own_error(strategy, metric):
+    with pytest.raises(BackgroundError, match="'m' failed on batch 1") as caught:
+        evaluate(abs, numbered(3), {"m": metric}, strategy=strategy, workers=1, devices=cpus(2))
+    assert type(caught.value.__cause__) is ZeroDivisionError
 
 
 def test_a_skipped_batch_is_noticed():

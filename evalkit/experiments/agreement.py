@@ -40,8 +40,13 @@ def _differences(
             own = max(tolerance, by_name.get(key, 0.0))
             yield from _differences(value, theirs[key], f"{where}.{key}".lstrip("."), own, {})
     elif ours is not None or theirs is not None or not np.array_equal(first, second):
-        detail = f"{shortened(repr(first), 40)} against {shortened(repr(second), 40)}"
-        yield Difference(where, np.inf, False, detail)
+        yield Difference(where, np.inf, False, f"{_shown(first)} against {_shown(second)}")
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, Mapping):  # its first value would look like the score that differs
+        return f"a dict with the keys {shortened(', '.join(map(str, value)), 80)}"
+    return shortened(repr(value), 40)
 
 
 def _parts(value: Any) -> dict[Any, Any] | None:

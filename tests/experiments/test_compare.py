@@ -98,6 +98,11 @@ def test_agreement_is_to_the_rounding_of_the_type(first, second, agrees):
     assert worst_difference(first, second, {}).allowed is agrees
 
 
+def test_a_number_against_a_dict_shows_the_keys_to_pick_from():
+    detail = worst_difference(25.9, {"hausdorff": 34.7, "hd95": 25.9}, {}).detail
+    assert detail == "25.9 against a dict with the keys hausdorff, hd95"
+
+
 def test_scaling_varies_one_size_at_a_time():
     def run(train, dev):
         tried.append((train, dev))

@@ -13,10 +13,10 @@ from evalkit.timing.record import UNACCOUNTED
 from evalkit.timing.sampler import INTERVAL_NS
 
 RULES = (
-    *(waste.set_up, waste.repetition, waste.model_use, waste.slow_steps, built_ins.suggestions),
-    *(waiting.slow_metric, waiting.data, waiting.host_syncs, waiting.oversubscription),
-    *(waiting.busy_machine, waiting.backlog, waiting.stragglers, waiting.worker_start),
-    waste.copying,
+    *(waste.set_up, waste.repetition, waste.model_use, waste.slow_steps, waste.copying),
+    *(built_ins.suggestions, waiting.slow_metric, waiting.data, waiting.host_syncs),
+    *(waiting.oversubscription, waiting.busy_machine, waiting.backlog, waiting.stragglers),
+    waiting.worker_start,
 )
 _IN_WORDS = {UNACCOUNTED: "untimed code", "wait": "waiting"}
 
@@ -76,7 +76,9 @@ class Summary(Evidence):
             return f", and {seconds(first.seconds)} is set-up that no strategy can win back"
         if not self.matters(self.gains[change]):
             if self._much_is_unknown():
-                return ", and there is no telling what would help until the untimed code has a phase"
+                return (
+                    ", and there is no telling what would help until the untimed code has a phase"
+                )
             return ", and no strategy is forecast to do much better: stay serial"
         option = "prefetch=2" if change == "prefetch" else f"strategy={change!r}"
         return f", and {option} is forecast to win {seconds(self.gains[change])}"

@@ -127,7 +127,9 @@ def busy_machine(evidence: Evidence) -> Iterator[Finding]:
 
 def _model_time(evidence: Evidence, cores_over: float) -> float:
     loads = {load.label: load.cores for load in evidence.record.loads}
-    return sum(e.seconds for e in evidence.ledger.of("predict") if loads.get(e.code, 0) > cores_over)
+    return sum(
+        e.seconds for e in evidence.ledger.of("predict") if loads.get(e.code, 0) > cores_over
+    )
 
 
 def backlog(evidence: Evidence) -> Iterator[Finding]:

@@ -77,9 +77,9 @@ def repetition(evidence: Evidence) -> Iterator[Finding]:
             yield Finding(
                 "repeated-read",
                 wasted,
-                f"{quoted(frame)} opens a file {counted(times, 'time')}, and {counted(again, 'time')} "
-                f"it is one that was read before, such as {name}. The line takes "
-                f"{seconds(spent)}. Read it once, and pass on what you need from it.",
+                f"{quoted(frame)} opens a file {counted(times, 'time')}, and "
+                f"{counted(again, 'time')} it is one that was read before, such as {name}. The "
+                f"line takes {seconds(spent)}. Read it once, and pass on what you need from it.",
             )
         else:
             yield Finding(

@@ -85,7 +85,9 @@ class ReadWatcher:
                 printable(path),
                 self._times[line],
                 self._again[line],
-                _until_the_next_step(self._when[line], steps) if self._again[line] <= _MOST_TIMED else None,
+                _until_the_next_step(self._when[line], steps)
+                if self._again[line] <= _MOST_TIMED
+                else None,
             )
             for line, path in self._example.items()
         ]

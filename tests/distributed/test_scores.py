@@ -212,7 +212,9 @@ def test_given_indices_set_the_order_and_are_checked(indices, outcome):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("metric", [Total(lambda n: 1 // int(n - 1)), Apply(lambda n, _: 1 // int(n - 1), Ordered())])
+@pytest.mark.parametrize(
+    "metric", [Total(lambda n: 1 // int(n - 1)), Apply(lambda n, _: 1 // int(n - 1), Ordered())]
+)
 def test_the_cause_of_a_failure_on_a_rank_is_the_metrics_own_error(strategy, metric):
     with pytest.raises(BackgroundError, match="'m' failed on batch 1") as caught:
         evaluate(abs, numbered(3), {"m": metric}, strategy=strategy, workers=1, devices=cpus(2))

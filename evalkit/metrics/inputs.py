@@ -1,13 +1,14 @@
 """From outputs and targets to labels. Types and shapes decide; nothing is guessed from values."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from evalkit.base.errors import InputError
+from evalkit.base.errors import EvalkitWarning, InputError
 from evalkit.metrics.faults import NAN_LABEL
 
 _READY = frozenset({torch.float32, torch.int64})
@@ -96,7 +97,22 @@ def _label_tensors(
             f"target is {tuple(target.shape)}. Give scores as (N, classes, ...) floats or labels "
             "as (N, ...) integers, and the target as labels. For one-hot data, take .argmax(1)."
         )
+    if target.shape == predicted.shape and _looks_one_hot(target, classes):
+        warnings.warn(
+            "The output and the target look one-hot, but are scored as labels, with dimension 1 "
+            "as an axis of the data. For one-hot data, pass .argmax(1) of both. If they are "
+            "labels, say so with a channel on the target: target[:, None].",
+            EvalkitWarning,
+            stacklevel=1,
+        )
     return _integers(predicted), _integers(truth)
+
+
+def _looks_one_hot(target: torch.Tensor, classes: int) -> bool:
+    """On a device the values cannot be looked at, so there only a stack of images is suspect."""
+    if target.shape[1:2] != (classes,) or not target.numel():
+        return False
+    return bool((target.sum(1) == 1).all()) if uses_numpy(target) else target.ndim > 3
 
 
 def _from_scores(

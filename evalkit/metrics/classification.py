@@ -47,7 +47,7 @@ class Classification(LabelMetric):
         output, target = inputs.as_pair(output, target)
         classes, ignore = self.num_classes, self.ignore_index
         predicted, truth = inputs.label_pair(output, target, classes, self.threshold)
-        if self.top_k and (not output.is_floating_point() or output.ndim == truth.ndim):
+        if self.top_k and output.shape != (len(truth), classes, *truth.shape[1:]):
             raise InputError("top_k needs a score for every class, and the output has none.")
         if isinstance(truth, np.ndarray):
             if not self._set_aside(predicted, truth):

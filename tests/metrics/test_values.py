@@ -212,6 +212,12 @@ def test_one_hot_pairs_are_not_scored_as_labels_in_silence(kind, dtype):
     score(kind(2, threshold=0.5), output, target[:, None])  # volumes that are two slices deep
 
 
+@pytest.mark.parametrize("output", [[[0.9], [0.1]], [0.9, 0.1], [[1], [0]], [1, 0]])
+def test_top_k_needs_a_score_for_every_class(output):
+    with pytest.raises(InputError, match="a score for every class"):
+        score(Classification(2, top_k=(1,), threshold=0.5), tensor(output), tensor([0, 1]))
+
+
 def test_nothing_scored_is_nan():
     for metric in (Classification(3), Dice(3), SurfaceDistance(3)):
         assert math.isnan(next(iter(metric.compute().values())))

@@ -23,7 +23,10 @@ def label_error(side: str, label: int, classes: int) -> InputError:
 
 def check_labels(side: str, labels: NDArray[Any], classes: int) -> None:
     """Raises for the worst label of the "output" or the "target", if any is out of range."""
-    low, high = int(labels.min(initial=0)), int(labels.max(initial=0))
+    _check_range(side, int(labels.min(initial=0)), int(labels.max(initial=0)), classes)
+
+
+def _check_range(side: str, low: int, high: int, classes: int) -> None:
     if low < 0 or high >= classes:
         raise label_error(side, low if low < 0 else high, classes)
 
@@ -39,7 +42,7 @@ class LabelFaults:
         if not truth.numel():
             return
         extremes = torch.stack([x.long() for side in (predicted, truth) for x in side.aminmax()])
-        extremes[::2] *= -1  # so that one maximum keeps the lowest and the highest
+        extremes[::2].bitwise_not_()  # so that one maximum keeps the lowest and the highest
         known = self._extremes.get(truth.device, extremes)
         self._extremes[truth.device] = torch.maximum(known, extremes)
 
@@ -48,8 +51,7 @@ class LabelFaults:
 
     def check(self) -> None:
         for extremes in self._extremes.values():
-            for side, (low, high) in zip(
+            for side, (flipped, high) in zip(
                 ("output", "target"), extremes.view(2, 2).tolist(), strict=True
             ):
-                if low > 0 or high >= self._classes:
-                    raise label_error(side, -low if low > 0 else high, self._classes)
+                _check_range(side, ~flipped, high, self._classes)

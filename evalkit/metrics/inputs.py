@@ -20,28 +20,34 @@ def uses_numpy(tensor: torch.Tensor) -> bool:
 
 
 def as_tensor(value: Any, what: str) -> torch.Tensor:
-    if type(value) is torch.Tensor and value.dtype in _READY and not value.requires_grad:
+    plain = type(value) is torch.Tensor and not (value.requires_grad or value.is_sparse)
+    if plain and value.dtype in _READY:
         return value
     if isinstance(value, torch.Tensor):
         value = value if type(value) is torch.Tensor else value.as_subclass(torch.Tensor)
         tensor = value.detach() if value.requires_grad else value
     else:
-        try:
-            array = np.asarray(value)
-            usable = (
-                array.flags.writeable
-                and array.dtype.isnative
-                and min(array.strides, default=0) >= 0
-            )
-            tensor = torch.from_numpy(
-                array if usable else array.astype(array.dtype.newbyteorder("="))
-            )
-        except (TypeError, ValueError, RuntimeError):
-            raise InputError(
-                f"{what} must be a tensor or a NumPy array of numbers, not a "
-                f"{type(value).__name__}. Pick the tensor out with Apply(fn, metric)."
-            ) from None
-    return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
+        tensor = _from_numpy(value, what)
+    if tensor.is_complex():
+        raise InputError(f"{what} holds complex numbers. Pass .abs() or .real of it.")
+    tensor = tensor.to_dense() if tensor.is_sparse else tensor
+    if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64):  # few operations take these
+        return tensor.long()
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
+
+
+def _from_numpy(value: Any, what: str) -> torch.Tensor:
+    try:
+        array = np.asarray(value)
+        strided = all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+        if not (strided and array.flags.writeable and array.dtype.isnative):
+            array = array.astype(array.dtype.newbyteorder("="))
+        return torch.from_numpy(array)
+    except (TypeError, ValueError, RuntimeError, ZeroDivisionError):
+        raise InputError(
+            f"{what} must be a tensor or a NumPy array of numbers, not a "
+            f"{type(value).__name__}. Pick the tensor out with Apply(fn, metric)."
+        ) from None
 
 
 def as_pair(output: Any, target: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -167,7 +173,7 @@ def largest(values: NDArray[Any]) -> Any:
 
 def _integers(labels: torch.Tensor) -> torch.Tensor:
     if labels.dtype == torch.bool:
-        return labels.view(torch.uint8)
+        return labels.to(torch.uint8)  # not a view: in a mask from Pillow, True is the byte 255
     if not labels.is_floating_point():
         return labels
     whole = labels.int()

@@ -1,5 +1,6 @@
 """What the metrics on class labels have in common."""
 
+import math
 from numbers import Real
 from typing import Any, Self
 
@@ -21,7 +22,8 @@ class LabelMetric:
 
     def __init__(self, num_classes: int, threshold: float | None) -> None:
         self.num_classes = whole_number("num_classes", num_classes, minimum=2)
-        if threshold is not None and (self.num_classes != 2 or not isinstance(threshold, Real)):
+        is_number = isinstance(threshold, Real) and not math.isnan(threshold)
+        if threshold is not None and not (is_number and self.num_classes == 2):
             raise InputError(
                 "threshold is a number that splits one channel of scores into two classes, so it "
                 f"needs num_classes=2. Got threshold={threshold!r} and num_classes={num_classes}."

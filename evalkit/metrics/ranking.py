@@ -59,7 +59,8 @@ class _Ranking:
 
     def _sorted(self) -> tuple[Any, Any]:
         """Keys of the negatives and the positives, ascending: tensors if a device has them."""
-        if len({scores.device for scores, _ in self._unsplit}) == 1 and not any(self._scores):
+        kinds = {(scores.device, scores.dtype) for scores, _ in self._unsplit}
+        if len(kinds) == 1 and not any(self._scores):  # torch would round mixed types to join them
             scores, labels = (torch.cat(column) for column in zip(*self._unsplit, strict=True))
             _check(bool(scores.isnan().any()), bool((labels > 1).any()))
             scores = scores.to(torch.uint8) if scores.dtype == torch.bool else scores

@@ -15,7 +15,7 @@ def distances(
     """(3, cases, classes - 1): NaN where the truth lacks the class, infinity for a miss."""
     scores = [
         _scores(torch.stack([guess == label, true == label]), spacing)
-        for guess, true in zip(predicted, truth, strict=True)
+        for guess, true in zip(predicted.long(), truth.long(), strict=True)
         for label in range(1, classes)
     ]
     return torch.stack(scores, 1).view(3, len(truth), classes - 1)

@@ -160,6 +160,7 @@ def test_one_channel_needs_a_threshold(kind, target):
     ("spoil", "message"),
     [
         (lambda o, t: (o, t.index_fill(1, tensor(0), 3)), "target holds the label 3"),
+        (lambda o, t: (o, t.index_fill(1, tensor(0), -(2**63))), f"label {-(2**63)}"),
         (lambda o, t: (t.index_fill(1, tensor(0), -1), t), "output holds the label -1"),
         (lambda o, t: (t.index_fill(1, tensor(0), 256), t), "output holds the label 256"),
         (lambda o, t: (o.index_fill(1, tensor(1), math.nan), t), "NaN scores"),
@@ -216,6 +217,40 @@ def test_one_hot_pairs_are_not_scored_as_labels_in_silence(kind, dtype):
 def test_top_k_needs_a_score_for_every_class(output):
     with pytest.raises(InputError, match="a score for every class"):
         score(Classification(2, top_k=(1,), threshold=0.5), tensor(output), tensor([0, 1]))
+
+
+@pytest.mark.parametrize("metric", [Classification(2, 255), Dice(2), SurfaceDistance(2), AUROC()])
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda mask: (mask.numpy().astype("u1") * 255).view(bool),  # as Pillow opens a 1-bit image
+        lambda mask: np.rec.fromarrays([mask.numpy().astype("u1"), mask.numpy()])["f1"],
+        lambda mask: mask.to_sparse(),
+        lambda mask: mask.to(torch.float8_e4m3fn),
+    ],
+)
+def test_the_form_of_a_target_does_not_change_the_score(metric, form):
+    output, target, results = pixels((1, 1), (2, 2)), pixels((1, 1), (4, 5)), []
+    for given in (target, form(target)):
+        metric.reset()
+        metric.update(output, given)
+        results.append(metric.compute())
+    assert results[0] == results[1]
+
+
+def test_narrow_types_do_not_wrap_or_round():
+    masks = pixels((1, 1)).to(torch.uint8)
+    assert score(SurfaceDistance(300), masks, masks)["excluded"] == 298  # 257 is not 1
+    ranking = AUROC()
+    ranking.update(tensor([2049, 2048]), tensor([1, 0]))
+    assert score(ranking, tensor([0.0]).half(), tensor([0])) == 1.0
+
+
+def test_numbers_that_are_no_scores_are_refused():
+    with pytest.raises(InputError, match="threshold=nan"):
+        Dice(2, threshold=math.nan)
+    with pytest.raises(InputError, match="target holds complex"):
+        score(Dice(2), pixels(None), pixels(None) * 1j)
 
 
 def test_nothing_scored_is_nan():

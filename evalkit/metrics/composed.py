@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import torch
 
 from evalkit.base.errors import InputError
@@ -116,6 +117,17 @@ def time_members(metric: Any, name: str) -> None:
             part._phases[key] = Phase("accumulate", f"{path}.{key}")
 
 
+def _samples(args: tuple[Any, ...], values: torch.Tensor) -> int:
+    """How many samples `values` stand for. A single value, in any shape, is the batch's mean."""
+    samples = count_samples(*args) if values.numel() == 1 else None
+    if samples is None and not values.ndim:
+        raise InputError(
+            "Mean cannot tell how many samples this batch holds. "
+            "Say so with weight=, as in Mean(fn, weight=lambda output, target: len(target))."
+        )
+    return len(values) if samples is None else samples
+
+
 class Mean:
     """The mean of `fn(output, target)` over samples: a loss, without a second pass.
 
@@ -133,20 +145,24 @@ class Mean:
 
     def update(self, *args: Any) -> torch.Tensor:
         values = Sum.widen(as_tensor(self._inner(*args), "What Mean's fn returns"))
-        if self._weight is not None:
-            weight = self._weight(*args)
-        elif (weight := len(values) if values.ndim else count_samples(*args)) is None:
-            raise InputError(
-                "Mean cannot tell how many samples this batch holds. "
-                "Say so with weight=, as in Mean(fn, weight=lambda output, target: len(target))."
-            )
-        if not isinstance(weight, torch.Tensor):  # filled in on the device: a copy would sync
-            weight = values.new_full((), float(weight))
-        weight, mean = Sum.widen(weight.detach()).reshape(()), values.mean()
+        weight, mean = self._weigh(args, values), values.mean()
         # A batch of weight 0, say one wholly ignored, has the mean NaN and counts for nothing.
         self._total.add(torch.where(weight == 0, 0.0, mean * weight))
         self._weights.add(weight)
         return mean
+
+    def _weigh(self, args: tuple[Any, ...], values: torch.Tensor) -> torch.Tensor:
+        """The batch's weight, in the type and on the device of `values`."""
+        weight = _samples(args, values) if self._weight is None else self._weight(*args)
+        if math.prod(shape := tuple(np.shape(weight))) != 1:
+            raise InputError(
+                f"Mean's weight must give one number for the batch, not the shape {shape}. To weigh "
+                "samples, return their weighted mean from fn, and the weights' sum from weight."
+            )
+        if isinstance(weight, torch.Tensor) and not weight.is_cpu:
+            return weight.detach().to(values).reshape(())
+        number = weight.item() if isinstance(weight, torch.Tensor | np.ndarray) else weight
+        return values.new_full((), float(number))  # filled in on the device: a copy would sync
 
     def merge(self, other: "Mean") -> None:
         check_mergeable(self, other)

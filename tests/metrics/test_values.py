@@ -253,6 +253,19 @@ def test_numbers_that_are_no_scores_are_refused():
         score(Dice(2), pixels(None), pixels(None) * 1j)
 
 
+def test_a_batchs_mean_may_have_any_shape_and_its_weight_is_one_number():
+    values = tensor([1.0, 1, 1, 5])
+    assert score(Mean(lambda output, _: output.mean(0, keepdim=True)), values, values, 3) == 2.0
+    with pytest.raises(InputError, match=r"one number for the batch, not the shape \(3,\)"):
+        score(Mean(lambda output, _: output, lambda _, target: target), values, values, 3)
+
+
+def test_a_weight_on_the_cpu_is_not_copied_to_the_device():
+    metric = Mean(lambda output, _: output.mean(), lambda _, target: target.sum())
+    metric.update(torch.ones(2, device="meta"), torch.ones(2))
+    assert [device.type for device in metric._weights._on_device] == ["meta"]
+
+
 def test_nothing_scored_is_nan():
     for metric in (Classification(3), Dice(3), SurfaceDistance(3)):
         assert math.isnan(next(iter(metric.compute().values())))

@@ -68,6 +68,19 @@ def test_built_ins_never_sync_and_give_the_cpus_scores():
     assert worst_difference(expected, scores, {}).size < 1e-9
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_torchs_global_settings_leave_the_scores_alone(deterministic):
+    batches = volumes()
+    expected = evalkit.evaluate(torch.clone, batches, built_ins()).metrics
+    torch.use_deterministic_algorithms(deterministic)
+    try:
+        with torch.device("cuda"):
+            result = evalkit.evaluate(torch.Tensor.cuda, batches, built_ins(), strategy="gpu")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert worst_difference(expected, result.metrics, {}).size < 1e-9
+
+
 @pytest.mark.parametrize("strategy", [*BACKGROUND, "gpu"])
 def test_a_buffer_that_later_kernels_overwrite_is_scored_as_it_was(strategy):
     buffer = torch.zeros(BIG, device="cuda")

@@ -78,7 +78,9 @@ class DataWorkers:
         count, team = self._workers, this.team
         if self._processes:
             shipment = shipping.ship(self._fetch, "fetch")
-            seed = int(torch.empty((), dtype=torch.int64).random_(2**62))  # as a DataLoader does
+            seed = int(
+                torch.randint(2**62, (), device="cpu")
+            )  # follows torch's, as in a DataLoader
         for worker in range(count):
             name, stack = f"{self.name} {worker}", None
             if self._processes:

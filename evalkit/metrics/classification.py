@@ -56,7 +56,8 @@ class Classification(LabelMetric):
             flat = predicted.reshape(1, -1), truth.reshape(1, -1)
             self._sums["counts"].add(tally_on_device(*flat, classes, self._faults, ignore)[0])
         if self.top_k:
-            self._sums["top_k"].add(self._within_top_k(output, torch.as_tensor(truth).long()))
+            truth = torch.as_tensor(truth, dtype=torch.int64, device=output.device)
+            self._sums["top_k"].add(self._within_top_k(output, truth))
 
     def _count(self, predicted: NDArray[Any], truth: NDArray[Any]) -> None:
         self._sums["counts"].add(tally(predicted, truth, self.num_classes, self.ignore_index))

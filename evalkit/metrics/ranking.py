@@ -151,7 +151,7 @@ class AveragePrecision(_Ranking):
             _windows(positives, positives), _windows(negatives, positives), strict=True
         ):
             hits, false = (
-                len(side) - before - torch.as_tensor(_below(window, needles)).cpu().numpy()
+                len(side) - before - torch.as_tensor(_below(window, needles), device="cpu").numpy()
                 for side, (before, window, needles) in ((positives, ours), (negatives, theirs))
             )
             total += float(np.sum(hits / (hits + false)))

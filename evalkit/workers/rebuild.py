@@ -47,7 +47,7 @@ def scripted(data: bytes) -> Any:
 def plain_tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     with torch.inference_mode(False):
         if not data:
-            return torch.empty(shape, dtype=dtype)
+            return torch.empty(shape, dtype=dtype, device="cpu")
         return torch.frombuffer(data, dtype=dtype).view(shape).clone()
 
 

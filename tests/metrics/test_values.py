@@ -1,5 +1,6 @@
 """Small cases whose right answer is known."""
 
+import copy
 import itertools
 import math
 import pickle
@@ -264,6 +265,20 @@ def test_a_weight_on_the_cpu_is_not_copied_to_the_device():
     metric = Mean(lambda output, _: output.mean(), lambda _, target: target.sum())
     metric.update(torch.ones(2, device="meta"), torch.ones(2))
     assert [device.type for device in metric._weights._on_device] == ["meta"]
+
+
+@pytest.mark.parametrize(
+    "metric",
+    [
+        *(Classification(2, top_k=(1,)), Dice(2), SurfaceDistance(2), Mean(lambda o, _: o)),
+        *(Apply(lambda o, t: (o[:, 1], t), kind()) for kind in (AUROC, AveragePrecision)),
+    ],
+)
+def test_torchs_default_device_is_not_where_inputs_are_scored(metric):
+    output, target = torch.randn(2, 2, 64, 64), torch.randint(2, (2, 64, 64))
+    expected = score(copy.deepcopy(metric), output, target)
+    with torch.device("meta"):
+        assert score(copy.deepcopy(metric), output, target) == expected
 
 
 def test_nothing_scored_is_nan():

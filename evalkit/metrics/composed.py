@@ -156,8 +156,8 @@ class Mean:
         weight = _samples(args, values) if self._weight is None else self._weight(*args)
         if math.prod(shape := tuple(np.shape(weight))) != 1:
             raise InputError(
-                f"Mean's weight must give one number for the batch, not the shape {shape}. To weigh "
-                "samples, return their weighted mean from fn, and the weights' sum from weight."
+                f"Mean's weight must give one number for the batch, not the shape {shape}. For "
+                "weighted samples, return their weighted mean from fn, and the sum from weight."
             )
         if isinstance(weight, torch.Tensor) and not weight.is_cpu:
             return weight.detach().to(values).reshape(())

@@ -78,9 +78,7 @@ class DataWorkers:
         count, team = self._workers, this.team
         if self._processes:
             shipment = shipping.ship(self._fetch, "fetch")
-            seed = int(
-                torch.randint(2**62, (), device="cpu")
-            )  # follows torch's, as in a DataLoader
+            seed = int(torch.randint(2**62, (), device="cpu"))  # from torch's, as in a DataLoader
         for worker in range(count):
             name, stack = f"{self.name} {worker}", None
             if self._processes:

@@ -4,7 +4,7 @@ from collections import Counter
 from functools import cached_property
 
 from evalkit.base.text import counted, seconds, shortened, visible
-from evalkit.report import breakdown, built_ins, waiting, waste
+from evalkit.report import breakdown, built_ins, crowding, waiting, waste
 from evalkit.report.finding import Evidence, Finding
 from evalkit.report.hotspots import location
 from evalkit.report.ledger import NOT_VALIDATION
@@ -15,8 +15,8 @@ from evalkit.timing.sampler import INTERVAL_NS
 RULES = (
     *(waste.set_up, waste.repetition, waste.model_use, waste.slow_steps, waste.copying),
     *(built_ins.suggestions, waiting.slow_metric, waiting.data, waiting.host_syncs),
-    *(waiting.oversubscription, waiting.busy_machine, waiting.backlog, waiting.stragglers),
-    waiting.worker_start,
+    *(waiting.backlog, waiting.stragglers, waiting.worker_start),
+    *(crowding.oversubscription, crowding.busy_machine),
 )
 _IN_WORDS = {UNACCOUNTED: "untimed code", "wait": "waiting"}
 

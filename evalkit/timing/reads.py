@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import perf_counter_ns
 from typing import Any
 
@@ -18,9 +18,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evalkit.timing import roles
+from evalkit.timing.assemble import step_starts
 from evalkit.timing.labels import printable
 from evalkit.timing.patches import patched
-from evalkit.timing.record import Repeats, Stack
+from evalkit.timing.record import Repeats, Rows, Stack
 from evalkit.timing.stacks import StackTable
 
 MAX_FILES = 50_000
@@ -76,21 +77,15 @@ class ReadWatcher:
                 if self._again[line] <= _MOST_TIMED:
                     self._when[line].append(perf_counter_ns())
 
-    def repeats(self, steps: NDArray[np.int64]) -> list[Repeats]:
-        """`steps` are the moments, in order, of each fetch and model call, and of the run's end."""
-        return [
-            Repeats(
-                "file",
-                line,
-                printable(path),
-                self._times[line],
-                self._again[line],
-                _until_the_next_step(self._when[line], steps)
-                if self._again[line] <= _MOST_TIMED
-                else None,
-            )
-            for line, path in self._example.items()
-        ]
+    def repeats(self, spans: Rows, end: int) -> Iterator[Repeats]:
+        """`spans` are the calling thread's, in a run that lasted until `end`."""
+        if not self._example:
+            return
+        steps = np.append(step_starts(spans), end)
+        for line, path in self._example.items():
+            opened, again = self._when[line], self._again[line]
+            most = _until_the_next_step(opened, steps) if len(opened) == again else None
+            yield Repeats("file", line, printable(path), self._times[line], again, most)
 
 
 def _until_the_next_step(opened: list[int], steps: NDArray[np.int64]) -> float:

@@ -10,11 +10,9 @@ from time import perf_counter_ns
 from types import FrameType
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
-
 from evalkit.base.errors import InputError
 from evalkit.base.machine import cpu_name, queued_seconds, usable_cores
-from evalkit.timing.assemble import Assembly, step_starts
+from evalkit.timing.assemble import Assembly
 from evalkit.timing.lines import LineTracer
 from evalkit.timing.patches import when_imported
 from evalkit.timing.probe import CallerProbe
@@ -110,7 +108,7 @@ class Session:
         if device is not None:
             with contextlib.suppress(RuntimeError):  # after a CUDA error, the host's times remain
                 caller = device.finish(recorder.remote_track(f"cuda:{device.index}", "gpu"), caller)
-        reads = self._reads.repeats(np.append(step_starts(caller), end)) if self._reads else ()
+        reads = list(self._reads.repeats(caller, end)) if self._reads else []
         assembly = Assembly(recorder.lanes, recorder.start)
         for track in recorder.tracks[:]:
             assembly.add(track, caller if track is recorder.caller else track.rows(end))

@@ -243,7 +243,7 @@ def test_validation_is_told_from_training(with_loader):
     assert not {"gradients", "train-mode"} & set(kinds(profile))
 
 
-@pytest.mark.skipif(not queued_seconds(), reason="the system does not count waits for a core")
+@pytest.mark.skipif(not any(queued_seconds().values()), reason="the system does not count it")
 def test_time_without_a_core_is_recorded():
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(cores)})  # the rival inherits it

@@ -73,6 +73,5 @@ class Gpu(Serial):
 def _staged(array: Array, device: torch.device) -> Array:
     """The copy is still under way on return, so it must not read the caller's memory."""
     if isinstance(array, torch.Tensor) and array.is_cpu and device.type == "cuda":
-        pinned = torch.empty(array.shape, dtype=array.dtype, device="cpu", pin_memory=True)
-        array = pinned.copy_(array)
+        array = transfer.pinned_like(array).copy_(array)
     return transfer.move_array(array, device)

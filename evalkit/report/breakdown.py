@@ -2,10 +2,9 @@
 
 from evalkit.base.text import seconds, shortened, visible
 from evalkit.report.hotspots import Blame, location
-from evalkit.report.ledger import NOT_VALIDATION, Ledger, other_lanes
+from evalkit.report.ledger import NOT_VALIDATION, Ledger, is_metric, other_lanes
 from evalkit.report.palette import colour
 from evalkit.report.table import Bar, Cell, Table
-from evalkit.timing.phases import OVERHEAD
 from evalkit.timing.record import Label, LineTime, Record
 
 MOST_ROWS, MOST_PARTS, MOST_HOTSPOTS = 20, 4, 6
@@ -26,7 +25,9 @@ def _phases(ledger: Ledger) -> Table:
         warm_up = seconds(row.warm_up) if row.warm_up else ""
         bar = Bar(row.share, colour(row.phase))
         rows.append([shortened(row.phase, 40), time, f"{row.share:.0%}", bar, *steady, warm_up])
-        parts = [(n, s) for n, s in row.parts if s >= 0.005 * wall or _is_metric(row.phase, n)]
+        parts = [
+            (n, s) for n, s in row.parts if s >= 0.005 * wall or is_metric(Label(row.phase, n))
+        ]
         if len(parts) > MOST_PARTS + 1:
             rest = parts[MOST_PARTS:]
             parts = [*parts[:MOST_PARTS], (f"{len(rest)} more", sum(s for _, s in rest))]
@@ -41,10 +42,6 @@ def _phases(ledger: Ledger) -> Table:
         )
     columns = ["phase", "time", "share", "", "calls", "each", "warm-up"]
     return Table("Ledger", columns, "lrrlrrr", rows)
-
-
-def _is_metric(phase: str, name: str) -> bool:
-    return phase == "accumulate" and Label(phase, name) not in OVERHEAD
 
 
 def _lanes(ledger: Ledger) -> Table:

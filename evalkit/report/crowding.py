@@ -34,7 +34,5 @@ def busy_machine(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _model_time(evidence: Evidence, cores_over: float) -> float:
-    loads = {load.label: load.cores for load in evidence.record.loads}
-    return sum(
-        e.seconds for e in evidence.ledger.of("predict") if loads.get(e.code, 0) > cores_over
-    )
+    loads, entries = evidence.ledger.loads, evidence.ledger.of("predict")
+    return sum(e.seconds for e in entries if e.code in loads and loads[e.code].cores > cores_over)

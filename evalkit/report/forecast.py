@@ -12,8 +12,8 @@ from dataclasses import astuple, dataclass
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
 from evalkit.base.machine import default_workers
-from evalkit.report.ledger import OUTSIDE_THE_LOOP, Entry, Ledger
-from evalkit.timing.phases import COPIES, OVERHEAD
+from evalkit.report.ledger import OUTSIDE_THE_LOOP, Entry, Ledger, is_metric
+from evalkit.timing.phases import COPIES
 from evalkit.timing.record import CALLER, Record
 
 # Seconds, measured by benchmarks/handover.py and benchmarks/forecast.py.
@@ -57,7 +57,6 @@ class Model:
         self, ledger: Ledger, workers: int | None = None, cores: int | None = None
     ) -> None:
         self._ledger, record = ledger, ledger.record
-        self._loads = {load.label: load for load in record.loads}
         self.cores = record.machine.cores if cores is None else whole_number("cores", cores)
         workers = default_workers(self.cores) if workers is None else workers
         self.workers = whole_number("workers", workers)
@@ -72,7 +71,7 @@ class Model:
                 continue
             if entry.label == COPIES.label:
                 self._copies += self._work(entry)
-            elif phase == "accumulate" and entry.label not in OVERHEAD:
+            elif is_metric(entry.label):
                 self.metrics[self._unit(name)] += self._work(entry)
             elif phase == "data" and name == "":
                 self._data += self._work(entry)
@@ -92,7 +91,7 @@ class Model:
         return max((it for it in units if f"{name}.".startswith(f"{it}.")), key=len, default=name)
 
     def _work(self, entry: Entry) -> Work:
-        load = self._loads.get(entry.code)
+        load = self._ledger.loads.get(entry.code)
         cores = min(load.cores, self._ledger.record.machine.cores) if load else 1.0
         gil = load.gil if load and load.gil is not None else 1.0
         return Work(1.0, cores, min(gil, cores), max(0.0, 1 - cores)) * entry.seconds

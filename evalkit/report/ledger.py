@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from evalkit.timing.phases import COPIES
-from evalkit.timing.record import CALLER, STANDARD_PHASES, UNACCOUNTED, Label, Record, Rows
+from evalkit.timing.phases import COPIES, OVERHEAD
+from evalkit.timing.record import CALLER, STANDARD_PHASES, UNACCOUNTED, Label, Load, Record, Rows
 from evalkit.timing.roles import IMPORTS, TRAINING
 
 LOOP_PHASES = ("data", "predict", "truth", "accumulate")
@@ -53,6 +53,11 @@ def other_lanes(record: Record) -> list[int]:
     return sorted(range(CALLER + 1, len(record.lanes)), key=key)
 
 
+def is_metric(label: Label) -> bool:
+    """Whether it is a metric's own work on a batch, and not evalkit's."""
+    return label.phase == "accumulate" and label not in OVERHEAD
+
+
 def _most_calls(entries: Iterable[Entry]) -> int:
     """Copies do not count, as a batch has one for each metric."""
     return max((entry.calls for entry in entries if entry.label != COPIES.label), default=0)
@@ -80,6 +85,11 @@ class Ledger:
             Entry(lane, code, record.labels[code], int(calls), float(seconds))
             for (lane, code), (calls, seconds) in totals.items()
         ]
+
+    @cached_property
+    def loads(self) -> dict[int, Load]:
+        """By an entry's `code`."""
+        return {load.label: load for load in self.record.loads}
 
     def of(self, phase: str, name: str | None = None, lane: int = CALLER) -> list[Entry]:
         return [

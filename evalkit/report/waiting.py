@@ -108,7 +108,7 @@ def backlog(evidence: Evidence) -> Iterator[Finding]:
     )
     last_batch = working / max(ledger.batches, 1)  # which is always waited for
     waited = full + finishing - last_batch
-    loads = {load.label: load for load in record.loads}
+    loads = ledger.loads
     contended = sum(
         entry.seconds * (loads[entry.code].gil or 0.0)
         for entry in ledger.entries

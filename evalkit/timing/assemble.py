@@ -123,9 +123,9 @@ def with_ranks(own: Record, others: list[tuple[int, Record]]) -> Record:
 
 
 def step_starts(rows: Rows) -> NDArray[np.int64]:
-    """When each fetch and each model call began, in order."""
+    """When each fetch and each model call began."""
     steps = _codes(rows, lambda label: label.phase in ("data", "predict"))
-    return np.sort(rows["start"][np.isin(rows["label"], steps)])
+    return rows["start"][np.isin(rows["label"], steps)]
 
 
 def _codes(rows: Rows, wanted: Any) -> list[int]:

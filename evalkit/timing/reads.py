@@ -81,7 +81,7 @@ class ReadWatcher:
         """`spans` are the calling thread's, in a run that lasted until `end`."""
         if not self._example:
             return
-        steps = np.append(step_starts(spans), end)
+        steps = np.append(np.sort(step_starts(spans)), end)
         for line, path in self._example.items():
             opened, again = self._when[line], self._again[line]
             most = _until_the_next_step(opened, steps) if len(opened) == again else None

@@ -63,6 +63,11 @@ def _side_stream(device: torch.device, direction: str) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def pinned_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Empty page-locked memory, on the CPU whatever torch's default device is."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+
+
 def snapshot_to_host(packed: Packed) -> tuple[Packed, Ready]:
     """Start to copy a batch to the CPU. The copy may be read once `ready()` has returned."""
     events: list[torch.cuda.Event] = []
@@ -74,7 +79,7 @@ def snapshot_to_host(packed: Packed) -> tuple[Packed, Ready]:
             return array.cpu()
         # The caller's next kernel may overwrite `array`, so first copy it in the caller's stream.
         staged = array.clone(memory_format=torch.contiguous_format)
-        host = torch.empty(staged.shape, dtype=staged.dtype, device="cpu", pin_memory=True)
+        host = pinned_like(staged)
         side = _side_stream(array.device, "to host")
         side.wait_stream(torch.cuda.current_stream(array.device))
         with torch.cuda.stream(side):

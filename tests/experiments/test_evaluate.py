@@ -27,7 +27,8 @@ def test_each_metric_is_timed_by_name_in_its_own_lane(strategy, prefetch):
         5,
         5,
     )
-    updates = result.profile.spans().query("phase == 'accumulate' and not name.str.contains('[(]')")
+    own = ["(packing)", "(hand-over)", "(copies)"]
+    updates = result.profile.spans().query(f"phase == 'accumulate' and name not in {own}")
     assert updates.name.value_counts().to_dict() == {"sum": 5, "seen": 5}
     assert all((lane == "caller") == (strategy == "serial") for lane in updates.lane)
     assert sum(result.profile.seconds.values()) == pytest.approx(result.profile.wall)

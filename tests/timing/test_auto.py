@@ -237,7 +237,8 @@ def test_validation_is_told_from_training(with_loader):
             with torch.no_grad():
                 [model.eval()(inputs) for inputs, _ in source(2)]
     spans = profile.spans().query("source == 'recognised'")
-    assert len(spans.query("phase == 'predict'")) == 4
+    fetches = 2 * (1 + 6 + 1) * with_loader  # an epoch's start, its batches and its end
+    assert spans.phase.value_counts()[["training", "predict"]].tolist() == [12 + fetches, 4]
     assert len(spans.query("phase == 'training' and seconds >= 0.04")) >= 12  # a fetch may be too
     assert profile.verdict.startswith("Validation took")
     assert not {"gradients", "train-mode"} & set(kinds(profile))

@@ -186,12 +186,13 @@ class _Forked:
             if self._status.fileno() < 0:
                 return
             self.wait(0)
-            # One that is not forked yet will find its channel closed, and leave.
             if self._process is not None:
                 with contextlib.suppress(psutil.Error):
                     self._process.kill()  # psutil checks that the id has not been reused
                 self.wait(2.0)
             self._code = -signal.SIGKILL if self._code is None else self._code
+            with contextlib.suppress(OSError):  # the template kills one that it has yet to fork
+                self._status.shutdown(socket.SHUT_RDWR)
             self._status.close()
         self._template.child_ended()
 

@@ -9,13 +9,13 @@ import gc
 import importlib
 import json
 import os
-import selectors
 import signal
 import socket
 import struct
 import sys
 import traceback
 import warnings
+from multiprocessing.connection import wait
 from typing import NoReturn
 
 NUMBER = struct.Struct("!q")  # on a child's status socket: its pid, and later its exit code
@@ -44,19 +44,16 @@ class Template:
             os._exit(0)
 
     def _step(self) -> bool:
-        with selectors.PollSelector() as selector:
-            for connection in (self._control, self._woken):
-                selector.register(connection, selectors.EVENT_READ)
-            ready = [key.fileobj for key, _ in selector.select(timeout=0.25)]
+        ready = wait([self._control, self._woken], 0.25)
         if self._woken in ready:
             self._woken.recv(4096)
-        self._reap()
         if self._control in ready:
             request, descriptors, _, _ = socket.recv_fds(self._control, MAX_REQUEST, 8)
             if not request:
                 return False
             _preload(json.loads(request))
             self._fork(socket.socket(fileno=descriptors[0]), descriptors[1:])
+        self._reap()
         return True
 
     def _fork(self, status: socket.socket, descriptors: list[int]) -> None:
@@ -80,11 +77,14 @@ class Template:
         _tell(status, pid)
 
     def _reap(self) -> None:
-        for pid in list(self._statuses):
+        abandoned = wait(self._statuses.values(), 0)  # the owner never writes, so it has hung up
+        for pid, status in list(self._statuses.items()):
+            if status in abandoned:
+                _kill_group(pid)
             # Until it is reaped, its id cannot be reused, so the group is certainly its own.
             if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 _kill_group(pid)
-                with self._statuses.pop(pid) as status:
+                with self._statuses.pop(pid):
                     _tell(status, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 

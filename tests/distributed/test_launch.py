@@ -9,11 +9,12 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import BIG, Total, workers_alive
+from helpers import BIG, Total, eventually, workers_alive
 from torch.utils.data import DataLoader
 
 import evalkit
 from evalkit import BackgroundError, InputError, launch
+from evalkit.distributed import launcher
 from evalkit.distributed.launcher import backend_for
 
 
@@ -93,6 +94,22 @@ def test_a_rank_that_returns_early_does_not_hang_the_others():
 
     with pytest.raises(BackgroundError, match="still waiting when rank 1 returned"):
         launch(job, devices=["cpu"] * 2)
+
+
+def test_ranks_that_are_given_up_before_they_are_forked_do_not_stay(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    template = psutil.Process(launch(lambda _: os.getppid(), devices="cpu")[0])
+    template.suspend()  # as busy as when it is first importing torch
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(launcher, "_results", interrupted)
+            launch(summed, devices=["cpu"] * 2)
+    finally:
+        template.resume()
+    launch(summed, devices="cpu")  # requests are served in order, so those have been
+    assert eventually(lambda: not workers_alive(), 5)
 
 
 def test_two_launches_at_once_with_the_usual_port_taken(monkeypatch):

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from evalkit.base.errors import BackgroundError, InputError, UnavailableError
+from evalkit.base.interrupts import interruptible, uninterrupted
 from evalkit.distributed import rank as rank_process
 from evalkit.distributed.rank import LOOPBACK, Rank
 from evalkit.timing.phases import Wait
@@ -83,10 +84,11 @@ def run_ranks(
             "This build of torch has no torch.distributed. Install one that has."
         )
     relay, children = _Messages(on_message), []
-    with contextlib.ExitStack() as owned:
+    with uninterrupted(), contextlib.ExitStack() as owned:
         owned.callback(relay.show)
         with Wait.start:
-            shipment = shipping.ship(function, what)
+            with interruptible():
+                shipment = shipping.ship(function, what)
             stores = [_store()]
             owned.callback(stores.clear)  # a traceback must not keep its port and thread alive
             for index, device in enumerate(devices):
@@ -101,11 +103,12 @@ def run_ranks(
                 )
                 owned.callback(child.close)
                 children.append(child)
+        with Wait.start, interruptible():
             for index, child in enumerate(children):
                 child.greet()
                 rank = Rank(index, len(devices), devices[index])
                 child.send(shipping.dumps((rank, backend_for(devices), stores[0].port)))
-        with Wait.ranks:
+        with Wait.ranks, interruptible():
             return _results(children, relay)
 
 

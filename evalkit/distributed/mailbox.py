@@ -12,6 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from evalkit.base.errors import BackgroundError, InputError
+from evalkit.base.interrupts import interruptible
 from evalkit.workers import shipping
 
 _CHUNK = 4 << 20  # the store refuses values over 8 MB
@@ -144,4 +145,5 @@ class Mailbox:
     def polling(self) -> Iterator[None]:
         for pause in self.pauses():
             yield
-            time.sleep(pause)
+            with interruptible():
+                time.sleep(pause)

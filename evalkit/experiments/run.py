@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from evalkit.base.errors import InputError
+from evalkit.base.interrupts import interruptible, uninterrupted
 from evalkit.base.scores import headline
 from evalkit.distributed import replicas
 from evalkit.distributed.launcher import run_ranks
@@ -56,6 +57,7 @@ class Run:
     presharded: bool
     device: torch.device | None = None  # for a model that has no tensors to say where it is
 
+    @uninterrupted()
     def here(self, report: Report | None, merge_profiles: bool = True) -> Result:
         model = replicas.unwrapped(self.model) if self.distributed else self.model
         device = device_of(model) or self.device
@@ -72,8 +74,9 @@ class Run:
                 stack.enter_context(replicas.buffers_of_rank_zero(model))
             moves = self.to_device and device is not None and device.type != "cpu"
             feed = stack.enter_context(contextlib.closing(self._feed(device if moves else None)))
-            self._loop(model, feed, pool, report)
-            final = pool._compute("compute" if pool is self.metrics else "last")
+            with interruptible():
+                self._loop(model, feed, pool, report)
+                final = pool._compute("compute" if pool is self.metrics else "last")
         if self.distributed and merge_profiles:
             profile = _merged_on_rank_zero(profile)
         return Result(final.metrics, final.samples, final.batches, profile)
@@ -132,7 +135,7 @@ class Run:
             )
         random_state, reports = RandomState.current(), report is not None
         autocasts = current_autocasts()
-        with profiling(auto=False) as profile:
+        with uninterrupted(), profiling(auto=False) as profile, interruptible():
             with timed.scorer_init:
                 templates = Roster.of(self.metrics).templates
             model = replicas.unwrapped(self.model)

@@ -10,6 +10,7 @@ import torch
 
 from evalkit.base.checks import duration, one_of, whole_number
 from evalkit.base.errors import InputError
+from evalkit.base.interrupts import interruptible, uninterrupted
 from evalkit.feeding import fetchers
 from evalkit.feeding.producer import END, Limits, Producer
 from evalkit.feeding.regrouping import Regrouper
@@ -62,6 +63,7 @@ class DataWorkers:
         """Of the current pass, or else the last one."""
         return self._pass.meter.stats() if self._pass else FeedStats(self.name)
 
+    @uninterrupted()
     def start(self) -> Self:
         """Begin to fetch, unless a pass is under way. Iterating does this by itself."""
         with self._lock:
@@ -77,7 +79,8 @@ class DataWorkers:
     def _hire(self, this: "_Pass") -> None:
         count, team = self._workers, this.team
         if self._processes:
-            shipment = shipping.ship(self._fetch, "fetch")
+            with interruptible():
+                shipment = shipping.ship(self._fetch, "fetch")
             seed = int(torch.randint(2**62, (), device="cpu"))  # from torch's, as in a DataLoader
         for worker in range(count):
             name, stack = f"{self.name} {worker}", None
@@ -121,6 +124,7 @@ class _Team:
         self.running = True
         self._meter = meter
 
+    @uninterrupted()
     def stop(self, timeout: float | None) -> bool:
         threads = [producer.thread for producer in self.producers]
         was_running, self.running = self.running, False

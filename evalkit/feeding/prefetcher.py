@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeVar, cast
 import torch
 
 from evalkit.base.errors import InputError
+from evalkit.base.interrupts import uninterrupted
 from evalkit.feeding.producer import END, Limits, Producer
 from evalkit.feeding.stats import FeedStats, Meter
 from evalkit.workers.threads import GRACE, join_all
@@ -42,12 +43,17 @@ def prefetch(
 
 
 class _Pass:
+    @uninterrupted()
     def __init__(self, source: Iterable[Any], limits: Limits, stage: Stage | None) -> None:
         self.meter = Meter("prefetch")
         self.producer = Producer("prefetch", source, limits, self.meter, stage=stage)
-        self.stop = weakref.finalize(self, _stop, self.producer, self.meter)  # also run at exit
+        self.ending = weakref.finalize(self, _stop, self.producer, self.meter)  # also run at exit
         self.exhausted = False
         self.producer.thread.start()
+
+    @uninterrupted()
+    def stop(self) -> None:
+        self.ending()
 
 
 def _stop(producer: Producer, meter: Meter) -> None:
@@ -96,7 +102,7 @@ class Prefetcher(Generic[T]):
                 item, ready = item
                 ready()
             yield item
-        if not this.stop.alive:
+        if not this.ending.alive:
             raise InputError(
                 "This pass was stopped before its end: prefetch was closed or iterated anew. To "
                 "go on with an iterator after a `break`, stay inside `with prefetch(...)`."

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 
+from evalkit.base.interrupts import uninterrupted
 from evalkit.distributed import sharding
 from evalkit.distributed.audit import Statement
 from evalkit.distributed.mailbox import Mailbox
@@ -17,7 +18,7 @@ from evalkit.pool.courier import Courier
 from evalkit.pool.gpu import Gpu
 from evalkit.pool.leader import Leader
 from evalkit.pool.roster import Roster
-from evalkit.pool.scorer import Batch, Partial, Purpose
+from evalkit.pool.scorer import Batch, CutShort, Partial, Purpose
 from evalkit.pool.serial import Serial
 from evalkit.timing.phases import Wait
 from evalkit.workers import transfer
@@ -52,6 +53,7 @@ class AcrossRanks:
         self._epoch += 1
         self._exchanges = 0
         self._first_step = self._step = self._scored = 0
+        self._cut_short: CutShort | None = None
         self._statement = Statement()
         self._passes = sharding.PassWatcher()
 
@@ -71,7 +73,8 @@ class AcrossRanks:
             if self._statement.given:
                 first = self._scored
             leader = Leader(box, self._owner, first, self._device) if box.rank == 0 else None
-            self._courier = Courier(box, self._local, leader, self._options)
+            with uninterrupted():
+                self._courier = Courier(box, self._local, leader, self._options)
         return self._courier
 
     @property
@@ -80,12 +83,16 @@ class AcrossRanks:
 
     def submit(self, batch: Batch) -> None:
         courier = self._exchange()
-        if self._replays:
-            courier.send(batch, self._statement.given, self.attend)
-        self._local.submit(batch)
-        self._step += 1
-        self._statement.places.append(batch.place)
-        self._passes.note()
+        try:
+            if self._replays:
+                courier.send(batch, self._statement.given, self.attend)
+            self._local.submit(batch)
+            self._step += 1
+            self._statement.places.append(batch.place)
+            self._passes.note()
+        except KeyboardInterrupt:
+            self._cut_short = CutShort.at(batch.place)
+            raise
 
     def gather(self, purpose: Purpose) -> "Future[Partial]":
         if purpose == "peek":
@@ -99,7 +106,7 @@ class AcrossRanks:
     def wait(self, future: "Future[Partial]") -> Partial:
         courier = self._exchange()
         with Wait.ranks:
-            while not futures.wait([future], 0.1).done:
+            while not _is_done(future, 0.1):
                 self.attend()
         self._end_exchange("")
         self._exchanges += 1
@@ -109,10 +116,13 @@ class AcrossRanks:
         return part
 
     def attend(self) -> None:
+        if self._cut_short is not None:
+            raise self._cut_short
         self._local.attend()
         if self._owner is not None:
             self._owner.attend()
 
+    @uninterrupted()
     def _end_exchange(self, reason: str) -> None:
         courier, self._courier = self._courier, None
         if reason:
@@ -134,10 +144,17 @@ class AcrossRanks:
                 self._courier.stopping.set()
             if self._owner is not None:  # first, since the courier may be blocked on its backlog
                 self._owner.close(0, "the pool is closing")
-            self._end_exchange(reason or "it closed its pool without compute()" * unfinished)
         finally:
-            ended = self._local.close(timeout, reason)
+            try:
+                self._end_exchange(reason or "it closed its pool without compute()" * unfinished)
+            finally:
+                ended = self._local.close(timeout, reason)
         return ended
+
+
+@uninterrupted()  # or the future could be left locked
+def _is_done(future: "Future[Partial]", timeout: float) -> bool:
+    return bool(futures.wait([future], timeout).done)
 
 
 def _resolved(part: Partial) -> "Future[Partial]":

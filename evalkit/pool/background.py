@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from concurrent.futures import Future
 
 from evalkit.base.errors import BackgroundError
+from evalkit.base.interrupts import uninterrupted
 from evalkit.base.machine import default_workers, usable_cores
 from evalkit.pool.backend import Options
 from evalkit.pool.backlog import Backlog, Job
@@ -87,6 +88,7 @@ class Background(ABC):
     def attend(self) -> None:
         self._crew.attend()
 
+    @uninterrupted()
     def reset(self) -> None:
         self._crew.forget()
         with contextlib.suppress(BackgroundError), Wait.drain:

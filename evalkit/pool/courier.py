@@ -14,6 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from evalkit.base.errors import BackgroundError, EvalkitWarning
+from evalkit.base.interrupts import uninterrupted
 from evalkit.distributed.audit import Statement
 from evalkit.distributed.mailbox import Mailbox, PeerLeft
 from evalkit.pool.backend import Backend, Options
@@ -55,18 +56,19 @@ class Courier:
         if not self._has_room(nbytes, given):
             with Wait.full:
                 self._wait_for_room(nbytes, given, attend)
-        with HAND_OVER:
+        with HAND_OVER, uninterrupted():
             self._box.put(f"input/{batch.place}", batch)
-        self._unread.append((batch.place, nbytes))
-        self._unread_bytes += nbytes
-        self._wake.set()
+            self._unread.append((batch.place, nbytes))
+            self._unread_bytes += nbytes
+            self._wake.set()
 
     def _wait_for_room(self, nbytes: int, given: bool, attend: Callable[[], None]) -> None:
         deadline = time.monotonic() + self._patience
         for _ in self._box.polling():
             attend()
-            if self._result.done():
-                self._result.result()
+            with uninterrupted():
+                if self._result.done():
+                    self._result.result()
             if time.monotonic() > deadline:
                 # The rank that is due may have no more batches, and wait for us in a collective.
                 wanted = self._box.count("wanted")
@@ -97,6 +99,7 @@ class Courier:
         self._peek, self._asking = Future(), True
         return self._peek
 
+    @uninterrupted()
     def finish(self, part: Partial, statement: Statement) -> "Future[Partial]":
         if not self._finished:
             with Wait.ranks:
@@ -106,6 +109,7 @@ class Courier:
             self._wake.set()
         return self._result
 
+    @uninterrupted()
     def stop(self) -> None:
         self.stopping.set()
         self._wake.set()

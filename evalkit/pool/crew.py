@@ -9,9 +9,10 @@ from concurrent.futures import Future
 from typing import Protocol
 
 from evalkit.base.errors import BackgroundError, EvalkitWarning
+from evalkit.base.interrupts import interruptible, uninterrupted
 from evalkit.pool.backend import Options
 from evalkit.pool.backlog import Backlog, Gathering, Job, Task
-from evalkit.pool.scorer import Partial, Purpose, add_samples
+from evalkit.pool.scorer import CutShort, Partial, Purpose, add_samples
 from evalkit.workers.failure import Failure
 from evalkit.workers.process import POLL, Relay
 from evalkit.workers.threads import GRACE, join_all
@@ -45,7 +46,8 @@ class Crew:
         self._backlog, self._options = backlog, options
         self._workers: list[Worker] = []
         self._drivers: list[threading.Thread] = []
-        lock = threading.RLock()
+        # Taken directly: `with` on a Condition runs Python, where Ctrl-C would leave it locked.
+        self._lock = lock = threading.RLock()
         self._work, self._progress = threading.Condition(lock), threading.Condition(lock)
         self._busy_since: dict[int, float] = {}
         self._warned: dict[int, float] = {}
@@ -71,26 +73,32 @@ class Crew:
         return not self._backlog and not self._busy_since
 
     def submit(self, job: Job, samples: int | None) -> None:
-        with self._work:
-            self._bytes += job.nbytes
-            self._counts.samples = add_samples(self._counts.samples, samples)
-            self._counts.batches += 1
-            if self._options.on_batch is not None:
-                self._undelivered.append(job)
-            self._backlog.add_job(job)
-            self._work.notify_all()
+        with self._lock:
+            try:
+                self._bytes += job.nbytes
+                self._counts.samples = add_samples(self._counts.samples, samples)
+                self._counts.batches += 1
+                if self._options.on_batch is not None:
+                    self._undelivered.append(job)
+                self._backlog.add_job(job)
+                self._work.notify_all()
+            except BaseException:  # `uninterrupted` would cost more than all of the above
+                self.failure = self.failure or CutShort.at(job.place)
+                raise
 
+    @uninterrupted()
     def gather(self, purpose: Purpose | None) -> "Future[Partial]":
-        with self._work:
+        with self._lock:
             counts = Partial(samples=self._counts.samples, batches=self._counts.batches)
             gathering = Gathering(purpose, counts)
             self._backlog.add_gathering(gathering)
             self._work.notify_all()
         return gathering.future
 
+    @uninterrupted()
     def forget(self) -> None:
         """Drop the work that no worker has begun, and the counts."""
-        with self._work:
+        with self._lock:
             self._undelivered.clear()
             self._counts = Partial()
             self._settle(self._backlog.clear())
@@ -98,12 +106,13 @@ class Crew:
     def wait_until(self, done: Callable[[], bool], timeout: float | None = None) -> bool:
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
-            with self._progress:
+            with uninterrupted(), self._lock:
                 finished = done()
                 left = POLL if deadline is None else min(POLL, deadline - time.monotonic())
                 if not finished and left > 0 and self.failure is None:
                     self._progress.wait(left)
-            self.attend()
+            with interruptible():
+                self.attend()
             if finished or left <= 0:
                 return finished
 
@@ -136,7 +145,7 @@ class Crew:
                     )
 
     def close(self, grace: float = GRACE) -> bool:
-        with self._work:
+        with self._lock:
             self._closing = True
             self._backlog.clear()
             self._work.notify_all()
@@ -168,7 +177,7 @@ class Crew:
         except BaseException as error:
             if not isinstance(error, BackgroundError):
                 error = Failure.of(error).error(f"{worker.name} failed")
-            with self._progress:
+            with self._lock:
                 if self.failure is None and not self._closing:
                     self.failure = error
                 self._backlog.clear()
@@ -176,7 +185,7 @@ class Crew:
                 self._progress.notify_all()
 
     def _next(self, slot: int, seconds_each: float) -> list[Task]:
-        with self._work:
+        with self._lock:
             del self._busy_since[slot]
             self._progress.notify_all()
             while self.failure is None and not self._closing:
@@ -187,7 +196,7 @@ class Crew:
         return []
 
     def _settle(self, tasks: Sequence[Task]) -> None:
-        with self._progress:
+        with self._lock:
             for job in (task.work for task in tasks if isinstance(task.work, Job)):
                 job.done += 1
                 if job.done == job.tasks:
@@ -197,7 +206,7 @@ class Crew:
                     del job.load  # the batch goes, though its values may wait for delivery
 
     def _answer(self, slot: int, gathering: Gathering, part: Partial) -> None:
-        with self._progress:
+        with self._lock:
             gathering.parts[slot] = part
             if len(gathering.parts) < len(self._workers):
                 return

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 
 from evalkit.base.checks import duration, one_of, whole_number
 from evalkit.base.errors import InputError
+from evalkit.base.interrupts import uninterrupted
 from evalkit.metrics.counting import count_samples
 from evalkit.pool.across_ranks import AcrossRanks
 from evalkit.pool.backend import Backend, Options
@@ -15,7 +16,7 @@ from evalkit.pool.gpu import Gpu, require_accelerator
 from evalkit.pool.peeking import RunningScore, Snapshot
 from evalkit.pool.process import Processes
 from evalkit.pool.roster import Metrics, Roster
-from evalkit.pool.scorer import Batch, Purpose
+from evalkit.pool.scorer import Batch, CutShort, Purpose
 from evalkit.pool.serial import Serial
 from evalkit.pool.thread import Threads
 from evalkit.timing.labels import printable
@@ -69,9 +70,10 @@ class AsyncEvaluator:
         options = Options(workers, max_bytes, duration("stall_after", stall_after), on_batch)
         with timed.scorer_init:
             roster = Roster.of(metrics)
-        self._ranks = AcrossRanks(roster, options, make) if distributed else None
-        self._backend: Backend = self._ranks or make(roster, options)
-        self._finalizer = weakref.finalize(self, _abandon, self._backend, os.getpid())
+        with uninterrupted():
+            self._ranks = AcrossRanks(roster, options, make) if distributed else None
+            self._backend: Backend = self._ranks or make(roster, options)
+            self._finalizer = weakref.finalize(self, _abandon, self._backend, os.getpid())
         self._strategy, self._roster, self._distributed = strategy, roster, distributed
         self._in_order = bool(roster.replayed) and not distributed
         self._reported: BaseException | None = None
@@ -144,9 +146,7 @@ class AsyncEvaluator:
             behind = self._distributed or running.snapshot.batches < self._updates
             if behind and not running.refreshing and time.monotonic() >= running.next_at:
                 with _PEEK:
-                    future = self._backend.gather("peek")
-                    running.refreshing = True
-                    future.add_done_callback(running.refreshed)
+                    running.follow(self._backend.gather("peek"))
         return running.snapshot
 
     def compute(self) -> dict[str, Any]:
@@ -174,6 +174,7 @@ class AsyncEvaluator:
         self._backend.reset()
         self._begin_epoch()
 
+    @uninterrupted()
     def close(self, timeout: float | None = 5.0) -> bool:
         """Give the backlog `timeout` seconds, then end the workers. Says whether all went in time.
 
@@ -190,6 +191,7 @@ class AsyncEvaluator:
     def __enter__(self) -> Self:
         return self
 
+    @uninterrupted()
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             self.close()
@@ -203,8 +205,7 @@ class AsyncEvaluator:
 
     def _unreported(self) -> BaseException | None:
         failure = self._backend.failure
-        interrupted = isinstance(self._reported, KeyboardInterrupt) and not self._backend.workers
-        return None if failure is self._reported or interrupted else failure
+        return None if failure is self._reported or isinstance(failure, CutShort) else failure
 
     def _check_open(self) -> None:
         if not self._finalizer.alive:
@@ -235,6 +236,7 @@ def check_strategy(strategy: str, workers: int | None) -> str:
     return strategy
 
 
+@uninterrupted()
 def _abandon(backend: Backend, owner: int) -> None:
     if os.getpid() == owner:
         backend.close(0, reason="it was dropped without being closed")

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from evalkit.base.interrupts import interruptible, uninterrupted
 from evalkit.pool.scorer import Partial
 
 PEEK_SHARE = 0.02  # of the time that passes, what refreshing may cost
@@ -34,8 +35,16 @@ class RunningScore:
             scores = {name: part.scores[name] for name in self.names if name in part.scores}
             self.snapshot = Snapshot(scores, part.samples, part.batches)
 
-    def refreshed(self, future: "Future[Partial]") -> None:
-        part = future.result().finished("peek")
-        self.accept(part)
-        self.next_at = max(self.next_at, time.monotonic() - _BURST) + part.cost / PEEK_SHARE
-        self.refreshing = False
+    @uninterrupted()
+    def follow(self, future: "Future[Partial]") -> None:
+        self.refreshing = True
+        future.add_done_callback(self._refreshed)
+
+    def _refreshed(self, future: "Future[Partial]") -> None:
+        try:
+            with interruptible():
+                part = future.result().finished("peek")
+            self.accept(part)
+            self.next_at = max(self.next_at, time.monotonic() - _BURST) + part.cost / PEEK_SHARE
+        finally:
+            self.refreshing = False

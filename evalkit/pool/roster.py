@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from evalkit.base.errors import InputError
+from evalkit.base.interrupts import interruptible
 from evalkit.metrics.adapters import adapt
 from evalkit.metrics.composed import with_members
 from evalkit.metrics.contract import can_merge, kind_of
@@ -25,6 +26,7 @@ class Roster:
     built: bool  # made for this pool by the user's function, so no one else holds them
 
     @classmethod
+    @interruptible()
     def of(cls, metrics: Any) -> "Roster":
         built = is_builder(metrics)
         if built:
@@ -58,6 +60,7 @@ class Roster:
     def only(self, names: Iterable[str]) -> "Roster":
         return Roster({name: self.templates[name] for name in names}, self.built)
 
+    @interruptible()
     def copies(self) -> dict[str, Any]:
         return {name: self._copy(name) for name in self.templates}
 
@@ -72,6 +75,7 @@ class Roster:
                 "Pass a function that builds the metrics, and use strategy='serial'."
             ) from None
 
+    @interruptible()
     def shipment(self) -> shipping.Shipment:
         try:
             return shipping.ship(self.templates, "A metric")

@@ -101,6 +101,17 @@ class MetricFailed(BackgroundError):
     """A metric's `update` raised."""
 
 
+class CutShort(BackgroundError):
+    """Only some of the metrics may have been given a batch."""
+
+    @classmethod
+    def at(cls, place: int) -> "CutShort":
+        return cls(
+            f"Batch {place} was interrupted half-way through its metrics. "
+            "Call reset() and start again."
+        )
+
+
 class Scorer:
     def __init__(self, metrics: dict[str, Any], *, remote: bool = False) -> None:
         self.metrics = metrics

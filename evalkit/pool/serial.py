@@ -5,10 +5,9 @@ from concurrent.futures import Future
 
 import torch
 
-from evalkit.base.errors import BackgroundError
 from evalkit.pool.backend import Options
 from evalkit.pool.roster import Roster
-from evalkit.pool.scorer import Batch, Partial, Purpose, Scorer, add_samples
+from evalkit.pool.scorer import Batch, CutShort, Partial, Purpose, Scorer, add_samples
 from evalkit.timing.phases import HAND_OVER, timed
 from evalkit.workers.transfer import move_array, off_host
 
@@ -33,17 +32,11 @@ class Serial:
             batch = self._placed(batch)
             try:
                 values = self._score(batch)
-            except Exception as error:
-                self.failure = error
+                self._samples = add_samples(self._samples, batch.samples)
+                self._batches += 1
+            except BaseException as error:
+                self.failure = error if isinstance(error, Exception) else CutShort.at(batch.place)
                 raise
-            except BaseException:
-                self.failure = BackgroundError(
-                    f"Batch {batch.place} was interrupted half-way through its metrics. "
-                    "Call reset() and start again."
-                )
-                raise
-            self._samples = add_samples(self._samples, batch.samples)
-            self._batches += 1
         if self._on_batch is not None:
             self._on_batch(batch.place, values)
 

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from evalkit.base.errors import InputError
+from evalkit.base.interrupts import uninterrupted
 from evalkit.base.machine import cpu_name, queued_seconds, usable_cores
 from evalkit.timing.assemble import Assembly
 from evalkit.timing.lines import LineTracer
@@ -65,7 +66,7 @@ class Session:
             self._stacks = StackTable(_outside_contextlib(sys._getframe(1)))
         self._sampler = Sampler(recorder, self._probe, self._stacks)
         recorder.caller.revise = self._sampler.track.revise = self._training.relabel
-        with contextlib.ExitStack() as undo:
+        with uninterrupted(), contextlib.ExitStack() as undo:
             if self._stacks is not None and set(self._patchers) <= {threading.get_ident()}:
                 self._patchers.append(threading.get_ident())
                 undo.callback(self._patchers.pop)
@@ -90,6 +91,7 @@ class Session:
             self._watcher = TorchWatcher(self._recorder, self._stacks, self._training)
             self._watcher.install(undo)
 
+    @uninterrupted()
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
         end = perf_counter_ns()
         try:

@@ -9,6 +9,7 @@ import io
 import logging
 import pickle
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -84,6 +85,11 @@ def size_of(array: Array) -> int:
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` with its values laid out in order in memory. Not a copy if they already are."""
     return tensor.resolve_conj().resolve_neg().contiguous()
+
+
+def outside_inference() -> AbstractContextManager[Any]:
+    """Only if need be: cut short by Ctrl-C, torch's block may restore a stale grad mode later."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
 def copy_array(array: Array) -> Array:

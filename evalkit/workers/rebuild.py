@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from evalkit.workers.packing import outside_inference
+
 
 def named(name: str) -> Any:
     found: Any = sys.modules["__main__"]
@@ -45,7 +47,7 @@ def scripted(data: bytes) -> Any:
 
 
 def plain_tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    with torch.inference_mode(False):
+    with outside_inference():
         if not data:
             return torch.empty(shape, dtype=dtype, device="cpu")
         return torch.frombuffer(data, dtype=dtype).view(shape).clone()

@@ -18,6 +18,7 @@ import psutil
 
 from evalkit.base.checks import one_of
 from evalkit.base.errors import BackgroundError
+from evalkit.base.interrupts import uninterrupted
 from evalkit.workers.template import NUMBER
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -56,6 +57,7 @@ def start(
         return _templates[pristine].fork([channel.fileno(), *descriptors], modules)
 
 
+@uninterrupted()
 def shutdown() -> None:
     """End the idle processes that are kept for a fast start. Pools still open keep working."""
     with _lock:
@@ -165,16 +167,20 @@ class _Forked:
         with self._reading:
             if self._code is not None or not wait([self._status], timeout):
                 return False
-            data = self._status.recv(NUMBER.size, socket.MSG_WAITALL)
-            if not data:  # the template is gone, and its children end themselves
-                self._code = -signal.SIGKILL
-            elif self._pid is not None:
-                (self._code,) = NUMBER.unpack(data)
-            else:
-                (self._pid,) = NUMBER.unpack(data)
-                with contextlib.suppress(psutil.Error):
-                    self._process = psutil.Process(self._pid)
+            self._take_number()
             return True
+
+    @uninterrupted()  # with the pid lost, the exit code would be taken for it
+    def _take_number(self) -> None:
+        data = self._status.recv(NUMBER.size, socket.MSG_WAITALL)
+        if not data:  # the template is gone, and its children end themselves
+            self._code = -signal.SIGKILL
+        elif self._pid is not None:
+            (self._code,) = NUMBER.unpack(data)
+        else:
+            (self._pid,) = NUMBER.unpack(data)
+            with contextlib.suppress(psutil.Error):
+                self._process = psutil.Process(self._pid)
 
     def wait(self, timeout: float) -> int | None:
         while self._read(timeout):

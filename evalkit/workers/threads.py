@@ -15,6 +15,7 @@ import threadpoolctl
 import torch
 
 from evalkit.base.errors import EvalkitWarning
+from evalkit.base.interrupts import interruptible
 from evalkit.base.machine import usable_cores
 from evalkit.timing.frames import no_collection
 
@@ -92,7 +93,8 @@ def join_all(threads: Iterable[threading.Thread], timeout: float | None) -> bool
     for thread in threads:
         if thread is threading.current_thread() or thread.ident is None:
             continue
-        thread.join(None if deadline is None else max(deadline - time.monotonic(), 0.05))
+        with interruptible():
+            thread.join(None if deadline is None else max(deadline - time.monotonic(), 0.05))
         if thread.is_alive():
             ended = False
             warnings.warn(

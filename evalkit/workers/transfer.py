@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from evalkit.base.errors import InputError
-from evalkit.workers.packing import Array, Packed, copy_array, is_plain, pack
+from evalkit.workers.packing import Array, Packed, copy_array, is_plain, outside_inference, pack
 
 Ready = Callable[[], None]
 
@@ -92,7 +92,7 @@ def snapshot_to_host(packed: Packed) -> tuple[Packed, Ready]:
         for event in events:
             event.synchronize()
 
-    with torch.inference_mode(False):
+    with outside_inference():
         return packed.map(copy), ready
 
 

@@ -24,6 +24,7 @@ from helpers import Ordered, Total, eventually, numbered, workers_alive
 import evalkit
 from evalkit.timing.recorder import Active
 
+GUARDED = evalkit.AsyncEvaluator.__exit__.__code__  # of any function that a `with` block decorates
 METRICS, BATCHES, MODEL = {"sum": Total(), "order": Ordered()}, numbered(2), torch.nn.Identity()
 
 
@@ -36,30 +37,40 @@ def evaluating(batches=lambda: BATCHES, **options):
 
 
 def by_hand(**options):
-    """The user goes on after Ctrl-C, and gets an error or the scores of the same batches."""
+    """The user goes on after Ctrl-C, and gets an error or the scores of one set of batches."""
     with evalkit.AsyncEvaluator(METRICS, strategy="thread", **options) as pool:
-        pool.update(10)
         try:
-            with evalkit.prefetch([20]) as batches:
-                for batch in batches:
-                    pool.update(batch)
-                    pool.peek()
+            pool.update(1)
+            pool.peek()
         except KeyboardInterrupt:
             try:
+                pool.update(2)
                 scores = pool.compute()
-                assert scores["sum"] == sum(scores["order"]) == [10, 30][pool.peek().batches - 1]
+                assert scores in ({"sum": 2, "order": [2]}, {"sum": 3, "order": [1, 2]}), scores
+                assert pool.peek().batches == len(scores["order"])
             except evalkit.BackgroundError as error:
                 assert "interrupted half-way" in str(error)
             raise
         pool.reset()
+        pool.close()
 
 
-JOBS = {
-    "by hand": by_hand,
-    "by hand as a rank": lambda: by_hand(distributed=True),
+def feeding():
+    with evalkit.profiling(), evalkit.DataWorkers(fetch) as source:
+        with evalkit.prefetch(BATCHES) as batches:
+            return list(source), list(batches)
+
+
+# What the user makes can be cut off before its `with`, and then ends when it is dropped.
+MADE_BY_THE_USER = {
+    "pool": by_hand,
+    "pool on a rank": lambda: by_hand(distributed=True),
+    "feeders": feeding,
+    "data workers": evaluating(lambda: evalkit.DataWorkers(fetch, strategy="process")),
+}
+MADE_BY_EVALUATE = {
     "threads": evaluating(strategy="thread", prefetch=1),
     "processes": evaluating(strategy="process"),
-    "data workers": evaluating(lambda: evalkit.DataWorkers(fetch, strategy="process")),
     "ranks": evaluating(devices=["cpu"] * 2),
     "as a rank": evaluating(strategy="thread", distributed=True),
 }
@@ -69,7 +80,7 @@ class Interrupter:
     """A profile function that sends SIGINT at the first place that it has not tried yet."""
 
     def __init__(self, everywhere):
-        self.everywhere, self.tried, self.stack = everywhere, set(), None
+        self.everywhere, self.tried, self.stack = everywhere, {None}, None
 
     def __call__(self, frame, event, _):
         begins = event == "call" and frame.f_code.co_code[frame.f_lasti] == dis.opmap["RESUME"]
@@ -82,17 +93,20 @@ class Interrupter:
     def place(self, frame):
         ours = frame
         while ours.f_back and not is_ours(ours.f_globals["__name__"]):
+            if guards_an_exit(ours):
+                return None
             ours = ours.f_back
         handler = _signal.getsignal(_signal.SIGINT)  # the public one would double the test's time
         if not self.everywhere and getattr(handler, "shut", False):
             return ours.f_code
-        takes_things = frame.f_globals["__name__"] in ("threading", "socket", "tempfile")
+        takes_things = frame.f_globals["__name__"] in ("threading", "socket", "tempfile", "weakref")
         inner = frame if self.everywhere or takes_things else ours
         return ours.f_code, ours.f_lasti, inner.f_code, inner.f_lasti
 
     def run(self, job):
         """Whether there was a place left to try."""
         self.stack, swallowed = None, []
+        faulthandler.dump_traceback_later(60, exit=True)
         sys.unraisablehook = lambda unraisable: swallowed.append(unraisable.exc_type)
         try:
             try:
@@ -100,7 +114,8 @@ class Interrupter:
                 job()
             finally:
                 sys.setprofile(None)
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as error:
+            self.error = error  # a notebook keeps it, and with it every frame's variables
             return True
         # Python itself drops what a destructor raises.
         assert not self.stack or swallowed == [KeyboardInterrupt], f"lost at\n{self.stack}"
@@ -109,6 +124,11 @@ class Interrupter:
 
 def is_ours(module):
     return module.startswith("evalkit.") and module != "evalkit.base.interrupts"
+
+
+def guards_an_exit(frame):
+    """A `with` block can be cut before its `__exit__` has begun, whatever that does."""
+    return frame.f_code is GUARDED and frame.f_locals["func"].__name__ == "__exit__"
 
 
 def state():
@@ -129,15 +149,16 @@ def main(everywhere):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     interrupter = Interrupter(everywhere)
-    for name, job in JOBS.items():
+    for name, job in (MADE_BY_THE_USER | MADE_BY_EVALUATE).items():
         job()
         if everywhere:
-            interrupter.tried.clear()
+            interrupter.tried = {None}
         before, places = state(), 0
         gc.freeze()
         while interrupter.run(job):
-            faulthandler.dump_traceback_later(60, exit=True)
             places += 1
+            if name in MADE_BY_THE_USER:
+                interrupter.error = None
             assert eventually(lambda: state() == before), (  # noqa: B023
                 f"{state()}, and not {before}, after\n{interrupter.stack}"
             )

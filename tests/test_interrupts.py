@@ -23,7 +23,7 @@ def press():
 
 def test_ctrl_c_anywhere_leaves_nothing_behind():
     done = python(ROOT / "tests" / "interrupts.py")
-    assert done.returncode == 0 and done.stdout.count("places") == 7, done.stderr
+    assert done.returncode == 0 and done.stdout.count("places") == 8, done.stderr
     assert " 0 places" not in done.stdout
 
 

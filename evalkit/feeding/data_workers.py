@@ -63,7 +63,6 @@ class DataWorkers:
         """Of the current pass, or else the last one."""
         return self._pass.meter.stats() if self._pass else FeedStats(self.name)
 
-    @uninterrupted()
     def start(self) -> Self:
         """Begin to fetch, unless a pass is under way. Iterating does this by itself."""
         with self._lock:
@@ -76,6 +75,7 @@ class DataWorkers:
                     raise
         return self
 
+    @uninterrupted()
     def _hire(self, this: "_Pass") -> None:
         count, team = self._workers, this.team
         if self._processes:
@@ -110,6 +110,7 @@ class DataWorkers:
     def __enter__(self) -> Self:
         return self.start()
 
+    @uninterrupted()
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self.stop()
 

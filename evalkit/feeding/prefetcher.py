@@ -43,13 +43,16 @@ def prefetch(
 
 
 class _Pass:
-    @uninterrupted()
     def __init__(self, source: Iterable[Any], limits: Limits, stage: Stage | None) -> None:
         self.meter = Meter("prefetch")
         self.producer = Producer("prefetch", source, limits, self.meter, stage=stage)
         self.ending = weakref.finalize(self, _stop, self.producer, self.meter)  # also run at exit
         self.exhausted = False
-        self.producer.thread.start()
+
+    @uninterrupted()
+    def start(self) -> None:
+        if self.producer.thread.ident is None:
+            self.producer.thread.start()
 
     @uninterrupted()
     def stop(self) -> None:
@@ -82,6 +85,7 @@ class Prefetcher(Generic[T]):
             self.close()
             this = self._pass = _Pass(self._source, self._limits, self._stage)
         try:
+            this.start()
             yield from self._consume(this)
         finally:
             # What was read ahead from an iterator cannot be read again, so `with` holds on to it.
@@ -118,6 +122,7 @@ class Prefetcher(Generic[T]):
         self._entered = True
         return self
 
+    @uninterrupted()
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._entered = False
         self.close()

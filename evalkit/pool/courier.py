@@ -109,7 +109,6 @@ class Courier:
             self._wake.set()
         return self._result
 
-    @uninterrupted()
     def stop(self) -> None:
         self.stopping.set()
         self._wake.set()

@@ -95,7 +95,6 @@ class Crew:
             self._work.notify_all()
         return gathering.future
 
-    @uninterrupted()
     def forget(self) -> None:
         """Drop the work that no worker has begun, and the counts."""
         with self._lock:

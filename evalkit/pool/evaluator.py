@@ -70,14 +70,14 @@ class AsyncEvaluator:
         options = Options(workers, max_bytes, duration("stall_after", stall_after), on_batch)
         with timed.scorer_init:
             roster = Roster.of(metrics)
-        with uninterrupted():
-            self._ranks = AcrossRanks(roster, options, make) if distributed else None
-            self._backend: Backend = self._ranks or make(roster, options)
-            self._finalizer = weakref.finalize(self, _abandon, self._backend, os.getpid())
         self._strategy, self._roster, self._distributed = strategy, roster, distributed
         self._in_order = bool(roster.replayed) and not distributed
         self._reported: BaseException | None = None
         self._begin_epoch()
+        with uninterrupted():
+            self._ranks = AcrossRanks(roster, options, make) if distributed else None
+            self._backend: Backend = self._ranks or make(roster, options)
+            self._finalizer = weakref.finalize(self, _abandon, self._backend, os.getpid())
 
     def _begin_epoch(self) -> None:
         self._running = RunningScore(tuple(self._roster.templates))

@@ -66,22 +66,28 @@ class Session:
             self._stacks = StackTable(_outside_contextlib(sys._getframe(1)))
         self._sampler = Sampler(recorder, self._probe, self._stacks)
         recorder.caller.revise = self._sampler.track.revise = self._training.relabel
-        with uninterrupted(), contextlib.ExitStack() as undo:
-            if self._stacks is not None and set(self._patchers) <= {threading.get_ident()}:
-                self._patchers.append(threading.get_ident())
-                undo.callback(self._patchers.pop)
-                self._reads = ReadWatcher(self._stacks)
-                self._reads.install(undo)
-            torch_patches = undo.enter_context(contextlib.ExitStack())
-            undo.enter_context(when_imported("torch", lambda: self._attach(torch_patches)))
-            Active.add(recorder)
-            undo.callback(Active.remove, recorder)
-            self._sampler.start()
-            undo.callback(self._sampler.stop)
-            if self._tracer is not None:
-                undo.enter_context(self._tracer.this_thread())
-            self._undo = undo.pop_all()
+        try:
+            self._install(self._undo)
+        except BaseException:  # also a Ctrl-C that was held back, as `__exit__` will not be called
+            self._undo.close()
+            raise
         return self._profile
+
+    @uninterrupted()
+    def _install(self, undo: contextlib.ExitStack) -> None:
+        if self._stacks is not None and set(self._patchers) <= {threading.get_ident()}:
+            self._patchers.append(threading.get_ident())
+            undo.callback(self._patchers.pop)
+            self._reads = ReadWatcher(self._stacks)
+            self._reads.install(undo)
+        torch_patches = undo.enter_context(contextlib.ExitStack())
+        undo.enter_context(when_imported("torch", lambda: self._attach(torch_patches)))
+        Active.add(self._recorder)
+        undo.callback(Active.remove, self._recorder)
+        self._sampler.start()
+        undo.callback(self._sampler.stop)
+        if self._tracer is not None:
+            undo.enter_context(self._tracer.this_thread())
 
     def _attach(self, undo: contextlib.ExitStack) -> None:
         self._probe.attach()

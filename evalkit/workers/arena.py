@@ -53,10 +53,11 @@ class Arena:
         self._file = _nameless_file()
         try:
             self._file.truncate(self._size)
-            self._bytes = np.frombuffer(mmap.mmap(self.descriptor, self._size), np.uint8)
+            self._memory: mmap.mmap | None = mmap.mmap(self.descriptor, self._size)
         except OSError:
             self._file.close()
             raise
+        self._address = np.frombuffer(self._memory, np.uint8).ctypes.data
         self._taken: list[tuple[int, int]] = []  # (start, end), in order
         self._backed = 0
         self._lock = threading.Lock()
@@ -67,20 +68,33 @@ class Arena:
 
     def put(self, packed: Packed) -> tuple[Packed, int] | None:
         """Copy the arrays in. Gives the batch with slots for leaves and its block, if it fits."""
-        memory, leaves = self._bytes, list(packed.leaves)
+        leaves = list(packed.leaves)
         arrays = {at: x for at, x in enumerate(leaves) if is_array(x) and is_plain(x) and x.nbytes}
         block = offset = self._allocate(sum(_aligned(x.nbytes) for x in arrays.values()) or _ALIGN)
         if block is None or offset is None:
             return None
-        for at, array in arrays.items():
+        try:
+            for at, array in arrays.items():
+                self._write(array, offset)
+                leaves[at] = Slot(offset, array.nbytes, array.dtype, tuple(array.shape))
+                offset += _aligned(array.nbytes)
+        except BaseException:
+            self.free(block)
+            raise
+        return Packed(packed.skeleton, leaves), block
+
+    def _write(self, array: Array, offset: int) -> None:
+        memory = self._memory  # stays mapped meanwhile, if another thread closes the arena
+        try:
+            if memory is None:
+                raise OSError("the arena is closed")
             if isinstance(array, torch.Tensor):
                 source = dense(array)
-                ctypes.memmove(memory.ctypes.data + offset, source.data_ptr(), source.nbytes)
+                ctypes.memmove(self._address + offset, source.data_ptr(), source.nbytes)
             else:
                 np.ndarray(array.shape, array.dtype, memory, offset)[...] = array
-            leaves[at] = Slot(offset, array.nbytes, array.dtype, tuple(array.shape))
-            offset += _aligned(array.nbytes)
-        return Packed(packed.skeleton, leaves), block
+        finally:
+            del memory  # or a traceback that a notebook keeps would keep all of it
 
     def _allocate(self, size: int) -> int | None:
         """The lowest gap that fits: its pages are the likeliest to be mapped and in the cache."""
@@ -108,7 +122,7 @@ class Arena:
 
     def close(self) -> None:
         self._file.close()
-        self._bytes = np.empty(0, np.uint8)  # the mapping goes with its last reference
+        self._memory = None  # the mapping goes with its last reference
 
 
 def _aligned(size: int) -> int:

@@ -5,7 +5,6 @@ KeyboardInterrupt and leave nothing behind. Where Ctrl-C is held back, one place
 whole function, and library code for the line of ours that called it, unless `--all` is given.
 """
 
-import _signal
 import dis
 import faulthandler
 import gc
@@ -22,6 +21,7 @@ import torch.distributed as dist
 from helpers import Ordered, Total, eventually, numbered, workers_alive
 
 import evalkit
+from evalkit.base.interrupts import _Gate
 from evalkit.timing.recorder import Active
 
 GUARDED = evalkit.AsyncEvaluator.__exit__.__code__  # of any function that a `with` block decorates
@@ -96,8 +96,7 @@ class Interrupter:
             if guards_an_exit(ours):
                 return None
             ours = ours.f_back
-        handler = _signal.getsignal(_signal.SIGINT)  # the public one would double the test's time
-        if not self.everywhere and getattr(handler, "shut", False):
+        if not self.everywhere and _Gate.current and _Gate.current.shut:
             return ours.f_code
         takes_things = frame.f_globals["__name__"] in ("threading", "socket", "tempfile", "weakref")
         inner = frame if self.everywhere or takes_things else ours
@@ -139,7 +138,7 @@ def state():
         "workers": len(workers_alive()),
         "profiles": len(Active.recorders),
         "modes": (torch.is_grad_enabled(), MODEL.training),
-        "handler": signal.getsignal(signal.SIGINT),
+        "handler": (signal.getsignal(signal.SIGINT), _Gate.current),
     }
 
 

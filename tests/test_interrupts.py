@@ -1,8 +1,12 @@
+import faulthandler
+import os
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import ROOT, Total, numbered, python
+import torch
+from helpers import ROOT, Ordered, Total, eventually, numbered, python
 
 import evalkit
 from evalkit.base.interrupts import interruptible, uninterrupted
@@ -41,32 +45,70 @@ def test_it_passes_in_an_interruptible_part_alone(seen):
         press()
         seen.append("taken")
         with interruptible():
-            press()
             seen.append("waited")
+    with uninterrupted():
+        with interruptible():
+            pass
         press()
         seen.append("given back")
-    assert seen == ["taken", "Ctrl-C", "Ctrl-C", "waited", "given back", "Ctrl-C"]
+    assert seen == ["taken", "Ctrl-C", "waited", "given back", "Ctrl-C"]
 
 
-def test_a_second_one_is_never_held(seen):
+@pytest.mark.parametrize("first_in", [uninterrupted, interruptible])
+def test_only_the_first_is_ever_held_and_none_is_lost(seen, first_in):
     with uninterrupted():
+        with first_in():
+            press()
         press()
         press()
         seen.append("end")
-    assert seen == ["Ctrl-C", "end"]
+    assert seen == ["Ctrl-C"] * 3 + ["end"]
 
 
 def test_another_thread_neither_opens_nor_shuts_the_gate(seen):
     def elsewhere(block):
         with block():
-            press()
+            inside.wait()
+            inside.wait()
 
+    def press_while_inside(block):
+        done = threads.submit(elsewhere, block)
+        inside.wait()
+        press()
+        seen.append("pressed")
+        inside.wait()
+        done.result()
+
+    inside = threading.Barrier(2, timeout=60)
     with ThreadPoolExecutor(1) as threads:
-        threads.submit(elsewhere, uninterrupted).result()
+        press_while_inside(uninterrupted)
         with uninterrupted():
-            threads.submit(elsewhere, interruptible).result()
-            seen.append("end")
-    assert seen == ["Ctrl-C", "end", "Ctrl-C"]
+            press_while_inside(interruptible)
+    assert seen == ["Ctrl-C", "pressed", "pressed", "Ctrl-C"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_does_not_inherit_a_shut_gate(seen):
+    with uninterrupted():
+        press()
+        if (pid := os.fork()) == 0:
+            press()
+            os._exit(len(seen))
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 1
+
+
+def test_a_native_handler_stays_in_place(seen, tmp_path):
+    with open(tmp_path / "stacks", "w") as file:
+        faulthandler.register(signal.SIGINT, file, all_threads=False, chain=True)
+        try:
+            with uninterrupted():
+                press()
+                seen.append("end")
+            press()
+        finally:
+            faulthandler.unregister(signal.SIGINT)
+    assert seen == ["end", "Ctrl-C", "Ctrl-C"]
+    assert (tmp_path / "stacks").read_text().count("in press") == 2
 
 
 def test_a_handler_that_the_model_sets_is_kept(seen):
@@ -78,17 +120,45 @@ def test_a_handler_that_the_model_sets_is_kept(seen):
     assert signal.getsignal(signal.SIGINT) is signal.SIG_IGN
 
 
-def test_users_code_is_interrupted_at_once(seen):
-    def noting(name, value):
-        press()
-        seen.append(name)
+@pytest.mark.parametrize("where", ["build", "reset", "eval", "data", "predict", "update"])
+@pytest.mark.parametrize("chained", [False, True])
+def test_users_code_is_interrupted_at_once(seen, where, chained):
+    def at(place, value=None):
+        if place == where and not seen:
+            press()
+            seen.append(place)
         return value
 
+    class Model(torch.nn.Module):
+        def eval(self):
+            return at("eval", self)
+
+        def forward(self, inputs):
+            return at("predict", inputs)
+
+    class Metric(Total):
+        def reset(self):
+            at("reset")
+
     def batches():
-        yield noting("data", (1, 1))
+        yield at("data", (1, 1))
 
     def build():
-        return noting("build", {"m": Total(lambda _: noting("update", None))})
+        if chained:  # as a library may, when it is imported
+            before = signal.signal(signal.SIGINT, lambda *arguments: before(*arguments))
+        return at("build", {"m": Metric(lambda _: at("update"))})
 
-    evalkit.evaluate(lambda inputs: noting("predict", inputs), batches(), build)
-    assert seen[1::2] == ["build", "data", "predict", "update"] and set(seen[::2]) == {"Ctrl-C"}
+    evalkit.evaluate(Model(), batches(), build)
+    assert seen == ["Ctrl-C", where]
+
+
+def test_on_batch_is_interrupted_at_once_as_a_pool_closes(seen, gate):
+    def on_batch(*_):
+        press()
+        seen.append("on_batch")
+
+    with evalkit.AsyncEvaluator({"m": Ordered(gate)}, on_batch=on_batch) as pool:
+        pool.update(1)
+        gate.open()
+        assert eventually(pool._backend._crew.is_idle)
+    assert seen == ["Ctrl-C", "on_batch"]

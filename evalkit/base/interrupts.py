@@ -8,73 +8,119 @@ nothing owns yet. So an owner is written like this:
         with interruptible():
             ...                 # whatever may be long: waits, and users' code
 
-A second Ctrl-C is never held back, so no block can trap the user.
+Within the outermost block only the first Ctrl-C is ever held, so no block can trap the user.
 """
 
 import contextlib
+import ctypes
+import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import ClassVar, TypeAlias
+
+Handler: TypeAlias = Callable[[int, FrameType | None], object]
+
+if sys.platform != "win32":
+    _libc = ctypes.CDLL(None)
 
 
 class _Gate:
-    """Stands in front of the handler of SIGINT, and holds one signal while it is shut."""
+    """Stands in front of the handler of SIGINT, and holds the first signal while it is shut."""
 
-    def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
-        self.handler, self.thread = handler, threading.get_ident()
-        self.shut, self._holding = True, False
+    current: ClassVar["_Gate | None"] = None
+
+    def __init__(self, handler: Handler) -> None:
+        self.handler, self.shut = handler, True
+        self._seen = self._holding = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        self._holding = self.shut and not self._holding
-        if not self._holding:
+        if self.shut and not self._seen:
+            self._seen = self._holding = True
+        else:
+            self._seen = True
+            self._let_through(frame)
             self.handler(number, frame)
 
-    def set(self, shut: bool) -> None:
+    def _let_through(self, frame: FrameType | None) -> None:
+        if self._holding:
+            self._holding = False
+            self.handler(signal.SIGINT, frame)
+
+    def _set(self, shut: bool) -> None:
         self.shut = shut
-        if self._holding and not shut:
-            self(signal.SIGINT, None)
+        if not shut:
+            self._let_through(None)
 
     @contextlib.contextmanager
     def kept(self, shut: bool) -> Iterator[None]:
         before = self.shut
         try:
-            self.set(shut)
+            self._set(shut)
             yield
         finally:
-            self.set(before)
+            self._set(before)
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        handler = self.handler
+        try:
+            with contextlib.suppress(ValueError):  # an embedded interpreter may get no signals
+                _install(self)
+            _Gate.current = self
+            yield
+        finally:
+            _Gate.current = None
+            if signal.getsignal(signal.SIGINT) is self:  # or the block has set one of its own
+                _install(handler)
+            self._set(shut=False)
+
+    @classmethod
+    def forget(cls) -> None:
+        """In a fork, the block that would open the gate may never end."""
+        if (gate := cls.current) is not None:
+            cls.current, gate.shut, gate._holding = None, False, False
 
 
-def _gate() -> _Gate | None:
-    handler = signal.getsignal(signal.SIGINT)
-    ours = isinstance(handler, _Gate) and handler.thread == threading.get_ident()
-    return handler if ours else None  # type: ignore[return-value]
+def _install(handler: Handler) -> None:
+    """`signal.signal` alone would drop a native handler that is in front of Python's."""
+    if sys.platform == "win32":
+        signal.signal(signal.SIGINT, handler)
+    else:
+        action = ctypes.create_string_buffer(512)
+        _libc.sigaction(signal.SIGINT, None, action)
+        signal.signal(signal.SIGINT, handler)
+        _libc.sigaction(signal.SIGINT, action, None)
+
+
+def _on_main_thread() -> bool:
+    """No other thread is ever interrupted."""
+    return threading.get_ident() == threading.main_thread().ident
 
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """Put Ctrl-C off until the block ends, or reaches an `interruptible` part."""
-    handler = signal.getsignal(signal.SIGINT)
-    if gate := _gate():
-        with gate.kept(shut=True):
-            yield
-    elif not callable(handler):  # it is ignored, or ends the process
+    if not _on_main_thread():
         yield
-    else:
-        gate = _Gate(handler)
-        try:
-            with contextlib.suppress(ValueError):  # only the main thread is ever interrupted
-                signal.signal(signal.SIGINT, gate)
+    elif _Gate.current is not None:
+        with _Gate.current.kept(shut=True):
             yield
-        finally:
-            if _gate() is gate:  # unless the block has chosen a handler of its own
-                signal.signal(signal.SIGINT, handler)
-            gate.set(shut=False)
+    else:
+        handler = signal.getsignal(signal.SIGINT)  # no function if it is ignored, or is fatal
+        with _Gate(handler).installed() if callable(handler) else contextlib.nullcontext():
+            yield
 
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
     """Let Ctrl-C through, inside `uninterrupted`. Elsewhere this does nothing."""
-    gate = _gate()
+    gate = _Gate.current if _on_main_thread() else None
     with gate.kept(shut=False) if gate else contextlib.nullcontext():
         yield
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_Gate.forget)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from evalkit.base.interrupts import interruptible
 from evalkit.workers.transfer import accelerator
 
 
@@ -53,6 +54,7 @@ def for_evaluation(model: Any, device: torch.device | None) -> Iterator[None]:
             for module in model.modules():  # some may be frozen in eval mode while the rest trains
                 undo.callback(setattr, module, "training", module.training)
             undo.callback(model.train, model.training)
-            model.eval()
+            with interruptible():
+                model.eval()
         undo.enter_context(torch.no_grad())
         yield

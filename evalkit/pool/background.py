@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from concurrent.futures import Future
 
 from evalkit.base.errors import BackgroundError
-from evalkit.base.interrupts import uninterrupted
+from evalkit.base.interrupts import interruptible, uninterrupted
 from evalkit.base.machine import default_workers, usable_cores
 from evalkit.pool.backend import Options
 from evalkit.pool.backlog import Backlog, Job
@@ -105,7 +105,8 @@ class Background(ABC):
                 with contextlib.suppress(BackgroundError), Wait.drain:  # it stays in `failure`
                     finished = self._crew.wait_until(self._crew.is_idle, timeout)
             elif not reason and self.failure is None:
-                self._crew.attend()
+                with interruptible():
+                    self._crew.attend()
         finally:
             ended = self._stop(GRACE if finished else 0.25)
         return finished and ended

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 
 from evalkit.base.errors import BackgroundError
+from evalkit.base.interrupts import interruptible
 from evalkit.metrics.composed import time_members
 from evalkit.metrics.contract import batch_index, borrows, can_merge, move_to
 from evalkit.timing.phases import COPIES, Phase
@@ -126,8 +127,9 @@ class Scorer:
     def reset(self) -> None:
         self._used.clear()
         with Modes().applied():  # state made under inference_mode could not be updated elsewhere
-            for metric in self.metrics.values():
-                metric.reset()
+            with interruptible():
+                for metric in self.metrics.values():
+                    metric.reset()
 
     def score(self, names: tuple[str, ...], batch: Batch, yours: bool) -> dict[str, Any]:
         """Update `names`. Each gets a copy of the batch; if it is `yours`, the last gets it."""

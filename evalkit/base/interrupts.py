@@ -11,6 +11,7 @@ nothing owns yet. So an owner is written like this:
 Within the outermost block only the first Ctrl-C is ever held, so no block can trap the user.
 """
 
+import _thread
 import contextlib
 import ctypes
 import os
@@ -120,6 +121,20 @@ def interruptible() -> Iterator[None]:
     gate = _Gate.current if _on_main_thread() else None
     with gate.kept(shut=False) if gate else contextlib.nullcontext():
         yield
+
+
+class Lock(_thread.RLock):  # type: ignore[misc]
+    """A re-entrant lock that Ctrl-C cannot leave locked."""
+
+    if sys.version_info[:2] == (3, 14):  # it may raise between a native `__enter__` and the block
+
+        def __enter__(self) -> bool:
+            try:
+                return self.acquire()
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # it was still waiting
+                    self.release()
+                raise
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,7 +1,6 @@
 """`DataWorkers`: several fetchers whose chunks come out in a fixed order."""
 
 import dataclasses
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -10,7 +9,7 @@ import torch
 
 from evalkit.base.checks import duration, one_of, whole_number
 from evalkit.base.errors import InputError
-from evalkit.base.interrupts import interruptible, uninterrupted
+from evalkit.base.interrupts import Lock, interruptible, uninterrupted
 from evalkit.feeding import fetchers
 from evalkit.feeding.producer import END, Limits, Producer
 from evalkit.feeding.regrouping import Regrouper
@@ -56,7 +55,7 @@ class DataWorkers:
         limits = Limits(queue_size, max_bytes, stall_after, timeout)
         self._limits = dataclasses.replace(limits, max_bytes=max(1, max_bytes // self._workers))
         self._pass: _Pass | None = None
-        self._lock = threading.RLock()
+        self._lock = Lock()
 
     @property
     def stats(self) -> FeedStats:
@@ -152,7 +151,7 @@ class _Pass:
         self._regrouper = Regrouper(batch_size) if batch_size else None
         self._next = 0
         self._ending: BaseException | None = None  # what every consumer gets from now on
-        self._lock = threading.Lock()
+        self._lock = Lock()
         weakref.finalize(self, self.team.stop, GRACE)
 
     def stop(self, timeout: float | None = GRACE) -> bool:

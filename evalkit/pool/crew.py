@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Protocol
 
 from evalkit.base.errors import BackgroundError, EvalkitWarning
-from evalkit.base.interrupts import interruptible, uninterrupted
+from evalkit.base.interrupts import Lock, interruptible, uninterrupted
 from evalkit.pool.backend import Options
 from evalkit.pool.backlog import Backlog, Gathering, Job, Task
 from evalkit.pool.scorer import CutShort, Partial, Purpose, add_samples
@@ -47,7 +47,7 @@ class Crew:
         self._workers: list[Worker] = []
         self._drivers: list[threading.Thread] = []
         # Taken directly: `with` on a Condition runs Python, where Ctrl-C would leave it locked.
-        self._lock = lock = threading.RLock()
+        self._lock = lock = Lock()
         self._work, self._progress = threading.Condition(lock), threading.Condition(lock)
         self._busy_since: dict[int, float] = {}
         self._warned: dict[int, float] = {}

@@ -9,6 +9,7 @@ import warnings
 from typing import IO, Any, cast
 
 from evalkit.base.errors import BackgroundError, EvalkitWarning
+from evalkit.base.interrupts import Lock
 from evalkit.pool import service
 from evalkit.pool.backend import Options
 from evalkit.pool.background import Background
@@ -85,7 +86,7 @@ class Processes(Background):
 
     def _share_later(self, job: Job) -> None:
         """Have the first driver to need it wait for the device, and move it into the arena."""
-        lock, source, tried = threading.Lock(), job.load, False
+        lock, source, tried = Lock(), job.load, False
 
         def load() -> Batch:
             nonlocal source, tried

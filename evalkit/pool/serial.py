@@ -1,10 +1,10 @@
 """The reference strategy: metrics run on the calling thread, on the CPU."""
 
-import threading
 from concurrent.futures import Future
 
 import torch
 
+from evalkit.base.interrupts import Lock
 from evalkit.pool.backend import Options
 from evalkit.pool.roster import Roster
 from evalkit.pool.scorer import Batch, CutShort, Partial, Purpose, Scorer, add_samples
@@ -21,7 +21,7 @@ class Serial:
         self.failure: BaseException | None = None
         self._names = tuple(roster.templates)
         self._on_batch = options.on_batch
-        self._lock = threading.RLock()  # another rank's peek is answered from another thread
+        self._lock = Lock()  # another rank's peek is answered from another thread
         self._samples: int | None = 0
         self._batches = 0
         with timed.scorer_init:

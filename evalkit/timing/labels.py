@@ -1,12 +1,11 @@
 """Labels as small integers, so that recording a span stores numbers only."""
 
-import threading
-
+from evalkit.base.interrupts import Lock
 from evalkit.timing.record import Label
 
 LABELS: list[Label] = []
 _codes: dict[Label, int] = {}
-_lock = threading.Lock()
+_lock = Lock()
 
 
 def code_of(label: Label) -> int:

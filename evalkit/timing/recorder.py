@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from evalkit.base.interrupts import Lock
 from evalkit.timing.labels import LABELS, code_of, printable
 from evalkit.timing.record import CALLER, Feed, Label, Lane, LaneKind, Record, Rows, Scoring
 from evalkit.timing.track import Probe, Track
@@ -27,7 +28,7 @@ class Active:
     """The recorders that are running. The tuple is replaced whole, so readers need no lock."""
 
     recorders: tuple["Recorder", ...] = ()
-    _lock = threading.Lock()
+    _lock = Lock()
 
     @classmethod
     def become(cls, recorders: tuple["Recorder", ...]) -> None:
@@ -50,12 +51,12 @@ if hasattr(os, "register_at_fork"):  # a DataLoader's forked workers record noth
 
 
 class _PerThread(threading.local):
-    def __init__(self, tracks: list[Track], lanes: list[Lane], lock: threading.Lock) -> None:
+    def __init__(self, tracks: list[Track], lanes: list[Lane], lock: Lock) -> None:
         self.track = _new_track(tracks, lanes, lock, threading.current_thread().name, "thread")
 
 
 def _new_track(
-    tracks: list[Track], lanes: list[Lane], lock: threading.Lock, name: str, kind: LaneKind
+    tracks: list[Track], lanes: list[Lane], lock: Lock, name: str, kind: LaneKind
 ) -> Track:
     lane = Lane(printable(name), kind)
     with lock:
@@ -72,7 +73,7 @@ class Recorder:
         self.start = perf_counter_ns()
         self.tracks: list[Track] = []
         self.lanes: list[Lane] = []
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._remote: dict[tuple[str, LaneKind], Track] = {}
         self.local = _PerThread(self.tracks, self.lanes, self._lock)
         self.caller = self.local.track = self.tracks[CALLER] = Track(CALLER, probe)

@@ -10,13 +10,13 @@ import mmap
 import os
 import sys
 import tempfile
-import threading
 import weakref
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
 
+from evalkit.base.interrupts import Lock
 from evalkit.workers.packing import Array, Packed, dense, is_array, is_plain
 
 _ALIGN = 64
@@ -60,7 +60,7 @@ class Arena:
         self._address = np.frombuffer(self._memory, np.uint8).ctypes.data
         self._taken: list[tuple[int, int]] = []  # (start, end), in order
         self._backed = 0
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     @property
     def descriptor(self) -> int:

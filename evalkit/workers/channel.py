@@ -3,8 +3,9 @@
 import contextlib
 import socket
 import struct
-import threading
 from multiprocessing.connection import wait
+
+from evalkit.base.interrupts import Lock
 
 _LENGTH = struct.Struct("!Q")
 _JOIN_BELOW = 1 << 16  # a small message goes in one write, so that its reader wakes once
@@ -16,7 +17,7 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)  # whatever socket.setdefaulttimeout says
         self._socket = connection
-        self._sending = threading.Lock()
+        self._sending = Lock()
 
     def fileno(self) -> int:
         return self._socket.fileno()

@@ -16,7 +16,6 @@ import pickle
 import site
 import sys
 import sysconfig
-import threading
 import uuid
 import weakref
 from pathlib import Path
@@ -28,6 +27,7 @@ import torch
 from torch.nn.utils import parametrize
 
 from evalkit.base.errors import InputError
+from evalkit.base.interrupts import Lock
 from evalkit.timing.roles import within
 from evalkit.workers import rebuild
 from evalkit.workers.packing import Uncopyable, dense, is_plain, reduce_subclass
@@ -43,7 +43,7 @@ _CACHED = type(functools.cache(len))
 _by_token: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 _token_of: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 _received: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_lock = threading.RLock()  # cloudpickle's list of modules to send by value is global
+_lock = Lock()  # cloudpickle's list of modules to send by value is global
 
 
 class Shipment(NamedTuple):

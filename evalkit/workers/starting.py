@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Iterable
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -18,7 +17,7 @@ import psutil
 
 from evalkit.base.checks import one_of
 from evalkit.base.errors import BackgroundError
-from evalkit.base.interrupts import uninterrupted
+from evalkit.base.interrupts import Lock, uninterrupted
 from evalkit.workers.template import NUMBER
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -153,7 +152,7 @@ class _Forked:
         self._process: psutil.Process | None = None
         self._pid: int | None = None
         self._code: int | None = None
-        self._reading = threading.RLock()
+        self._reading = Lock()
 
     @property
     def pid(self) -> int:
@@ -204,12 +203,12 @@ class _Forked:
 
 
 _templates: dict[bool, _Template] = {}
-_lock = threading.RLock()
+_lock = Lock()
 
 
 def _disown() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = Lock()
     _inherited.extend(_templates.values())  # kept, as dropping a Popen would try to wait for it
     _templates.clear()
 

@@ -11,6 +11,7 @@ import ignite.distributed as idist
 import torch
 from ignite.metrics import Frequency, GpuInfo, Metric, MetricsLambda, RunningAverage
 
+from evalkit.base.interrupts import Lock
 from evalkit.metrics.adapters.common import refused
 from evalkit.timing.patches import patched
 
@@ -61,7 +62,7 @@ _ALONE: dict[str, Callable[..., Any]] = {
 }
 _inside: set[int] = set()
 _patches = contextlib.ExitStack()
-_lock = threading.Lock()
+_lock = Lock()
 
 
 def _dispatch(ours: Any, theirs: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from common import report
 
 import evalkit
 from evalkit import timed
-from evalkit.timing import sampler
+from evalkit.recording.instruments import sampler
 from evalkit.workloads import tagger
 
 

@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from evalkit.feeding.prefetcher import prefetch
     from evalkit.feeding.replaying import replay
     from evalkit.pool.evaluator import AsyncEvaluator
+    from evalkit.recording.session import profiling
     from evalkit.timing.phases import timed
     from evalkit.timing.profile import Profile
-    from evalkit.timing.session import profiling
     from evalkit.workers.starting import shutdown
 
 __version__ = "0.1.0"
@@ -67,7 +67,7 @@ _HOMES = {
     "launch": "distributed.launcher",
     "load_ipython_extension": "integrations.ipython",
     "prefetch": "feeding.prefetcher",
-    "profiling": "timing.session",
+    "profiling": "recording.session",
     "replay": "feeding.replaying",
     "scaling": "experiments.growth",
     "shard": "distributed.sharding",

@@ -3,11 +3,12 @@
 import argparse
 import os
 import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
 from evalkit.base.errors import EvalkitError, InputError
-from evalkit.base.files import check_writable
+from evalkit.base.files import absolute, check_writable
 
 DEMOS = ("mri", "tagger", "digits")
 _OUTPUTS = {"json": "save", "html": "to_html", "trace": "to_trace"}
@@ -19,7 +20,7 @@ examples:
   python -m evalkit.profile --diff old.json new.json --threshold 10
 
 Options come before the script. The exit code is the script's own, 1 for a
-regression, and 2 for bad input."""
+regression, and 2 for bad input or any other failure."""
 
 
 def _percent(text: str) -> float:
@@ -79,7 +80,7 @@ def _check(args: argparse.Namespace) -> None:
         if broken:
             raise InputError(message)
     inputs = [*args.script[:1], *(args.show or ()), *filter(None, (args.train, args.dev))]
-    taken = {Path(name).resolve() for name in inputs}
+    taken = {absolute(name).resolve() for name in inputs}
     for path in _outputs(args).values():
         check_writable(path)
         if path.resolve() in taken:
@@ -89,9 +90,7 @@ def _check(args: argparse.Namespace) -> None:
 
 def _outputs(args: argparse.Namespace) -> dict[str, Path]:
     """Absolute, since a script may change directory. Under torchrun, each rank has its own."""
-    paths = {
-        m: Path(p).expanduser().absolute() for o, m in _OUTPUTS.items() if (p := getattr(args, o))
-    }
+    paths = {m: absolute(p) for o, m in _OUTPUTS.items() if (p := getattr(args, o))}
     if int(os.environ.get("WORLD_SIZE") or 1) > 1 and (args.script or args.module):
         rank = os.environ.get("RANK", "0")
         return {method: path.with_stem(f"{path.stem}.rank{rank}") for method, path in paths.items()}
@@ -172,6 +171,12 @@ def main() -> int:
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+    except MemoryError:
+        print("evalkit: Out of memory. Free some, or use a machine that has more.", file=sys.stderr)
+        return 2
+    except Exception:  # Python would exit with 1, which means a regression
+        traceback.print_exc()
+        return 2
 
 
 if __name__ == "__main__":

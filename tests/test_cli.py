@@ -111,6 +111,18 @@ def test_ctrl_c_still_gives_the_report(tmp_path):
     assert process.returncode == 130
 
 
+@pytest.mark.parametrize(
+    ("error", "message"), [("MemoryError", "memory"), ("KeyError", "KeyError")]
+)
+def test_no_failure_of_a_diff_looks_like_a_regression(error, message):
+    code = (
+        f"import runpy, evalkit\ndef load(path): raise {error}\nevalkit.Profile.load = load\n"
+        "runpy.run_module('evalkit.profile', run_name='__main__')"
+    )
+    done = python("-c", code, "--diff", SAVED, SAVED, "--threshold", "10")
+    assert done.returncode == 2 and message in done.stderr
+
+
 def test_a_threshold_fails_a_slower_run(tmp_path):
     slower = json.loads(SAVED.read_text())
     slower["run"]["wall"] *= 2

@@ -1,8 +1,13 @@
 """The errors and the warning that evalkit raises itself."""
 
+from evalkit.base.text import visible_lines
+
 
 class EvalkitError(Exception):
     """The base of evalkit's errors. The message gives the cause and the fix."""
+
+    def __str__(self) -> str:
+        return visible_lines(super().__str__())  # it may quote a file, or a name from one
 
 
 class InputError(EvalkitError, ValueError, TypeError):
@@ -19,3 +24,6 @@ class BackgroundError(EvalkitError, RuntimeError):
 
 class EvalkitWarning(UserWarning):
     """The run goes on, but not as you may expect."""
+
+    def __str__(self) -> str:
+        return visible_lines(super().__str__())

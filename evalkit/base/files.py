@@ -31,6 +31,15 @@ _MARKS = {
 }
 
 
+def absolute(path: StrPath) -> Path:
+    try:
+        return Path(path).expanduser().absolute()
+    except FileNotFoundError:
+        raise InputError(
+            f"Cannot find {path}: the working folder has been deleted. Change to another one."
+        ) from None
+
+
 def read_text(path: StrPath, limit: int) -> str:
     """The text of a file of at most `limit` bytes: compressed or not, with or without a BOM."""
     data = _read_bytes(Path(path).expanduser(), limit)
@@ -66,7 +75,7 @@ def _read_bytes(path: Path, limit: int) -> bytes:
 
 def check_writable(path: StrPath) -> None:
     """Fail now, not after a long run, if `path` cannot be written."""
-    target = Path(path).expanduser()
+    target = absolute(path)
     if target.is_dir():
         raise InputError(f"Cannot write {path}: it is a folder. Give a file name.")
     if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):

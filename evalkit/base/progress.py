@@ -58,6 +58,10 @@ class Progress:
     def visible(self) -> bool:
         return self._bar is not None
 
+    def expect(self, total: int | None) -> None:
+        if self._bar is not None:
+            self._bar.total = total
+
     def reach(self, done: int, note: str | None = None) -> None:
         if self._bar is not None:
             if note is not None:

@@ -13,6 +13,11 @@ def visible(text: object) -> str:
     return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], str(text))
 
 
+def visible_lines(text: str) -> str:
+    """As `visible`, but line breaks and tabs stay."""
+    return _CONTROL.sub(lambda it: it[0] if it[0] in "\n\t" else visible(it[0]), text)
+
+
 def shortened(text: object, width: int) -> str:
     shown = visible(text)
     return shown if len(shown) <= width else shown[: width - 3] + "..."

@@ -17,6 +17,7 @@ from evalkit.distributed import rank as rank_process
 from evalkit.distributed.rank import LOOPBACK, Rank
 from evalkit.timing.phases import Wait
 from evalkit.workers import shipping
+from evalkit.workers.descriptors import require_descriptors
 from evalkit.workers.process import NOTHING, POLL, Child, ChildFailed, Relay
 from evalkit.workers.threads import threads_each
 from evalkit.workers.transfer import checked_device, existing_devices
@@ -27,6 +28,7 @@ Devices: TypeAlias = str | torch.device | Iterable[str | torch.device | int]
 # A rank that fails like this has lost a peer, whose own fate is the one to report.
 _KNOCK_ON = re.compile(r"^PeerLeft|Connection (closed|reset)|Broken pipe|remote process exited")
 _BLAME_WITHIN = 3.0
+_STORE_DESCRIPTORS = 24
 
 
 def launch(function: Callable[[Rank], T], *, devices: Devices = "all") -> list[T]:
@@ -89,6 +91,8 @@ def run_ranks(
         with Wait.start:
             with interruptible():
                 shipment = shipping.ship(function, what)
+            # Short of descriptors, the store would try to connect again for minutes.
+            require_descriptors(_STORE_DESCRIPTORS + 4 * len(devices), "the ranks")
             stores = [_store()]
             owned.callback(stores.clear)  # a traceback must not keep its port and thread alive
             for index, device in enumerate(devices):

@@ -5,14 +5,18 @@ with a training run. Every wait is a poll, so it can be interrupted, and slow is
 """
 
 import contextlib
+import os
+import threading
 import time
+import uuid
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch.distributed as dist
 
 from evalkit.base.errors import BackgroundError, InputError
-from evalkit.base.interrupts import interruptible
+from evalkit.base.interrupts import Lock, interruptible
 from evalkit.workers import shipping
 
 _CHUNK = 4 << 20  # the store refuses values over 8 MB
@@ -44,7 +48,13 @@ class Mailbox:
                 "evalkit.launch(), or under torchrun call torch.distributed.init_process_group()."
             )
         group: Any = dist.group.WORLD
-        return cls(group.get_group_store(), "evalkit", dist.get_rank(), dist.get_world_size())
+        box = cls(group.get_group_store(), "evalkit", dist.get_rank(), dist.get_world_size())
+        if os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True" or box.world_size == 1:
+            return box
+        with _naming:
+            if group not in _attempts:
+                _attempts[group] = _name_this_attempt(box)
+        return cls(box._store, f"evalkit-{_attempts[group]}", box.rank, box.world_size)
 
     @classmethod
     def next(cls, topic: str) -> "Mailbox":
@@ -109,23 +119,24 @@ class Mailbox:
                 raise left
         return self.take(name)
 
-    def scatter(self, values: list[Any] | None) -> Any:
-        """Give each rank its item of rank 0's `values`. Rank 0 does not wait."""
-        if values is None:
-            return self.receive(str(self.rank), sender=0)
-        for rank in range(1, self.world_size):
-            self.put(str(rank), values[rank])
-        return values[0]
+    def post_and_collect(self, name: str, value: object) -> list[Any]:
+        """Post `value`, and do not wait. The last rank to post gets all values, the others none."""
+        self.put(f"{name}/{self.rank}", value)
+        if self.count(name, 1) < self.world_size:
+            return []
+        self.forget_counts(name)
+        return [self.take(f"{name}/{rank}") for rank in range(self.world_size)]
 
     def leave(self, reason: str) -> None:
         """Say that this rank will send nothing more here."""
         with contextlib.suppress(RuntimeError):  # the store may have gone with rank 0
-            self.put(f"left/{self.rank}", reason)
-            self.count("left", 1)
+            if not self.has(f"left/{self.rank}"):  # the first reason is the cause
+                self.put(f"left/{self.rank}", reason)
+                self.count("left", 1)
 
     def absentee(self, ranks: Iterable[int]) -> PeerLeft | None:
         """The error to raise if one of `ranks` has left this exchange, or has ended."""
-        root = Mailbox(self._store, "evalkit", self.rank, self.world_size)
+        root = Mailbox(self._store, self._prefix.partition("/")[0], self.rank, self.world_size)
         boxes = [box for box in (self, root) if box.has("left")]
         for rank in ranks if boxes else ():
             for box in boxes:
@@ -147,3 +158,35 @@ class Mailbox:
             yield
             with interruptible():
                 time.sleep(pause)
+
+
+_attempts: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+_naming = Lock()
+
+
+def _name_this_attempt(box: Mailbox) -> str:
+    """torchrun's store outlives a restart, with all the messages of the earlier attempt.
+
+    Its restart count can differ between nodes. So rank 0 makes up a name, and each other rank asks
+    for it with a token that no earlier process can have used.
+    """
+    token = uuid.uuid4().hex
+    if box.rank == 0:
+        threading.Thread(target=_answer, args=(box, token), name="evalkit", daemon=True).start()
+        return token
+    box.put(f"asks/{box.rank}", token)
+    name: str = box.receive(f"name for/{token}", sender=0)
+    box.count(f"named/{name}", 1)
+    return name
+
+
+def _answer(box: Mailbox, name: str) -> None:
+    answered: set[str] = set()
+    with contextlib.suppress(RuntimeError):  # the store has gone
+        for _ in box.polling():
+            if box.count(f"named/{name}") == box.world_size - 1:
+                return
+            asking = filter(box.has, (f"asks/{rank}" for rank in range(1, box.world_size)))
+            for token in set(map(box.get, asking)) - answered:
+                box.put(f"name for/{token}", name)
+                answered.add(token)

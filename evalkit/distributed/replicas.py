@@ -8,12 +8,14 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from evalkit.base.errors import InputError
+from evalkit.base.torch_private import swap_buffer, uncompiled
 from evalkit.distributed.mailbox import Mailbox
+from evalkit.distributed.meeting import Meeting
 
 
 def unwrapped(model: Any) -> Any:
     """The model inside DDP, whose forward would broadcast buffers and so hang on uneven ranks."""
-    inner = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    inner = uncompiled(model)
     if isinstance(inner, DistributedDataParallel):
         return inner.module
     if isinstance(model, torch.nn.Module):
@@ -33,15 +35,14 @@ def buffers_of_rank_zero(model: Any) -> Iterator[None]:
     """BatchNorm's statistics differ between ranks. Each gets its own back afterwards."""
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     own = [(m, name, b) for m in modules for name, b in m.named_buffers(recurse=False)]
-    box = Mailbox.next("buffers")
-    theirs = box.scatter([[b for *_, b in own]] * box.world_size if box.rank == 0 else None)
+    theirs = Meeting(Mailbox.next("buffers")).broadcast([buffer for *_, buffer in own])
     if len(theirs) != len(own):
         raise InputError("The ranks hold different models. Give every rank the same one.")
     try:
         # Swapped and not written to, as a graph that training has kept may refer to them.
         for (module, name, buffer), value in zip(own, theirs, strict=True):
-            module._buffers[name] = value.to(buffer.device)
+            swap_buffer(module, name, value.to(buffer.device))
         yield
     finally:
         for module, name, buffer in own:
-            module._buffers[name] = buffer
+            swap_buffer(module, name, buffer)

@@ -1,6 +1,7 @@
 """Whether two runs gave the same scores, to the rounding of the type that they are in."""
 
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping
 from numbers import Number
 from typing import Any, NamedTuple
@@ -13,6 +14,26 @@ from evalkit.base.text import shortened
 FLOAT32 = 1e-5
 _BY_WIDTH = {1: 0.25, 2: 2e-2, 4: FLOAT32}  # bytes of a float, to its relative tolerance
 _FLOAT64 = 1e-9
+
+_TIMING = re.compile(
+    r"(^|[_/. -])(runtime|time|seconds|secs?|ms|elapsed|duration|latency|throughput|fps"
+    r"|per[_ ](second|sec|s))$",
+    re.IGNORECASE,
+)
+_SCORE = re.compile(
+    r"(^|[_/. -])(loss|err(or)?|mae|r?mse|mape|acc(uracy)?|f1|score)[_/. -]", re.IGNORECASE
+)
+
+
+def without_timings(scores: Any, left_out: set[str]) -> Any:
+    """Frameworks return speeds beside scores, such as `eval_samples_per_second`."""
+    if type(scores) in (list, tuple):
+        return [without_timings(value, left_out) for value in scores]
+    if not isinstance(scores, Mapping):
+        return scores
+    timings = {key for key in scores if _TIMING.search(str(key)) and not _SCORE.search(str(key))}
+    left_out.update(map(str, timings))
+    return {k: without_timings(v, left_out) for k, v in scores.items() if k not in timings}
 
 
 class Difference(NamedTuple):

@@ -1,30 +1,15 @@
-"""Leaves a model and the random generators as they were found."""
+"""Puts a model in eval mode, and leaves it and the random generators as they were found."""
 
 import contextlib
-import random
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
+from torch.nn import Module
 
-from evalkit.base.interrupts import interruptible
+from evalkit.base.interrupts import Lock, interruptible
+from evalkit.base.random_state import RandomState, may_rewind
 from evalkit.workers.transfer import accelerator
-
-
-class RandomState(NamedTuple):
-    python: Any
-    numpy: Any
-    torch: torch.Tensor
-
-    @classmethod
-    def current(cls) -> "RandomState":
-        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state())
-
-    def restore(self) -> None:
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
-        torch.set_rng_state(self.torch)
 
 
 def current_autocasts() -> dict[str, torch.dtype]:
@@ -46,15 +31,71 @@ def on_device(device: torch.device | None) -> contextlib.AbstractContextManager[
 def for_evaluation(model: Any, device: torch.device | None) -> Iterator[None]:
     """Eval mode and no gradients. Afterwards training goes on as if this had not happened."""
     with contextlib.ExitStack() as undo:
-        undo.callback(RandomState.current().restore)
-        if device is not None and device.type not in ("cpu", "meta"):
-            generators = torch.get_device_module(device)
-            undo.callback(generators.set_rng_state, generators.get_rng_state(device), device)
-        if isinstance(model, torch.nn.Module):
-            for module in model.modules():  # some may be frozen in eval mode while the rest trains
-                undo.callback(setattr, module, "training", module.training)
-            undo.callback(model.train, model.training)
-            with interruptible():
-                model.eval()
+        if may_rewind():
+            undo.callback(RandomState.current().restore)
+            if device is not None and device.type not in ("cpu", "meta"):
+                generators = torch.get_device_module(device)
+                undo.callback(generators.set_rng_state, generators.get_rng_state(device), device)
+        if isinstance(model, Module):
+            undo.enter_context(_eval_mode(model))
         undo.enter_context(torch.no_grad())
         yield
+
+
+class _Modes:
+    """The modes of a model's modules. Some may be frozen in eval mode while the rest trains."""
+
+    def __init__(self, model: Module) -> None:
+        self.model, self.in_use = model, True
+        # A module from torch.jit.freeze has no mode.
+        self.flags = {id(m): (m, m.training) for m in model.modules() if hasattr(m, "training")}
+
+    def overlaps(self, other: "_Modes") -> bool:
+        return not self.flags.keys().isdisjoint(other.flags)
+
+    def restore(self) -> None:
+        if id(self.model) in self.flags:
+            _switch(self.model, self.flags[id(self.model)][1])
+        self.restore_flags(but=set())
+
+    def restore_flags(self, but: set[int]) -> None:
+        for key, (module, training) in self.flags.items():
+            if key not in but and module.training != training:
+                module.training = training
+
+
+_saved: list[_Modes] = []  # of the calls that are running or not yet undone, oldest first
+_lock = Lock()
+
+
+@contextlib.contextmanager
+def _eval_mode(model: Module) -> Iterator[None]:
+    """Calls may overlap. A module that they share gets its mode back when the last one ends."""
+    with _lock:
+        _saved.append(modes := _Modes(model))
+    try:
+        if modes.flags:
+            with interruptible():
+                _switch(model, False)
+        yield
+    finally:
+        with _lock:
+            modes.in_use = False
+            # The oldest saved modes are the true ones, so they are restored last.
+            for at, saved in reversed(list(enumerate(_saved))):
+                must_wait = [it for it in _saved[:at] if it.in_use] + _saved[at + 1 :]
+                if not saved.in_use and not any(map(saved.overlaps, must_wait)):
+                    _saved.remove(saved)
+                    saved.restore()
+            if modes in _saved:
+                modes.restore_flags(but={k for it in _saved if it is not modes for k in it.flags})
+
+
+def _switch(model: Module, training: bool) -> None:
+    """The model's own method may do more than set flags, such as merging LoRA weights."""
+    try:
+        model.train() if training else model.eval()
+    except NotImplementedError:  # a module from torch.export stays as it was exported
+        for child in model.children():
+            _switch(child, training)
+        model.training = training

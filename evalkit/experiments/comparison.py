@@ -12,7 +12,8 @@ from evalkit.base.checks import one_of, whole_number
 from evalkit.base.errors import InputError, UnavailableError
 from evalkit.base.progress import Progress
 from evalkit.base.scores import headline
-from evalkit.experiments.agreement import FLOAT32, Difference, worst_difference
+from evalkit.experiments import history
+from evalkit.experiments.agreement import FLOAT32, Difference, without_timings, worst_difference
 from evalkit.experiments.evaluation import evaluate
 from evalkit.experiments.result import Result
 from evalkit.pool.evaluator import STRATEGIES, AsyncEvaluator
@@ -70,7 +71,11 @@ def compare_strategies(
     if isinstance(metrics, AsyncEvaluator) or "strategy" in options:
         raise InputError("compare_strategies() chooses the strategy. Pass metrics and strategies=.")
     names = [strategies] if isinstance(strategies, str) else strategies or STRATEGIES
-    run = functools.partial(evaluate, model, batches, metrics, progress=False, **options)
+
+    def run(strategy: str) -> Result:
+        with history.ignored():
+            return evaluate(model, batches, metrics, strategy=strategy, progress=False, **options)
+
     variants = {
         name: functools.partial(run, strategy=one_of("Each of strategies", name, STRATEGIES))
         for name in ("serial", *names)
@@ -106,6 +111,7 @@ def _compare(
     runs = {name: _Runs() for name in variants}
     turns = list(variants) * (whole_number("repeats", repeats) + 1)
     reference: Any = None
+    timings: set[str] = set()
     with Progress("compare", len(turns), "run", progress) as bar:
         for turn, name in enumerate(turns):
             mine = runs[name]
@@ -129,17 +135,27 @@ def _compare(
                 raise InputError(
                     f"{name!r} returned None. Return its scores, so they can be checked."
                 )
+            scores = mine.scores if isinstance(outcome, Result) else _scores(name, outcome, timings)
             if not turn:  # copied, in case later runs return the same object with new values
-                reference, allowed = pack(mine.scores).map(copy_array).unpack(), tolerances(outcome)
-            difference = worst_difference(reference, mine.scores, allowed)
+                reference, allowed = pack(scores).map(copy_array).unpack(), tolerances(outcome)
+            difference = worst_difference(reference, scores, allowed)
             mine.worst = max(mine.worst, difference, key=lambda it: (not it.allowed, it.size))
     first = runs[turns[0]]
     forecast = _forecast(first.profiles[1:], workers)
     rows = [_variant(str(n), mine, first, forecast.get(n, math.nan)) for n, mine in runs.items()]
     profiles = {name: mine.profiles[-1] for name, mine in runs.items() if mine.profiles}
-    return Comparison(
-        tuple(rows), profiles, {n: r.scores for n, r in runs.items() if not r.skipped}
-    )
+    all_scores = {name: mine.scores for name, mine in runs.items() if not mine.skipped}
+    return Comparison(tuple(rows), profiles, all_scores, tuple(sorted(timings)))
+
+
+def _scores(name: str, outcome: Any, timings: set[str]) -> Any:
+    scores = without_timings(outcome, timings)
+    if isinstance(outcome, Mapping) and len(scores) < len(outcome) and scores.keys() <= {"epoch"}:
+        raise InputError(
+            f"{name!r} returned only {', '.join(map(str, outcome))}, and no score. Return its "
+            "scores too, so they can be checked."
+        )
+    return scores
 
 
 def _forecast(profiles: list[Profile], workers: int | None) -> dict[str, float]:

@@ -9,6 +9,7 @@ from evalkit.base.progress import Progress
 from evalkit.distributed.launcher import Devices, resolve_devices
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.distributed.sharding import serial_length
+from evalkit.experiments import history
 from evalkit.experiments.result import Result
 from evalkit.experiments.run import Run
 from evalkit.experiments.steps import Steps
@@ -80,7 +81,8 @@ def evaluate(
     )
     if distributed and Mailbox.root().rank:
         progress = False
-    total = None if presharded else serial_length(batches)
-    with Progress("evaluate", total, "batch", progress) as bar:
+    with history.checked(metrics), Progress("evaluate", None, "batch", progress) as bar:
+        if bar.visible and not presharded:  # `len` can be slow, or fail
+            bar.expect(serial_length(batches))
         report = bar.reach if bar.visible else None
         return run.here(report) if devices is None else run.on(resolve_devices(devices), report)

@@ -9,9 +9,9 @@ from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
 from evalkit.base.progress import Progress
 from evalkit.experiments.result import Result
+from evalkit.recording.session import profiling
 from evalkit.report.growth import Measurement, Scaling
 from evalkit.timing.profile import Profile
-from evalkit.timing.session import profiling
 
 
 def scaling(

@@ -12,13 +12,15 @@ from torch.utils.data import DataLoader
 
 from evalkit.base.errors import InputError
 from evalkit.base.interrupts import interruptible, uninterrupted
+from evalkit.base.loaders import unwrap
+from evalkit.base.random_state import RandomState
 from evalkit.base.scores import headline
 from evalkit.distributed import replicas
 from evalkit.distributed.launcher import run_ranks
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.distributed.rank import Rank, tell_launcher
-from evalkit.distributed.sharding import shard
-from evalkit.experiments.borrowing import RandomState, current_autocasts, for_evaluation, on_device
+from evalkit.distributed.sharding import source_of
+from evalkit.experiments.borrowing import current_autocasts, for_evaluation, on_device
 from evalkit.experiments.result import Result
 from evalkit.experiments.steps import Steps, device_of
 from evalkit.feeding.prefetcher import Prefetcher
@@ -26,12 +28,12 @@ from evalkit.feeding.producer import Limits
 from evalkit.pool.evaluator import AsyncEvaluator
 from evalkit.pool.peeking import Snapshot
 from evalkit.pool.roster import Metrics, Roster
+from evalkit.recording.session import profiling
 from evalkit.timing.assemble import with_ranks
 from evalkit.timing.phases import Phase, timed
 from evalkit.timing.profile import Profile
 from evalkit.timing.record import Record
 from evalkit.timing.recorder import Active
-from evalkit.timing.session import profiling
 from evalkit.workers.packing import copy_array, pack
 from evalkit.workers.transfer import move_batch, send_to_device
 
@@ -66,6 +68,7 @@ class Run:
             if isinstance(self.metrics, AsyncEvaluator):
                 pool = self.metrics
                 pool.reset()
+                stack.push(lambda _, error, __: pool._give_up(error) if error else None)
             else:
                 options: Any = {"strategy": self.strategy, "workers": self.workers}
                 pool = AsyncEvaluator(self.metrics, distributed=self.distributed, **options)
@@ -83,12 +86,10 @@ class Run:
 
     def _feed(self, device: torch.device | None) -> Any:
         """Each batch as it was loaded, and with it the model's inputs."""
-        source = (
-            shard(self.batches, presharded=self.presharded) if self.distributed else self.batches
-        )
+        source = source_of(self.batches, self.presharded) if self.distributed else self.batches
 
         # A hand-written source may refill one buffer, while a thread or a GPU is still reading it.
-        refills = not isinstance(self.batches, DataLoader | Sequence)
+        refills = not isinstance(unwrap(self.batches)[0], DataLoader | Sequence)
 
         def secured(batch: Any) -> Any:
             return pack(batch).map(copy_array).unpack() if refills else batch
@@ -114,9 +115,15 @@ class Run:
         self, model: Any, feed: Iterator[Any], pool: AsyncEvaluator, report: Report | None
     ) -> None:
         steps, report_at = self.steps, 0.0
+        mode = getattr(model, "training", None) if steps.predict is None else None
         for done, (batch, inputs) in enumerate(feed, 1):
             with timed.predict:
                 output = steps.output(model, inputs)
+            if mode is False and model.training:
+                raise InputError(
+                    "The model was put in train mode during evaluate(), which changes the score. "
+                    "If another thread is training it, evaluate a copy.deepcopy of the model."
+                )
             with timed.truth:
                 target = steps.target(batch)
             pool.update(output, target, samples=steps.count(batch) if steps.count else None)
@@ -156,7 +163,14 @@ class Run:
                 return None if rank.index else scores, result.profile._record
 
             what = "The model, the batches or a metric"
-            results = run_ranks(on_rank, what, devices, lambda news: report and report(*news))
+            try:
+                results = run_ranks(on_rank, what, devices, lambda news: report and report(*news))
+            except InputError as error:
+                error.add_note(
+                    "You can also build them on each rank, in a function that you pass to "
+                    "evalkit.launch(), and there call evaluate(..., distributed=True)."
+                )
+                raise
             for recorder in Active.recorders:
                 recorder.ranks += [(index, record) for index, (_, record) in enumerate(results)]
         final = results[0][0]

@@ -3,12 +3,13 @@
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import torch
 
 from evalkit.base.errors import InputError
 from evalkit.base.interrupts import uninterrupted
+from evalkit.base.loaders import Passthrough
 from evalkit.feeding.producer import END, Limits, Producer
 from evalkit.feeding.stats import FeedStats, Meter
 from evalkit.workers.threads import GRACE, join_all
@@ -65,11 +66,14 @@ def _stop(producer: Producer, meter: Meter) -> None:
     join_all([producer.thread], GRACE)
 
 
-class Prefetcher(Generic[T]):
+class Prefetcher(Passthrough[T]):
     """Each iteration is a new pass, whose thread ends when the loop does, however that ends."""
 
+    __slots__ = ("_entered", "_limits", "_pass", "_stage")
+
     def __init__(self, source: Iterable[T], limits: Limits, stage: Stage | None) -> None:
-        self._source, self._limits, self._stage = source, limits, stage
+        super().__init__(source)
+        self._limits, self._stage = limits, stage
         self._pass: _Pass | None = None
         self._entered = False
 
@@ -78,12 +82,15 @@ class Prefetcher(Generic[T]):
         """Of the current pass, or else the last one."""
         return self._pass.meter.stats() if self._pass else FeedStats("prefetch")
 
-    def __iter__(self) -> Iterator[T]:
-        one_shot = isinstance(self._source, Iterator)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._wrapped, self._limits, self._stage)
+
+    def _iterate_over(self, source: Iterable[T]) -> Iterator[T]:
+        one_shot = source is self._wrapped and isinstance(source, Iterator)
         this = self._pass
         if this is None or this.exhausted or not one_shot:
             self.close()
-            this = self._pass = _Pass(self._source, self._limits, self._stage)
+            this = self._pass = _Pass(source, self._limits, self._stage)
         try:
             this.start()
             yield from self._consume(this)
@@ -130,4 +137,4 @@ class Prefetcher(Generic[T]):
 
 class SizedPrefetcher(Prefetcher[T]):
     def __len__(self) -> int:
-        return len(cast(Sized, self._source))
+        return len(cast(Sized, self._wrapped))

@@ -4,6 +4,7 @@ Neither side can be left blocked. The producer waits only for a receipt, which `
 The consumer waits only for an item, and the producer's last act is always to post one.
 """
 
+import os
 import queue
 import threading
 import warnings
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 
 from evalkit.base.checks import duration, whole_number
-from evalkit.base.errors import EvalkitWarning
+from evalkit.base.errors import EvalkitWarning, InputError
 from evalkit.feeding.stats import Meter, measure
 from evalkit.timing.phases import DATA, LOADER_START, Wait
 from evalkit.timing.recorder import tracing_lines
@@ -56,6 +57,7 @@ class Producer:
         self._items: queue.SimpleQueue[tuple[Any, int, Any]] = queue.SimpleQueue()
         self._receipts: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._cancelled = False
+        self._owner = os.getpid()
         self._slot = len(meter.full_ns)
         meter.full_ns.append(0)
         device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
@@ -126,6 +128,11 @@ class Producer:
         return item, extra
 
     def _wait(self) -> tuple[Any, int, Any]:
+        if os.getpid() != self._owner:
+            raise InputError(
+                "These batches are loaded by a thread of the parent process, which a forked child "
+                "does not have. Create the prefetcher or DataWorkers in the child."
+            )
         began, limits, patience = perf_counter_ns(), self._limits, self._limits.stall_after
         try:
             with Wait.empty:

@@ -1,44 +1,19 @@
 """Turns chunks of any length into batches of one length."""
 
-import copy
 from collections import deque
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from evalkit.base.errors import InputError
+from evalkit.batches.walking import Path, leaves, with_leaves
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 
 
-def _parts(value: Any) -> list[tuple[Any, Any]] | None:
-    """The keys and values of a container. A list of samples is a field, and not a container."""
-    if isinstance(value, Mapping):
-        return list(value.items())
-    return list(enumerate(value)) if isinstance(value, tuple) else None
-
-
-def _fields(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    parts = _parts(value)
-    if parts is None:
-        yield path, value
-    for key, part in parts or ():
-        yield from _fields(part, f"{path}[{key!r}]")
-
-
-def _rebuilt(like: Any, fields: dict[str, Any], path: str = "") -> Any:
-    parts = _parts(like)
-    if parts is None:
-        return fields[path]
-    values = {key: _rebuilt(part, fields, f"{path}[{key!r}]") for key, part in parts}
-    if isinstance(like, Mapping):
-        mapping: Any = copy.copy(like)
-        for key, value in values.items():
-            mapping[key] = value
-        return mapping
-    return like._make(values.values()) if hasattr(like, "_make") else type(like)(values.values())
+def _name(path: Path) -> str:
+    return "".join(f"[{key!r}]" for key in path)
 
 
 def _kind(field: Any) -> str:
@@ -80,7 +55,7 @@ class Regrouper:
                 f"Chunk {number} is a list with arrays in it, which could be fields or samples. "
                 "Return tuple(chunk) for fields, or (chunk,) for samples."
             )
-        fields = dict(_fields(chunk))
+        fields = {_name(path): field for path, field in leaves(chunk, into_lists=False)}
         lengths = {}
         for path, field in fields.items():
             if not isinstance(field, list) and not (isinstance(field, _ARRAYS) and field.ndim):
@@ -114,7 +89,7 @@ class Regrouper:
                 self._chunks.popleft()
         self.waiting -= size
         joined = {path: _joined([piece[path] for piece in pieces]) for path in self._kinds}
-        return _rebuilt(self._like, joined), size
+        return with_leaves(self._like, lambda path: joined[_name(path)]), size
 
 
 def _error(number: int, path: str, problem: str) -> InputError:

@@ -1,10 +1,11 @@
 """`replay`: a loader that costs nothing, to measure the most that faster loading could win."""
 
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable
 from typing import TypeVar
 
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
+from evalkit.base.loaders import length_of
 
 T = TypeVar("T")
 
@@ -14,11 +15,11 @@ def replay(batches: Iterable[T], *, times: int | None = None) -> list[T]:
 
     Time a run on it against the real one. Its scores mean nothing.
     """
-    if times is None and not isinstance(batches, Sized):
+    count = length_of(batches) if times is None else whole_number("times", times)
+    if count is None:
         raise InputError(
             "These batches have no length. Say how many there are: replay(b, times=50)."
         )
-    count = len(batches) if times is None else whole_number("times", times)  # type: ignore[arg-type]
     for first in batches:
         return [first] * count
     raise InputError("There is no batch to replay. Check that the loader is not empty or used up.")

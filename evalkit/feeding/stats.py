@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from evalkit.metrics.counting import count_samples
+from evalkit.batches.counting import count_samples
 from evalkit.timing.labels import printable
 from evalkit.timing.record import Feed
 from evalkit.timing.recorder import MAX_FEEDS, Active

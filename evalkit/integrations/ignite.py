@@ -7,7 +7,8 @@ import torch
 from ignite.engine import Engine, Events
 
 from evalkit.base.errors import InputError
-from evalkit.distributed.even import EvenShard
+from evalkit.base.loaders import length_of
+from evalkit.distributed.even import for_framework, is_real
 from evalkit.integrations.epochs import EpochTimer, as_arguments
 from evalkit.pool.evaluator import AsyncEvaluator
 from evalkit.pool.roster import Metrics
@@ -29,13 +30,13 @@ def attach(
     """Score `engine.state.output` in the background, and put the results in `state.metrics`.
 
     They are there before any other EPOCH_COMPLETED handler runs. With `distributed`, the engine's
-    data is shared out among the ranks, unless it is `presharded`. Other `options`, such as
+    data is shared out among the ranks as `shard` does, with `presharded`. Other `options`, such as
     `strategy` and `on_batch`, go to `AsyncEvaluator`.
     """
     if not isinstance(engine, Engine):
         raise InputError(f"attach() needs an ignite Engine first, not a {type(engine).__name__}.")
     pool = AsyncEvaluator(metrics, distributed=distributed, **options)
-    return Attachment(engine, pool, output_transform, distributed and not presharded)
+    return Attachment(engine, pool, output_transform, distributed, presharded)
 
 
 class Attachment:
@@ -46,9 +47,11 @@ class Attachment:
         engine: Engine,
         pool: AsyncEvaluator,
         transform: Callable[[Any], Any] | None,
-        shards: bool,
+        distributed: bool,
+        presharded: bool,
     ) -> None:
-        self._pool, self._transform, self._shards = pool, transform, shards
+        self._pool, self._transform = pool, transform
+        self._distributed, self._presharded = distributed, presharded
         self._timer = EpochTimer()
         self._step = 0
         stops = Events.COMPLETED | Events.TERMINATE | Events.INTERRUPT
@@ -58,12 +61,13 @@ class Attachment:
             (Events.GET_BATCH_STARTED, lambda: self._timer.switch(DATA)),
             (Events.GET_BATCH_COMPLETED, lambda: self._timer.switch(None)),
             (Events.ITERATION_STARTED, lambda: self._timer.switch(timed.predict)),
+            (Events.ITERATION_COMPLETED, self._iteration_completed),
             (stops, self._timer.end),
             (Events.EXCEPTION_RAISED, self._failed),
         ]
         self._handles = [engine.add_event_handler(event, handler) for event, handler in handlers]
         for event, handler in (
-            (Events.ITERATION_COMPLETED, self._iteration_completed),
+            (Events.ITERATION_COMPLETED, lambda: self._timer.switch(None)),
             (Events.EPOCH_COMPLETED, self._epoch_completed),
         ):
             self._handles.append(engine.add_event_handler(event, handler))
@@ -83,10 +87,16 @@ class Attachment:
         self._pool.close()
 
     def _started(self, engine: Engine) -> None:
-        if self._shards and not isinstance(engine.state.dataloader, EvenShard):
-            batches = EvenShard(engine.state.dataloader)
-            engine.set_data(batches)
-            engine.state.epoch_length = len(batches)
+        given, steps = engine.state.dataloader, engine.state.epoch_length
+        if given is None:
+            return
+        data = for_framework(given, self._distributed, self._presharded)
+        if data is not given:
+            engine.set_data(data)
+            # The user's own epoch_length stands, unless it was for data that is now shared out.
+            shared_out = self._distributed and not self._presharded and length_of(given) is not None
+            if shared_out or steps == length_of(given):
+                engine.state.epoch_length = length_of(data)
 
     def _epoch_started(self) -> None:
         self._timer.begin()
@@ -94,9 +104,8 @@ class Attachment:
         self._step = 0
 
     def _iteration_completed(self, engine: Engine) -> None:
-        self._timer.switch(None)
         data, output = engine.state.dataloader, engine.state.output
-        if not isinstance(data, EvenShard) or data.is_real(self._step):
+        if is_real(data, self._step):
             self._pool.update(*as_arguments(self._transform(output) if self._transform else output))
         self._step += 1
 
@@ -115,4 +124,5 @@ class Attachment:
         # With any handler for it, ignite drops an exception. Ours must not count as one.
         handlers = engine._event_handlers[Events.EXCEPTION_RAISED]
         if all(isinstance(getattr(h[0], "__self__", None), Attachment) for h in handlers):
+            self._pool._give_up(error)
             raise error

@@ -10,7 +10,7 @@ from IPython.display import display
 
 from evalkit.base.errors import EvalkitError
 from evalkit.integrations.marking import mark
-from evalkit.timing.session import Session
+from evalkit.recording.session import Session
 
 
 def load_ipython_extension(shell: Any) -> None:

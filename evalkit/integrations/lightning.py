@@ -1,24 +1,27 @@
 """Background metrics for Lightning's validation and test loops, in one callback."""
 
 import contextlib
+import copy
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from evalkit.base.errors import InputError
-from evalkit.base.scores import numbers
-from evalkit.distributed.even import EvenShard
+from evalkit.distributed.even import for_framework, is_real
 from evalkit.integrations.epochs import EpochTimer, as_arguments
+from evalkit.integrations.score_names import ScoreNames
 from evalkit.pool.evaluator import AsyncEvaluator, check_strategy
-from evalkit.pool.roster import Metrics, Roster
+from evalkit.pool.roster import Metrics, Roster, is_builder
 from evalkit.timing.phases import DATA, timed
 from evalkit.timing.profile import Profile
 
 if TYPE_CHECKING or "lightning" in sys.modules or "pytorch_lightning" not in sys.modules:
     from lightning.pytorch import Callback
+    from lightning.pytorch.utilities import CombinedLoader
 else:  # a Trainer only takes callbacks from its own package
     from pytorch_lightning import Callback
+    from pytorch_lightning.utilities import CombinedLoader
 
 __all__ = ["AsyncMetrics"]
 
@@ -27,9 +30,9 @@ class AsyncMetrics(Callback):
     """Scores what `validation_step` and `test_step` return, and logs the results by name.
 
     A step returns the metrics' arguments, such as `(output, target)`, unless
-    `arguments(outputs, batch)` picks them. Under DDP the loaders are shared out among the ranks
-    without padding, unless they are `presharded`. Other `options`, such as `strategy` and
-    `on_batch`, go to `AsyncEvaluator`.
+    `arguments(outputs, batch)` picks them. A step that returns None skips its batch. Under DDP the
+    loaders are shared out as `shard` does, with `presharded`. Other `options`, such as `strategy`
+    and `on_batch`, go to `AsyncEvaluator`.
     """
 
     def __init__(
@@ -42,11 +45,13 @@ class AsyncMetrics(Callback):
     ) -> None:
         check_strategy(options.get("strategy", "thread"), options.get("workers"))
         self.scores: dict[str, Any] = {}  # of the last run, also those that are not one number
+        metrics = metrics() if is_builder(metrics) else metrics  # type: ignore[operator]
         self._templates = Roster.of(metrics).templates
+        self._names = ScoreNames(metrics)
         self._arguments, self._presharded, self._options = arguments, presharded, options
         self._timer = EpochTimer()
-        self._pools: dict[int, AsyncEvaluator] = {}
-        self._used: dict[int, bool] = {}
+        self._pools: list[AsyncEvaluator] = []  # one for each loader
+        self._skipped = False
         self._held = contextlib.ExitStack()
 
     @property
@@ -55,35 +60,49 @@ class AsyncMetrics(Callback):
         return self._timer.profiles
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pools": {}, "_held": contextlib.ExitStack(), "_timer": EpochTimer()}
+        return {**vars(self), "_pools": [], "_held": contextlib.ExitStack(), "_timer": EpochTimer()}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if trainer.world_size > 1 and not self._presharded:
-            for loop in (
-                trainer.fit_loop.epoch_loop.val_loop,
-                trainer.validate_loop,
-                trainer.test_loop,
-            ):
-                source = loop._data_source  # the only place to come before Lightning's sampler
-                if "dataloader" not in vars(source):
-                    source.dataloader = functools.partial(_shared_out, source.dataloader)
-                    self._held.callback(delattr, source, "dataloader")
+        loops = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
+        limits = (trainer.limit_val_batches, trainer.limit_val_batches, trainer.limit_test_batches)
+        for loop, limit in zip(loops, limits, strict=True):
+            source = loop._data_source  # the only place to come before Lightning's sampler
+            if "dataloader" not in vars(source):
+                replace = functools.partial(
+                    for_framework,
+                    distributed=trainer.world_size > 1,
+                    presharded=self._presharded,
+                    sized=isinstance(limit, float) and limit < 1,  # a share needs a length
+                )
+                source.dataloader = functools.partial(
+                    _replaced, source.dataloader, replace, trainer.world_size > 1
+                )
+                self._held.callback(delattr, source, "dataloader")
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._timer.end()
-        self._pools = {}
+        self._pools = []
         self._held.close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._timer.end()
-        self._pools = {}
+        self._pools = []
         self._held.__exit__(type(exception), exception, exception.__traceback__)
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.sanity_checking:
             self._timer.begin()
-        self._used = {}
+        for pool in self._pools:
+            pool.reset()
+        while len(self._pools) < len(_loaders(trainer)):  # every rank makes them in this order
+            options = {"distributed": trainer.world_size > 1, **self._options}
+            self._pools.append(self._held.enter_context(AsyncEvaluator(self._templates, **options)))
+        self._skipped = False
         self._timer.switch(DATA)
+
+    def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
+        while self._pools:  # a metric may remember its best score through reset()
+            self._pools.pop().close()
 
     def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
         self._timer.switch(timed.predict)
@@ -98,36 +117,42 @@ class AsyncMetrics(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         self._timer.switch(None)
-        if dataloader_idx not in self._pools:
-            pool = AsyncEvaluator(
-                self._templates, distributed=trainer.world_size > 1, **self._options
-            )
-            self._pools[dataloader_idx] = self._held.enter_context(pool)
-        if dataloader_idx not in self._used:
-            self._used[dataloader_idx] = True
-            self._pools[dataloader_idx].reset()
-        loader = _loaders(trainer)[dataloader_idx]
-        if not isinstance(loader, EvenShard) or loader.is_real(batch_idx):
-            picked = self._arguments(outputs, batch) if self._arguments else outputs
-            if picked is None:
-                raise InputError(
-                    "AsyncMetrics scores what the step returns: return (output, target)."
-                )
-            self._pools[dataloader_idx].update(*as_arguments(picked))
+        pool = self._pools[dataloader_idx]
+        if all(is_real(loader, batch_idx) for loader in _loaders(trainer)[dataloader_idx]):
+            if (arguments := self._picked(outputs, batch)) is not None:
+                pool.update(*arguments)
+            else:
+                self._skipped = True
+                pool._skip()
         self._timer.switch(DATA)
+
+    def _picked(self, outputs: Any, batch: Any) -> tuple[Any, ...] | None:
+        if outputs is not None:
+            picked = self._arguments(outputs, batch) if self._arguments else outputs
+            return None if picked is None else as_arguments(picked)
+        with contextlib.suppress(TypeError, AttributeError):  # unless it needs only the batch
+            arguments = as_arguments(self._arguments(None, batch) if self._arguments else None)
+            return None if any(argument is None for argument in arguments) else arguments
+        return None
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         """The last hook that may log, and the one before checkpoints and schedulers look."""
         self._timer.switch(None)
         self.scores = {}
-        for index in self._used:
-            suffix = f"/dataloader_idx_{index}" * (len(_loaders(trainer)) > 1)
-            scores = self._pools[index].compute()
+        # Every rank has the same value, which "max" keeps exactly.
+        options = {"sync_dist": True, "reduce_fx": "max"} if trainer.world_size > 1 else {}
+        count = len(_loaders(trainer))
+        for index, pool in enumerate(self._pools[:count]):
+            suffix = f"/dataloader_idx_{index}" * (count > 1)
+            scores = pool._compute("compute", allow_empty=True).metrics
             self.scores |= {name + suffix: value for name, value in scores.items()}
-            for name, value in numbers(scores, "/"):
-                # Every rank has the same value, which "max" keeps exactly.
-                options = {"sync_dist": True, "reduce_fx": "max"} if trainer.world_size > 1 else {}
+            for name, value in self._names.numbers(scores).items():
                 pl_module.log(name + suffix, float(value), add_dataloader_idx=False, **options)
+        if self._skipped and not self.scores and not trainer.sanity_checking:
+            raise InputError(
+                "The step returned None for every batch. AsyncMetrics scores what the step "
+                "returns: return (output, target)."
+            )
         self._timer.end()
 
     on_test_epoch_start = on_validation_epoch_start
@@ -136,17 +161,36 @@ class AsyncMetrics(Callback):
     on_test_epoch_end = on_validation_epoch_end
 
 
-def _loaders(trainer: Any) -> list[Any]:
-    loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-    if isinstance(loaders, Mapping):
-        return list(loaders.values())
-    return list(loaders) if isinstance(loaders, list | tuple) else [loaders]
+def _loaders(trainer: Any) -> list[list[Any]]:
+    """For each `dataloader_idx`, the loaders that its batches come from."""
+    combined = trainer._evaluation_loop._combined_loader
+    if combined._mode == "sequential":
+        return [[loader] for loader in combined.flattened]
+    return [combined.flattened]
 
 
-def _shared_out(request: Callable[[], Any]) -> Any:
-    loaders = request()
-    if isinstance(loaders, Mapping):
-        return {name: EvenShard(loader) for name, loader in loaders.items()}
-    if isinstance(loaders, list | tuple):
-        return [EvenShard(loader) for loader in loaders]
-    return EvenShard(loaders)
+def _replaced(request: Callable[[], Any], replace: Callable[[Any], Any], distributed: bool) -> Any:
+    """What the user gave Lightning, in any nest of loaders, with each loader replaced."""
+    given = request()
+    is_combined = isinstance(given, CombinedLoader)
+    combined = copy.copy(given) if is_combined else CombinedLoader(given, "sequential")
+    if distributed and combined._mode not in ("sequential", "min_size"):
+        return replace(_Combined(combined))  # a step there depends on each loader's whole length
+    loaders = [replace(loader) for loader in combined.flattened]
+    if all(new is old for new, old in zip(loaders, combined.flattened, strict=True)):
+        return given
+    combined.flattened = loaders
+    return combined
+
+
+class _Combined:
+    """The batches of a `CombinedLoader`, as one stream."""
+
+    def __init__(self, combined: Any) -> None:
+        self._combined = combined
+
+    def __iter__(self) -> Iterator[Any]:
+        return (batch for batch, _, _ in self._combined)
+
+    def __len__(self) -> int:
+        return max(map(len, self._combined.flattened))

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from evalkit.base.errors import InputError
+from evalkit.base.patches import when_imported
 from evalkit.timing.lines import LineTracer
-from evalkit.timing.patches import when_imported
 from evalkit.timing.recorder import active_tracer
 
 _DECORATOR = f"__import__('importlib').import_module({__name__!r}).trace"

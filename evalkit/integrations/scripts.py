@@ -10,8 +10,8 @@ import types
 
 from evalkit.base.errors import InputError
 from evalkit.integrations.marking import mark
+from evalkit.recording.session import Session
 from evalkit.timing.profile import Profile
-from evalkit.timing.session import Session
 
 
 def _script(path: str) -> types.ModuleType:

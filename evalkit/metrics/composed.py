@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from evalkit.base.errors import InputError
+from evalkit.batches.counting import count_samples
 from evalkit.metrics.adapters import adapt
-from evalkit.metrics.contract import can_merge, check_mergeable, move_to, place
-from evalkit.metrics.counting import count_samples
+from evalkit.metrics.contract import accepts, can_merge, check_mergeable, move_to, place, takes
 from evalkit.metrics.inputs import as_tensor
 from evalkit.metrics.sums import Sum
 from evalkit.timing.phases import Phase
@@ -36,8 +36,11 @@ class PerBatch:
     def reset(self) -> None:
         self._values: list[tuple[int, Any]] = []
 
-    def update(self, *args: Any) -> Any:
-        value = self._inner(*args)
+    def _accepts(self, keyword: str) -> bool:
+        return takes(self._inner, keyword)
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        value = self._inner(*args, **kwargs)
         self._values.append((place(len(self._values)), value))
         return value
 
@@ -52,7 +55,8 @@ class PerBatch:
 class Apply:
     """`metric`, or a dict of metrics, fed `*fn(*args)`: post-processing that runs in the worker.
 
-    If `fn` returns anything but a tuple, that is the one argument.
+    If `fn` returns anything but a tuple, that is the one argument. A keyword goes to `fn` if that
+    takes it, and otherwise to the metrics that do.
     """
 
     def __init__(self, fn: Callable[..., Any], metric: Any) -> None:
@@ -67,13 +71,24 @@ class Apply:
         for member in self._members.values():
             member.reset()
 
-    def update(self, *args: Any) -> Any:
-        result = self._fn(*args)
+    def _parts(self) -> list[Any]:
+        return list(self._members.values())
+
+    def _accepts(self, keyword: str) -> bool:
+        return takes(self._fn, keyword) or any(accepts(part, keyword) for part in self._parts())
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        rest = {key: value for key, value in kwargs.items() if not takes(self._fn, key)}
+        if unused := [key for key in rest if not self._accepts(key)]:
+            raise InputError(f"Neither Apply's fn nor its metrics take the keyword {unused[0]}=.")
+        result = self._fn(*args, **{key: kwargs[key] for key in kwargs.keys() - rest.keys()})
         args = result if isinstance(result, tuple) else (result,)
         values = {}
         for name, member in self._members.items():
             with self._phases.get(name) or contextlib.nullcontext():
-                value = member.update(*args)
+                value = member.update(
+                    *args, **{k: v for k, v in rest.items() if accepts(member, k)}
+                )
             values[name] = None if value is member else value
         return self._shaped(values)
 
@@ -143,18 +158,27 @@ class Mean:
     def reset(self) -> None:
         self._total, self._weights = Sum(), Sum()
 
-    def update(self, *args: Any) -> torch.Tensor:
-        values = Sum.widen(as_tensor(self._inner(*args), "What Mean's fn returns"))
-        weight, mean = self._weigh(args, values), values.mean()
+    def _accepts(self, keyword: str) -> bool:
+        return takes(self._inner, keyword)
+
+    def update(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        values = Sum.widen(as_tensor(self._inner(*args, **kwargs), "What Mean's fn returns"))
+        weight, mean = self._weigh(args, kwargs, values), values.mean()
         # A batch of weight 0, say one wholly ignored, has the mean NaN and counts for nothing.
         self._total.add(torch.where(weight == 0, 0.0, mean * weight))
         self._weights.add(weight)
         return mean
 
-    def _weigh(self, args: tuple[Any, ...], values: torch.Tensor) -> torch.Tensor:
+    def _weigh(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], values: torch.Tensor
+    ) -> torch.Tensor:
         """The batch's weight, in the type and on the device of `values`."""
-        weight = _samples(args, values) if self._weight is None else self._weight(*args)
-        if math.prod(shape := tuple(np.shape(weight))) != 1:
+        if (weigh := self._weight) is None:
+            weight = _samples(args or tuple(kwargs.values()), values)
+        else:
+            weight = weigh(*args, **{k: v for k, v in kwargs.items() if takes(weigh, k)})
+        shape: tuple[int, ...] = tuple(np.shape(weight))
+        if math.prod(shape) != 1:
             raise InputError(
                 f"Mean's weight must give one number for the batch, not the shape {shape}. For "
                 "weighted samples, return their weighted mean from fn, and the sum from weight."

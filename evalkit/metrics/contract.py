@@ -1,5 +1,7 @@
 """What a metric is, and the few optional things that one may tell its pool."""
 
+import inspect
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -42,6 +44,45 @@ def borrows(metric: object) -> bool:
     A subclass does not inherit the promise.
     """
     return bool(vars(type(metric)).get("_borrows"))
+
+
+def takes(function: Callable[..., Any], keyword: str) -> bool:
+    """Whether it can be called with that keyword. A module is judged by its `forward`."""
+    if isinstance(function, torch.nn.Module):
+        function = function.forward
+    try:
+        inspect.signature(function).bind_partial(**{keyword: None})
+    except TypeError:
+        return False
+    except ValueError:  # a built-in function that has no signature
+        pass
+    return True
+
+
+def accepts(metric: Any, keyword: str) -> bool:
+    """Whether its `update` has a use for that keyword. A wrapper answers for what it wraps."""
+    ask = getattr(type(metric), "_accepts", None)
+    return ask(metric, keyword) if ask else takes(metric.update, keyword)
+
+
+def with_parts(metric: Any) -> Iterator[Any]:
+    """A metric and, if it is an `Apply`, every metric inside it."""
+    yield metric
+    if hasattr(type(metric), "_parts"):
+        for part in metric._parts():
+            yield from with_parts(part)
+
+
+def history_keepers(metric: Any) -> list[Any]:
+    """The library metrics inside it whose `compute` remembers earlier epochs."""
+    adapters = (part for part in with_parts(metric) if hasattr(type(part), "_history_keepers"))
+    return [keeper for adapter in adapters for keeper in adapter._history_keepers()]
+
+
+def preloaded(metric: Any) -> float:
+    """A sum over the data that library metrics inside it keep through `reset`."""
+    adapters = (part for part in with_parts(metric) if hasattr(type(part), "_preloaded"))
+    return sum(adapter._preloaded() for adapter in adapters)
 
 
 def move_to(metric: object, device: torch.device) -> None:

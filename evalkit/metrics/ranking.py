@@ -118,7 +118,11 @@ def _below(haystack: Any, needles: Any, side: Any = "left") -> Any:
 
 
 class AUROC(_Ranking):
-    """The chance that a positive scores above a negative. A tie counts half."""
+    """The chance that a positive scores above a negative. A tie counts half.
+
+    With several labels for each sample, all of them are pooled. That is the micro average, as from
+    scikit-learn's `average="micro"`, and not its default, the macro average.
+    """
 
     _borrows = True
 
@@ -140,7 +144,10 @@ class AUROC(_Ranking):
 
 
 class AveragePrecision(_Ranking):
-    """The mean, over the positives, of the precision at each one's score."""
+    """The mean, over the positives, of the precision at each one's score.
+
+    With several labels for each sample, all of them are pooled: the micro average, as for `AUROC`.
+    """
 
     _borrows = True
 

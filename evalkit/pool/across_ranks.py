@@ -10,9 +10,9 @@ from concurrent import futures
 from concurrent.futures import Future
 
 from evalkit.base.interrupts import uninterrupted
-from evalkit.distributed import sharding
-from evalkit.distributed.audit import Statement
+from evalkit.distributed.audit import PassLog, Statement
 from evalkit.distributed.mailbox import Mailbox
+from evalkit.metrics.contract import preloaded
 from evalkit.pool.backend import Backend, Options
 from evalkit.pool.courier import Courier
 from evalkit.pool.gpu import Gpu
@@ -31,6 +31,7 @@ class AcrossRanks:
         self, roster: Roster, options: Options, make: Callable[[Roster, Options], Backend]
     ) -> None:
         self._box = Mailbox.next("pool")
+        self._preloaded = {name: preloaded(roster.templates[name]) for name in roster.replayed}
         self._options, self._replays = options, bool(roster.replayed)
         accelerator = transfer.accelerator() if make is Gpu else None
         self._device = transfer.checked_device(accelerator) if accelerator else None
@@ -54,8 +55,8 @@ class AcrossRanks:
         self._exchanges = 0
         self._first_step = self._step = self._scored = 0
         self._cut_short: CutShort | None = None
-        self._statement = Statement()
-        self._passes = sharding.PassWatcher()
+        self._statement = Statement(preloaded=self._preloaded)
+        self._passes = PassLog()
 
     def next_place(self) -> int:
         return self._step * self._box.world_size + self._box.rank
@@ -89,10 +90,14 @@ class AcrossRanks:
             self._local.submit(batch)
             self._step += 1
             self._statement.places.append(batch.place)
-            self._passes.note()
         except KeyboardInterrupt:
             self._cut_short = CutShort.at(batch.place)
             raise
+
+    def skip(self) -> None:
+        if self._replays:
+            self._exchange().skip(self.next_place())
+        self._step += 1
 
     def gather(self, purpose: Purpose) -> "Future[Partial]":
         if purpose == "peek":
@@ -100,7 +105,7 @@ class AcrossRanks:
                 return _resolved(Partial(batches=-1))
             return self._exchange().ask()
         part = self._local.wait(self._local.gather("compute"))
-        self._statement.steps, self._statement.passes = self._step, self._passes.seen()
+        self._statement.steps, self._statement.passes = self._step, self._passes.passes()
         return self._exchange().finish(part, self._statement)
 
     def wait(self, future: "Future[Partial]") -> Partial:
@@ -130,6 +135,10 @@ class AcrossRanks:
         if courier is not None:
             courier.stop()
 
+    def give_up(self, reason: str) -> None:
+        """Tell the other ranks that this one will not finish the epoch."""
+        self._end_exchange(reason)
+
     def reset(self) -> None:
         self._end_exchange("it called reset() without compute()" if self._courier else "")
         self._local.reset()
@@ -138,7 +147,7 @@ class AcrossRanks:
         self._begin_epoch()
 
     def close(self, timeout: float | None, reason: str = "") -> bool:
-        unfinished = self._courier is not None or not (self._exchanges or self._epoch)
+        unfinished = self._courier is not None or not self._exchanges
         try:
             if self._courier is not None:
                 self._courier.stopping.set()

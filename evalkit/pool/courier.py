@@ -62,6 +62,10 @@ class Courier:
             self._unread_bytes += nbytes
             self._wake.set()
 
+    def skip(self, place: int) -> None:
+        """Tell rank 0 not to wait for a batch."""
+        self._box.put(f"input/{place}", None)
+
     def _wait_for_room(self, nbytes: int, given: bool, attend: Callable[[], None]) -> None:
         deadline = time.monotonic() + self._patience
         for _ in self._box.polling():

@@ -9,7 +9,8 @@ from typing import Any, Self, TypeVar
 from evalkit.base.checks import duration, one_of, whole_number
 from evalkit.base.errors import InputError
 from evalkit.base.interrupts import uninterrupted
-from evalkit.metrics.counting import count_samples
+from evalkit.batches.counting import count_samples
+from evalkit.metrics.contract import accepts
 from evalkit.pool.across_ranks import AcrossRanks
 from evalkit.pool.backend import Backend, Options
 from evalkit.pool.gpu import Gpu, require_accelerator
@@ -70,6 +71,10 @@ class AsyncEvaluator:
         options = Options(workers, max_bytes, duration("stall_after", stall_after), on_batch)
         with timed.scorer_init:
             roster = Roster.of(metrics)
+            if distributed or strategy in ("thread", "process"):
+                roster = roster.checked_for_merging()
+        self._owner = os.getpid()
+        self._keywords: set[str] = set()  # that some metric is known to take
         self._strategy, self._roster, self._distributed = strategy, roster, distributed
         self._in_order = bool(roster.replayed) and not distributed
         self._reported: BaseException | None = None
@@ -86,17 +91,26 @@ class AsyncEvaluator:
         self._last_place = -1
         self._described_to: tuple[int, ...] = ()
 
-    def update(self, *args: Any, samples: int | None = None, index: int | None = None) -> None:
+    def update(
+        self, /, *args: Any, samples: int | None = None, index: int | None = None, **kwargs: Any
+    ) -> None:
         """Give every metric a snapshot of `args`. Blocks only while the backlog is at `max_bytes`.
 
         `samples` is the batch's size where its shape does not tell. `index` is its place in the
-        serial order, where that is not the order of the calls.
+        serial order, where that is not the order of the calls. Any other keyword goes to each
+        metric whose `update` takes it.
         """
         self._attend()
-        count = count_samples(*args) if samples is None else whole_number("samples", samples, 0)
+        if samples is None:
+            samples = count_samples(*(args or kwargs.values()))
+        else:
+            samples = whole_number("samples", samples, 0)
+        if kwargs:
+            self._check_keywords(kwargs)
         with PACKING:
-            packed = pack(args)
-        batch = Batch(self._place(index), packed, count, Modes.current().cpu_autocast)
+            packed = pack((*args, *kwargs.values()))
+        autocast = Modes.current().cpu_autocast
+        batch = Batch(self._place(index), packed, samples, autocast, tuple(kwargs))
         if Active.recorders:
             self._describe(batch)
         self._reporting(self._backend.submit, batch)
@@ -104,6 +118,22 @@ class AsyncEvaluator:
         self._last_place = batch.place
         if index is not None:
             self._places.add(batch.place)
+
+    def _check_keywords(self, kwargs: dict[str, Any]) -> None:
+        for keyword in kwargs.keys() - self._keywords:
+            if not any(accepts(metric, keyword) for metric in self._roster.templates.values()):
+                raise InputError(f"No metric's update() takes {keyword}=. Check its spelling.")
+            self._keywords.add(keyword)
+
+    def _skip(self) -> None:
+        """A batch gets no update, and the other ranks' later batches must keep their order."""
+        if self._ranks is not None:
+            self._ranks.skip()
+
+    def _give_up(self, error: BaseException) -> None:
+        """The loop has failed, and the other ranks must not wait for this epoch's batches."""
+        if self._ranks is not None and self._finalizer.alive:
+            self._ranks.give_up(describe(error))
 
     def _place(self, index: int | None) -> int:
         if self._updates and (index is not None) != bool(self._places):
@@ -153,10 +183,12 @@ class AsyncEvaluator:
         """Wait for every batch, and give the scores by name. More updates may follow."""
         return self._compute("compute").metrics
 
-    def _compute(self, purpose: Purpose) -> Snapshot:
+    def _compute(self, purpose: Purpose, allow_empty: bool = False) -> Snapshot:
         self._attend()
         backend = self._backend
         part = self._reporting(lambda: backend.wait(backend.gather(purpose)).finished(purpose))
+        if not part.batches and allow_empty:
+            return Snapshot()
         if not part.batches:
             raise InputError(
                 "There are no batches to score. Check that the loader is not empty or used up."
@@ -181,7 +213,7 @@ class AsyncEvaluator:
         Raises a metric's failure that no call has raised yet.
         """
         timeout = duration("timeout", timeout)
-        if not self._finalizer.detach():
+        if self._is_inherited() or not self._finalizer.detach():
             return True
         ended = self._backend.close(timeout)
         if (failure := self._unreported()) is not None:
@@ -195,7 +227,7 @@ class AsyncEvaluator:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             self.close()
-        elif self._finalizer.detach():
+        elif not self._is_inherited() and self._finalizer.detach():
             self._backend.close(0, reason=describe(error))
             if (failure := self._unreported()) is not None and failure is not error:
                 error.add_note(f"Meanwhile, in the background: {failure}")
@@ -207,7 +239,16 @@ class AsyncEvaluator:
         failure = self._backend.failure
         return None if failure is self._reported or isinstance(failure, CutShort) else failure
 
+    def _is_inherited(self) -> bool:
+        """A serial pool works in a fork, as a copy. Any other has left its threads behind."""
+        return os.getpid() != self._owner and not isinstance(self._backend, Serial)
+
     def _check_open(self) -> None:
+        if self._is_inherited():
+            raise InputError(
+                "This AsyncEvaluator belongs to the parent process, and a forked child cannot use "
+                "its workers. Create one in the child."
+            )
         if not self._finalizer.alive:
             raise InputError(
                 "This AsyncEvaluator is closed. Call compute() inside its `with` block, or create "

@@ -75,6 +75,8 @@ class Leader:
 
     def _feed(self, owner: Backend, place: int) -> None:
         batch = self._box.take(f"input/{place}")
+        if batch is None:  # it was skipped
+            return
         if (device := self._device) is not None:
             batch = batch._replace(packed=batch.packed.map(lambda array: move_array(array, device)))
         owner.submit(batch)
@@ -117,7 +119,7 @@ class Leader:
 
     def _merged(self, parts: list[Partial], owned: Partial | None, purpose: Purpose) -> Partial:
         if owned is not None:  # its batches have been counted by the ranks that sent them
-            parts.append(Partial(scores=owned.scores, failures=owned.failures))
+            parts.append(Partial(owned.states, owned.scores, owned.failures))
         return Partial.merged(parts, purpose).finished(purpose)
 
     def _conclude(self) -> Outcome:

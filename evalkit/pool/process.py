@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-import tempfile
 import threading
 import warnings
 from typing import IO, Any, cast
@@ -21,6 +20,7 @@ from evalkit.timing.phases import Wait
 from evalkit.timing.recorder import Active, active_tracer
 from evalkit.workers import shipping
 from evalkit.workers.arena import Arena
+from evalkit.workers.descriptors import nameless_file, require_descriptors
 from evalkit.workers.packing import copy_array
 from evalkit.workers.process import Child, ChildFailed
 from evalkit.workers.threads import threads_each
@@ -41,7 +41,8 @@ class Processes(Background):
             for roster in self._rosters:
                 if tuple(roster.templates) not in self._shipments:
                     self._shipments[tuple(roster.templates)] = roster.shipment()
-            board = self._resources.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+            require_descriptors(3, "the workers")
+            board = self._resources.enter_context(nameless_file())
             descriptors = [board.fileno()]
             try:  # twice the bound, for the gaps between blocks; untouched pages cost nothing
                 self._arena = Arena(2 * self._options.max_bytes + (1 << 20))

@@ -1,14 +1,16 @@
 """The metrics of a pool: which may be spread, and how to get copies of them."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from evalkit.base.errors import InputError
 from evalkit.base.interrupts import interruptible
+from evalkit.batches.fingerprints import fingerprint
 from evalkit.metrics.adapters import adapt
 from evalkit.metrics.composed import with_members
-from evalkit.metrics.contract import can_merge, kind_of
+from evalkit.metrics.contract import can_merge, kind_of, with_parts
 from evalkit.workers import shipping
 from evalkit.workers.cloning import clone
 from evalkit.workers.packing import Uncopyable
@@ -24,6 +26,7 @@ def is_builder(metrics: object) -> bool:
 class Roster:
     templates: dict[str, Any]
     built: bool  # made for this pool by the user's function, so no one else holds them
+    single: frozenset[str] = frozenset()  # these have a `merge`, but must not have several copies
 
     @classmethod
     @interruptible()
@@ -40,13 +43,32 @@ class Roster:
             raise InputError(f"A metric's name must be a string, not {unnamed[0]!r}.")
         return cls({name: adapt(metric, name) for name, metric in metrics.items()}, built)
 
+    @interruptible()
+    def checked_for_merging(self) -> "Roster":
+        """What a metric holds after `reset` would be counted once for each of its copies."""
+        return replace(self, single=frozenset(filter(self._is_not_empty, self.spread)))
+
+    def _is_not_empty(self, name: str) -> bool:
+        for part in with_parts(self.templates[name]):
+            if not type(part).__module__.startswith("evalkit.metrics."):
+                with contextlib.suppress(Exception):  # the real merge will report it better
+                    first, second = clone(part), clone(part)
+                    first.reset()
+                    second.reset()
+                    before = fingerprint(first)
+                    first.merge(second)
+                    if fingerprint(first) != before:
+                        return True
+        return False
+
     @property
     def spread(self) -> tuple[str, ...]:
-        return tuple(name for name, metric in self.templates.items() if can_merge(metric))
+        metrics = self.templates.items()
+        return tuple(name for name, it in metrics if can_merge(it) and name not in self.single)
 
     @property
     def replayed(self) -> tuple[str, ...]:
-        return tuple(name for name, metric in self.templates.items() if not can_merge(metric))
+        return tuple(name for name in self.templates if name not in self.spread)
 
     @property
     def kinds(self) -> dict[str, str]:
@@ -58,7 +80,7 @@ class Roster:
         }
 
     def only(self, names: Iterable[str]) -> "Roster":
-        return Roster({name: self.templates[name] for name in names}, self.built)
+        return replace(self, templates={name: self.templates[name] for name in names})
 
     @interruptible()
     def copies(self) -> dict[str, Any]:

@@ -11,12 +11,20 @@ import torch
 
 from evalkit.base.errors import BackgroundError
 from evalkit.base.interrupts import interruptible
+from evalkit.batches.fingerprints import fingerprint
 from evalkit.metrics.composed import time_members
-from evalkit.metrics.contract import batch_index, borrows, can_merge, move_to
+from evalkit.metrics.contract import (
+    accepts,
+    batch_index,
+    borrows,
+    can_merge,
+    history_keepers,
+    move_to,
+)
 from evalkit.timing.phases import COPIES, Phase
 from evalkit.workers.cloning import clone
 from evalkit.workers.failure import Failure
-from evalkit.workers.packing import Packed, Uncopyable, copy_array
+from evalkit.workers.packing import Packed, Uncopyable, copy_array, pack
 from evalkit.workers.threads import Modes
 
 # Why state is gathered. After "last" the metrics are not used again, so they need no copies.
@@ -30,6 +38,7 @@ class Batch(NamedTuple):
     packed: Packed
     samples: int | None
     autocast: torch.dtype | None
+    keywords: tuple[str, ...] = ()  # the names of the last arguments in `packed`
 
 
 def add_samples(first: int | None, second: int | None) -> int | None:
@@ -118,6 +127,8 @@ class Scorer:
         self.metrics = metrics
         self._remote = remote  # what it reports is pickled at once, which is copy enough
         self._used: set[str] = set()
+        self._accepts = functools.cache(lambda name, key: accepts(metrics[name], key))
+        self._computed: dict[str, Any] = {}  # the copies that gave the scores, until the next batch
         for name, metric in metrics.items():
             time_members(metric, name)
             if torch.cuda.is_initialized():  # its inputs are on the CPU, unless `gpu` moves both
@@ -130,6 +141,11 @@ class Scorer:
             with interruptible():
                 for metric in self.metrics.values():
                     metric.reset()
+                while self._computed:  # its `compute` may keep something, like the best score yet
+                    name, twin = self._computed.popitem()
+                    twin.reset()
+                    if fingerprint(twin) != fingerprint(self.metrics[name]):
+                        self.metrics[name] = twin
 
     def score(self, names: tuple[str, ...], batch: Batch, yours: bool) -> dict[str, Any]:
         """Update `names`. Each gets a copy of the batch; if it is `yours`, the last gets it."""
@@ -141,10 +157,12 @@ class Scorer:
                     metric = self.metrics[name]
                     shares = borrows(metric) or (yours and name == names[-1])
                     args = _arguments(batch.packed, shares)
+                    args, kwargs = self._split(name, args, batch.keywords)
                     self._used.add(name)
+                    self._computed.pop(name, None)
                     try:
                         with _phase("accumulate", name):
-                            value = metric.update(*args)
+                            value = metric.update(*args, **kwargs)
                     except (Exception, SystemExit) as error:
                         context = f"The metric {name!r} failed on batch {batch.place}"
                         raise MetricFailed(Failure.of(error).message(context)) from error
@@ -154,6 +172,13 @@ class Scorer:
             batch_index.reset(token)
         return values
 
+    def _split(self, name: str, values: Any, keywords: tuple[str, ...]) -> tuple[Any, Any]:
+        """The positional arguments, and the keywords that this metric takes."""
+        if not keywords:
+            return values, {}
+        named = zip(keywords, values[-len(keywords) :], strict=True)
+        return values[: -len(keywords)], {k: v for k, v in named if self._accepts(name, k)}
+
     def report(self, purpose: Purpose) -> Partial:
         """Works on copies, since a metric's `compute` may change it."""
         part, began = Partial(), time.perf_counter()
@@ -161,7 +186,8 @@ class Scorer:
             if name not in self._used:
                 continue
             merges = can_merge(metric)
-            if purpose != "last" and not (merges and self._remote):
+            in_place = purpose == "last" or (purpose == "compute" and history_keepers(metric))
+            if not in_place and not (merges and self._remote):
                 try:
                     with _timed(name, purpose):
                         metric = clone(metric, strict=purpose == "peek")
@@ -171,5 +197,9 @@ class Scorer:
                 part.states[name] = metric
             else:
                 part.score(name, metric, purpose)
+                if purpose == "compute" and name in part.scores:  # a reset must not empty them
+                    part.scores[name] = pack(part.scores[name]).map(copy_array).unpack()
+                    if not in_place:
+                        self._computed[name] = metric
         part.cost = time.perf_counter() - began
         return part

@@ -32,6 +32,7 @@ class Comparison(Shown):
     _variants: tuple[Variant, ...]
     profiles: dict[str, Profile]  # the last one of each variant that returned a `Result`
     scores: dict[str, Any]
+    _timings: tuple[str, ...] = ()  # keys among the scores that were not compared
 
     @property
     def table(self) -> "DataFrame":
@@ -94,7 +95,9 @@ class Comparison(Shown):
         reasons = {v.note.removeprefix("skipped: ") for v in self._variants if v.agrees is None}
         skipped = " ".join(f"Skipped: {shortened(reason, 300)}" for reason in sorted(reasons))
         table = Table("", columns, "lrlrrrrrl", rows)
-        return Page(self._verdict(), [table], remark=skipped, footnotes=[note])
+        timings = f"These look like timings, and were not compared: {', '.join(self._timings)}."
+        notes = [note, shortened(timings, 400)] if self._timings else [note]
+        return Page(self._verdict(), [table], remark=skipped, footnotes=notes)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Measured times as bars with their spread, and the forecast beside them."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from evalkit.base.checks import require
+from evalkit.base.text import visible
 from evalkit.report.hotspots import Blame
 from evalkit.report.ledger import Ledger
 from evalkit.timing.record import Record
@@ -16,7 +17,13 @@ if TYPE_CHECKING:
 
 
 def frame(rows: Iterable[Sequence[Any]], columns: Sequence[str]) -> "DataFrame":
-    return require("pandas").DataFrame(list(rows), columns=list(columns))
+    """pandas prints text as it is, so control characters are spelled out first."""
+    cells = [[_printable(cell) for cell in row] for row in rows]
+    return require("pandas").DataFrame(cells, columns=[_printable(name) for name in columns])
+
+
+def _printable(cell: Any) -> Any:
+    return visible(cell.expandtabs(4)) if isinstance(cell, str) else cell
 
 
 def summary(record: Record) -> "DataFrame":
@@ -29,7 +36,7 @@ def spans(record: Record) -> "DataFrame":
     rows = record.spans.rows
 
     def column(values: list[Any], index: str) -> Any:
-        return np.array(values, object)[rows[index]]
+        return np.array([_printable(value) for value in values], object)[rows[index]]
 
     return require("pandas").DataFrame(
         {

@@ -98,7 +98,8 @@ class Blame:
         return sum(hotspot.seconds for hotspot in self.hotspots if hotspot.frame == frame)
 
 
-_OURS = ("TorchWatcher", "Phase.", "Track.", "ReadWatcher", "CallerProbe")
+_OURS = ("Phase.", "Track.", "Probes.", "ModelWatcher", "FileReads", "CpuTime", "GpuTime")
+_OURS_IN_SAVED_PROFILES = ("TorchWatcher", "ReadWatcher", "CallerProbe")
 
 
 def _folded(frames: list[Frame]) -> str:
@@ -110,5 +111,7 @@ def _folded(frames: list[Frame]) -> str:
 
 
 def _is_public(function: str) -> bool:
-    hidden = function.rpartition(".")[2].startswith(("_", "<")) or function.startswith(_OURS)
+    hidden = function.rpartition(".")[2].startswith(("_", "<")) or function.startswith(
+        _OURS + _OURS_IN_SAVED_PROFILES
+    )
     return not hidden and "<locals>" not in function  # such as a decorator's wrapper

@@ -9,8 +9,7 @@ from evalkit.report.finding import Evidence, Finding
 from evalkit.report.hotspots import location
 from evalkit.report.ledger import NOT_VALIDATION
 from evalkit.report.table import Page
-from evalkit.timing.record import UNACCOUNTED
-from evalkit.timing.sampler import INTERVAL_NS
+from evalkit.timing.record import SAMPLE_SECONDS, UNACCOUNTED
 
 RULES = (
     *(waste.set_up, waste.repetition, waste.model_use, waste.slow_steps, waste.copying),
@@ -98,7 +97,7 @@ class Summary(Evidence):
         }
         if any(lane.kind == "gpu" for lane in self.record.lanes):
             del limits["a faster model"]  # its time is the device's
-        unseen = INTERVAL_NS / 1e9 if self.record.frames else 0.0  # what the sampler could miss
+        unseen = SAMPLE_SECONDS if self.record.frames else 0.0  # what the sampler could miss
         small = [
             f"{remedy}: at most {seconds(limit or unseen)}"
             for remedy, limit in limits.items()
@@ -125,7 +124,7 @@ class Summary(Evidence):
             for feed in record.feeds[-3:]
         ]
         if record.samples and record.frames:
-            notes.append(f"~ is estimated from a stack sample every {seconds(INTERVAL_NS / 1e9)}.")
+            notes.append(f"~ is estimated from a stack sample every {seconds(SAMPLE_SECONDS)}.")
         if record.lines:
             notes.append("Line timing slows the traced functions, and so inflates their phases.")
         if folded := sum(total.count for total in record.folded):

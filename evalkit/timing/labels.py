@@ -1,5 +1,7 @@
 """Labels as small integers, so that recording a span stores numbers only."""
 
+import sys
+
 from evalkit.base.interrupts import Lock
 from evalkit.timing.record import Label
 
@@ -21,3 +23,11 @@ def code_of(label: Label) -> int:
 def printable(text: str) -> str:
     """`text` without lone surrogates, which file names can hold and UTF-8 cannot."""
     return text.encode("utf-8", "backslashreplace").decode()
+
+
+def display_name(filename: str) -> str:
+    """A notebook cell's name in place of its temporary file's."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython.get_ipython() if ipython and hasattr(ipython, "get_ipython") else None
+    cell = shell.compile.format_code_name(filename) if shell else None
+    return printable(" ".join(cell) if cell else filename)

@@ -14,9 +14,8 @@ from typing import Any, TypeAlias
 
 from evalkit.base.checks import require
 from evalkit.base.errors import InputError
-from evalkit.timing.labels import printable
+from evalkit.timing.labels import display_name, printable
 from evalkit.timing.record import LineTime
-from evalkit.timing.stacks import display_name
 
 Place: TypeAlias = tuple[str, int]  # a function's file and first line
 Timings: TypeAlias = list[tuple[Place, int, int, float]]  # with a line, its hits and its seconds
@@ -52,13 +51,26 @@ def _place(code: CodeType) -> Place:
     return code.co_filename, code.co_firstlineno
 
 
+class _Tracing(threading.local):
+    """Tracers may end in any order. The last one puts back a debugger's or a coverage tool's."""
+
+    def __init__(self) -> None:
+        self.tracers: set[LineTracer] = set()
+        self.earlier: Any = None
+
+
+_tracing = _Tracing()
+# line_profiler pads a function's code to tell twins apart. These are the unpadded ones.
+_originals: dict[FunctionType, CodeType] = {}
+_users: Counter[FunctionType] = Counter()
+
+
 class LineTracer:
     def __init__(self, targets: Iterable[Any] = ()) -> None:
         self._profiler = require("line_profiler").LineProfiler()
         self._sources: dict[Place, tuple[str, list[str]]] = {}
-        self._codes: dict[FunctionType, CodeType] = {}
+        self._functions: set[FunctionType] = set()
         self._remote: Timings = []
-        self._inside = threading.local()
         for target in targets:
             self.add(target)
 
@@ -75,9 +87,11 @@ class LineTracer:
 
     def add(self, target: Any) -> None:
         for function in functions_of(target):
-            if function in self._codes:
+            if function in self._functions:
                 continue
-            code = self._codes[function] = function.__code__
+            self._functions.add(function)
+            _users[function] += 1
+            code = _originals.setdefault(function, function.__code__)
             linecache.checkcache(code.co_filename)
             last = max(line for _, _, line in code.co_lines() if line is not None)
             lines = range(code.co_firstlineno, last + 1)
@@ -87,18 +101,20 @@ class LineTracer:
 
     @contextlib.contextmanager
     def this_thread(self) -> Iterator[None]:
-        if getattr(self._inside, "tracing", False):
+        if self in _tracing.tracers:
             yield
             return
-        earlier = sys.gettrace()  # a debugger's, or a coverage tool's
-        self._inside.tracing = True
-        self._profiler.enable_by_count()
+        if not _tracing.tracers:
+            _tracing.earlier = sys.gettrace()
+        _tracing.tracers.add(self)
         try:
+            self._profiler.enable_by_count()
             yield
         finally:
             self._profiler.disable_by_count()
-            self._inside.tracing = False
-            sys.settrace(earlier)
+            _tracing.tracers.discard(self)
+            if not _tracing.tracers:
+                sys.settrace(_tracing.earlier)
 
     def timings(self) -> Timings:
         stats = self._profiler.get_stats()
@@ -112,17 +128,20 @@ class LineTracer:
         self._remote += timings
 
     def release(self) -> None:
-        """Give the functions their own code back: line_profiler pads it to tell twins apart."""
-        for function, code in self._codes.items():
-            function.__code__ = code
+        """Give the functions their own code back, unless another tracer still has them."""
+        while self._functions:
+            function = self._functions.pop()
+            _users[function] -= 1
+            if not _users[function]:
+                function.__code__ = _originals.pop(function)
+                del _users[function]
 
-    def finish(self) -> tuple[LineTime, ...]:
+    def line_times(self) -> tuple[LineTime, ...]:
         hits: Counter[tuple[Place, int]] = Counter()
         seconds: dict[tuple[Place, int], float] = {}
         for place, line, count, took in self.timings() + self._remote:
             hits[place, line] += count
             seconds[place, line] = seconds.get((place, line), 0.0) + max(took, 0.0)
-        self.release()
         return tuple(
             LineTime(
                 display_name(place[0]),

@@ -3,9 +3,10 @@
 import functools
 import inspect
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
-from typing import Any, Generic, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 from evalkit.base.errors import InputError
+from evalkit.base.loaders import Passthrough
 from evalkit.timing.labels import code_of, printable
 from evalkit.timing.record import UNACCOUNTED, Label
 from evalkit.timing.recorder import LOCALS
@@ -78,15 +79,16 @@ DATA = Phase("data")
 LOADER_START = Phase("data", "start-up")
 
 
-class TimedBatches(Generic[T]):
+class TimedBatches(Passthrough[T]):
     """An iterable whose every fetch is timed as `data`."""
 
-    def __init__(self, source: Iterable[T]) -> None:
-        self.source = source
+    @property
+    def source(self) -> Iterable[T]:
+        return self._wrapped
 
-    def __iter__(self) -> Iterator[T]:
+    def _iterate_over(self, source: Iterable[T]) -> Iterator[T]:
         with LOADER_START:
-            iterator = iter(self.source)
+            iterator = iter(source)
         while True:
             try:
                 with DATA:

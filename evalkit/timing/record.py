@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 STANDARD_PHASES = ("scorer-init", "data", "predict", "truth", "accumulate", "compute", "wait")
 UNACCOUNTED = "unaccounted"
 CALLER = 0  # the lane of the calling thread
+SAMPLE_SECONDS = 0.01  # between two looks at the calling thread's stack
 
 # Times are nanoseconds since the run began. `own` leaves out nested spans.
 SPAN = np.dtype(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from evalkit.base.interrupts import Lock
 from evalkit.timing.labels import LABELS, code_of, printable
 from evalkit.timing.record import CALLER, Feed, Label, Lane, LaneKind, Record, Rows, Scoring
-from evalkit.timing.track import Probe, Track
+from evalkit.timing.track import Probes, Track
 
 if TYPE_CHECKING:
     from evalkit.timing.lines import LineTracer
@@ -69,14 +69,14 @@ def _new_track(
 class Recorder:
     """Gives each thread its own track, and takes in what workers and ranks timed."""
 
-    def __init__(self, probe: Probe | None = None) -> None:
+    def __init__(self, probes: Probes | None = None) -> None:
         self.start = perf_counter_ns()
         self.tracks: list[Track] = []
         self.lanes: list[Lane] = []
         self._lock = Lock()
         self._remote: dict[tuple[str, LaneKind], Track] = {}
         self.local = _PerThread(self.tracks, self.lanes, self._lock)
-        self.caller = self.local.track = self.tracks[CALLER] = Track(CALLER, probe)
+        self.caller = self.local.track = self.tracks[CALLER] = Track(CALLER, probes)
         self.lanes[CALLER] = Lane("caller", "caller")
         self.scoring: Scoring | None = None
         self.feeds: list[Feed] = []

@@ -22,37 +22,69 @@ CODE, START, NESTED = range(3)
 class Probe(Protocol):
     """A measurement that costs too much to take around every tiny span."""
 
-    profiler: Any  # while its `_is_profiler_enabled` is set, brief spans are probed too
+    working: bool
 
-    @property
-    def always(self) -> bool:
-        """Whether they are in any case."""
+    def begin_span(self, code: int) -> Any:
+        """Anything but None is passed to `end_span`."""
 
-    def begin(self, code: int) -> Any: ...
+    def end_span(self, code: int, token: Any, nanoseconds: int, /) -> None: ...
 
-    def end(self, token: Any, nanoseconds: int) -> None: ...
+    def give_up(self, error: Exception) -> None: ...
+
+
+class Probes:
+    """The probes around one track's spans. A label whose last span was brief is passed over."""
+
+    def __init__(self) -> None:
+        self.always = False
+        self.flags: dict[str, Any] = {"": False}
+        self.flag = ""
+        self._probes: list[Probe] = []
+
+    def add(self, probe: Probe) -> None:
+        self._probes.append(probe)
+
+    def also_brief_spans_while(self, flags: dict[str, Any], flag: str) -> None:
+        self.flags, self.flag = flags, flag
+
+    def begin(self, code: int) -> list[tuple[Probe, Any]]:
+        tokens = []
+        for probe in self._probes:
+            try:
+                if probe.working and (token := probe.begin_span(code)) is not None:
+                    tokens.append((probe, token))
+            except Exception as error:
+                probe.give_up(error)
+        return tokens
+
+    def end(self, code: int, tokens: list[tuple[Probe, Any]], nanoseconds: int) -> None:
+        for probe, token in tokens:
+            try:
+                probe.end_span(code, token, nanoseconds)
+            except Exception as error:
+                probe.give_up(error)
 
 
 class Track:
     """Written by one thread. The sampler may read `stack` from another."""
 
-    def __init__(self, lane: int, probe: Probe | None = None) -> None:
+    def __init__(self, lane: int, probes: Probes | None = None) -> None:
         self.lane = lane
         self.stack: list[list[Any]] = [[-1, perf_counter_ns(), 0, None]]  # the root never closes
         self.revise: Callable[[Rows], None] | None = None  # may relabel rows before they are read
         self.folded_count: Counter[int] = Counter()
         self.folded_ns: Counter[int] = Counter()
-        self._probe = probe
+        self._probes = probes
         self._brief: set[int] = set()
         self._log = bytearray()
         self._limit = MAX_SPANS * SPAN.itemsize
 
     def enter(self, code: int) -> None:
-        probe = self._probe
-        if probe is None or (code in self._brief and not probe.profiler._is_profiler_enabled):
+        probes = self._probes
+        if probes is None or (code in self._brief and not probes.flags[probes.flag]):
             self.stack.append([code, perf_counter_ns(), 0, None])
         else:
-            token = probe.begin(code)
+            token = probes.begin(code)
             self.stack.append([code, perf_counter_ns(), 0, token])
 
     def exit(self, code: int) -> None:
@@ -99,9 +131,9 @@ class Track:
         self._log = bytearray()
 
     def _probed(self, code: int, token: Any, took: int) -> None:
-        if token is not None and self._probe is not None:
-            self._probe.end(token, took)
-        if took > _BRIEF_NS or self._probe is None or self._probe.always:
+        if token is not None and self._probes is not None:
+            self._probes.end(code, token, took)
+        if took > _BRIEF_NS or self._probes is None or self._probes.always:
             self._brief.discard(code)
         else:
             self._brief.add(code)

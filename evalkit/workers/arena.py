@@ -9,19 +9,18 @@ import ctypes
 import mmap
 import os
 import sys
-import tempfile
 import weakref
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from evalkit.base.interrupts import Lock
+from evalkit.workers.descriptors import nameless_file
 from evalkit.workers.packing import Array, Packed, dense, is_array, is_plain
 
 _ALIGN = 64
 _LARGEST = 8 << 30
-_CLOSE_ON_EXEC = 1
 
 
 class Slot(NamedTuple):
@@ -33,16 +32,6 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
 
 
-def _nameless_file() -> IO[bytes]:
-    """In memory where that can be had. conda's Python lacks `os.memfd_create`, so libc is asked."""
-    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
-    if create is None:
-        return tempfile.TemporaryFile(buffering=0)
-    if (descriptor := create(b"evalkit", _CLOSE_ON_EXEC)) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return os.fdopen(descriptor, "r+b", buffering=0)
-
-
 class Arena:
     """The owner's side. Raises OSError wherever the system has no memory to share."""
 
@@ -50,7 +39,7 @@ class Arena:
         if sys.platform == "win32":
             raise OSError("descriptors cannot be handed to a child process on Windows")
         self._size = min(size, _LARGEST)
-        self._file = _nameless_file()
+        self._file = nameless_file()
         try:
             self._file.truncate(self._size)
             self._memory: mmap.mmap | None = mmap.mmap(self.descriptor, self._size)
@@ -61,6 +50,7 @@ class Arena:
         self._taken: list[tuple[int, int]] = []  # (start, end), in order
         self._backed = 0
         self._lock = Lock()
+        _arenas.add(self)
 
     @property
     def descriptor(self) -> int:
@@ -123,6 +113,19 @@ class Arena:
     def close(self) -> None:
         self._file.close()
         self._memory = None  # the mapping goes with its last reference
+
+
+_arenas: "weakref.WeakSet[Arena]" = weakref.WeakSet()
+
+
+def _close_in_fork() -> None:
+    """A DataLoader's worker may outlive the pool, and would keep all of this memory."""
+    for arena in list(_arenas):
+        arena.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_in_fork)
 
 
 def _aligned(size: int) -> int:

@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from evalkit.base import torch_private
+
 Array: TypeAlias = torch.Tensor | np.ndarray[Any, Any]
 
 _BY_REFERENCE = (type, FunctionType, ModuleType, io.IOBase, logging.Logger)
@@ -76,7 +78,7 @@ def is_plain(array: Array) -> bool:
 
 def size_of(array: Array) -> int:
     if isinstance(array, torch.Tensor) and array.is_sparse:
-        return array._values().nbytes + array._indices().nbytes
+        return torch_private.sparse_bytes(array)
     if isinstance(array, torch.Tensor) and not is_plain(array):
         return array.numel() * array.element_size()
     return array.nbytes
@@ -122,13 +124,11 @@ def reduce_subclass(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     if kind is torch.Tensor or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return None
     learns = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
-    with torch._C.DisableTorchFunctionSubclass():
-        plain = tensor.as_subclass(torch.Tensor).detach()
-    return _as_subclass, (kind, plain, learns, vars(tensor))
+    return _as_subclass, (kind, torch_private.without_subclass(tensor), learns, vars(tensor))
 
 
 def _as_subclass(kind: Any, plain: torch.Tensor, learns: bool, state: dict[str, Any]) -> Any:
-    tensor = torch.Tensor._make_subclass(kind, plain, learns)
+    tensor = torch_private.with_subclass(kind, plain, learns)
     vars(tensor).update(state)
     return tensor
 

@@ -6,7 +6,6 @@ import pickle
 import signal
 import socket
 import sys
-import tempfile
 import time
 import warnings
 from collections import deque
@@ -17,11 +16,13 @@ from evalkit.base.errors import BackgroundError
 from evalkit.workers import shipping, starting
 from evalkit.workers.channel import Channel
 from evalkit.workers.child import Owner
+from evalkit.workers.descriptors import nameless_file, require_descriptors
 from evalkit.workers.failure import Failure, clip
 from evalkit.workers.settings import Settings
 
 POLL = 0.25  # how often a blocked owner checks that a silent child is alive
 NOTHING: Any = object()
+_DESCRIPTORS_TO_START = 10  # at the peak, when a template has to be started too
 
 
 class Relay:
@@ -79,7 +80,8 @@ class Child:
         lazy = {"scipy.ndimage", "scipy.spatial"} & sys.modules.keys()
         preload = {entry.__module__, *shipment.libraries, *lazy}
         with contextlib.ExitStack() as undo:
-            self._dumps = undo.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
+            require_descriptors(_DESCRIPTORS_TO_START, name)
+            self._dumps = undo.enter_context(nameless_file(append=True))
             ours, theirs = socket.socketpair()
             undo.callback(ours.close)
             with theirs:

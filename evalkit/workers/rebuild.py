@@ -46,6 +46,10 @@ def scripted(data: bytes) -> Any:
     return torch.jit.load(io.BytesIO(data), map_location="cpu")
 
 
+def module_with(forward: Any) -> torch.nn.Module:
+    return type("Exported", (torch.nn.Module,), {"forward": forward})()
+
+
 def plain_tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     with outside_inference():
         if not data:

@@ -57,11 +57,18 @@ def _readable_switches() -> dict[int, Any]:
     return values
 
 
+def _working_folder() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # it has been deleted
+        return None
+
+
 @dataclass(frozen=True)
 class Settings:
     entry: tuple[str, str]
     threads: int
-    directory: str
+    directory: str | None
     path: list[str]
     argv: list[str]
     environment: dict[str, str]
@@ -72,7 +79,7 @@ class Settings:
         return cls(
             (entry.__module__, entry.__name__),
             threads,
-            os.getcwd(),
+            _working_folder(),
             [os.fspath(folder) for folder in sys.path],
             list(sys.argv),
             {**os.environ, **dict.fromkeys(THREAD_VARIABLES, str(threads))},
@@ -80,7 +87,8 @@ class Settings:
         )
 
     def apply(self) -> None:
-        os.chdir(self.directory)
+        if self.directory is not None:
+            os.chdir(self.directory)
         sys.path[:], sys.argv[:] = self.path, self.argv
         importlib.invalidate_caches()
         os.environ.clear()

@@ -25,7 +25,9 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 from torch.nn.utils import parametrize
+from torch.utils.data import DataLoader
 
+from evalkit.base import torch_private
 from evalkit.base.errors import InputError
 from evalkit.base.interrupts import Lock
 from evalkit.timing.roles import within
@@ -167,9 +169,16 @@ class _Pickler(cloudpickle.Pickler):
             if not within(str(value.__module__), PRELOADABLE):
                 parameters, function = value.cache_parameters(), value.__wrapped__
                 return rebuild.cached, (parameters,), function, None, None, rebuild.wrap
+        elif issubclass(type(value), DataLoader):
+            if vars(value).get(torch_private.LOADER_ITERATOR) is not None:  # its workers stay here
+                return object.__new__, (type(value),), vars(torch_private.loader_copy(value))
         elif isinstance(value, torch.jit.ScriptModule):
             torch.jit.save(value, file := io.BytesIO())
             return rebuild.scripted, (file.getvalue(),)
+        elif isinstance(value, torch.jit.ScriptFunction):
+            return rebuild.scripted, (value.save_to_buffer(),)  # type: ignore[call-arg]
+        elif isinstance(value, torch.nn.Module) and (parts := torch_private.exported_parts(value)):
+            return rebuild.module_with, (parts[0],), parts[1]
         elif isinstance(value, torch.nn.Module) and parametrize.is_parametrized(value):
             return object.__new__, (type(value),), vars(value)
         return NotImplemented

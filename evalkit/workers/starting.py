@@ -75,6 +75,7 @@ def _interpreter(
     return subprocess.Popen(
         [sys.executable, "-P", "-c", _BOOT, json.dumps([module, path, descriptors])],
         env=environment,
+        cwd=Path(sys.executable).anchor,  # the owner's may be deleted, and torch's import needs one
         stdin=subprocess.PIPE if sys.platform == "win32" else subprocess.DEVNULL,
         pass_fds=descriptors,
         # Ctrl-C is for the owner to act on. In a session of their own, Linux would schedule

@@ -8,7 +8,7 @@ from evalkit.base.files import StrPath
 from evalkit.distributed.launcher import resolve_devices
 from evalkit.experiments.comparison import compare
 from evalkit.pool.evaluator import STRATEGIES
-from evalkit.timing.session import profiling
+from evalkit.recording.session import profiling
 from evalkit.workers.transfer import accelerator
 from evalkit.workloads import digits, mri, tagger
 from evalkit.workloads.workload import Workload

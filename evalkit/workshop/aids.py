@@ -13,6 +13,7 @@ from evalkit.base.files import StrPath
 from evalkit.base.machine import cpu_name, usable_cores
 from evalkit.base.progress import Progress
 from evalkit.base.text import counted
+from evalkit.base.torch_private import spin_on_gpu
 from evalkit.experiments.comparison import compare_strategies
 from evalkit.report import plots
 from evalkit.report.palette import colour
@@ -97,7 +98,7 @@ class _RealGpu:
         self._value = torch.ones(1, device="cuda")
 
     def launch(self, seconds: float) -> None:
-        torch.cuda._sleep(int(seconds * 1.5e9))  # a kernel that spins for so many cycles
+        spin_on_gpu(int(seconds * 1.5e9))
 
     def read(self) -> None:
         self._value.item()

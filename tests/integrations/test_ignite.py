@@ -86,3 +86,41 @@ def test_the_score_is_exact_across_ranks(samples):
 
     expected = ((samples - 1) / samples, [0] + [1] * (samples - 1))
     assert evalkit.launch(job, devices=["cpu"] * 3) == [expected] * 3
+
+
+@pytest.mark.parametrize("ranks", [0, 2])
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_monais_handlers_work_on_its_evaluator(size, ranks):
+    from monai.engines import SupervisedEvaluator
+    from monai.handlers import MeanDice, from_engine
+    from monai.transforms import AsDiscreted
+
+    generator = torch.Generator().manual_seed(0)
+    images = torch.randn(5, 2, 1, 8, 8, generator=generator)
+    loader = DataLoader([{"image": a, "label": (a + b > 0).float()} for a, b in images], size)
+
+    def run(inline, distributed=False):
+        metrics = {"dice": MeanDice(output_transform=from_engine(["pred", "label"]))}
+        engine = SupervisedEvaluator(
+            "cpu",
+            loader,
+            torch.nn.Identity(),
+            postprocessing=AsDiscreted("pred", threshold=0.0),
+            key_val_metric=metrics if inline else None,
+        )
+        attachment = None if inline else attach(engine, metrics, distributed=distributed)
+        engine.run(1), engine.run(2)
+        return attachment and attachment.close(), engine.state.metrics["dice"]
+
+    ours = (
+        evalkit.launch(lambda _: run(False, True), devices=["cpu"] * 2)[1] if ranks else run(False)
+    )
+    assert ours[1] == pytest.approx(run(True)[1])
+
+
+def test_a_handler_that_was_added_earlier_may_change_the_output():
+    engine = echo()
+    engine.on(Events.ITERATION_COMPLETED)(lambda: setattr(engine.state, "output", 10))
+    attachment = attach(engine, {"sum": Total()})
+    assert engine.run([1, 2]).metrics == {"sum": 20}
+    attachment.close()

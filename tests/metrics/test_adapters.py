@@ -163,6 +163,7 @@ def test_what_cannot_work_is_refused_with_a_way_out(make, message):
 def test_the_private_names_that_evalkit_relies_on():
     from ignite.engine import Engine
     from lightning.pytorch import Trainer
+    from lightning.pytorch.utilities import CombinedLoader
     from torch.utils.data import DataLoader, dataloader
 
     trainer, frames = Trainer(logger=False, enable_checkpointing=False), torch._C._dynamo.eval_frame
@@ -173,7 +174,9 @@ def test_the_private_names_that_evalkit_relies_on():
         (monai.DiceMetric(), "_buffers _synced _synced_tensors"),
         (monai.IterationMetric, "_compute_tensor _compute_list"),
         (Engine(lambda *_: 0), "_event_handlers"),
-        *((loop, "_data_source") for loop in loops),
+        *((loop, "_data_source _combined_loader") for loop in loops),
+        (Trainer, "_evaluation_loop"),
+        (CombinedLoader([]), "_mode"),
         (torch.nn.Module, "_compiled_call_impl _call_impl"),
         (torch.autograd.profiler, "_is_profiler_enabled"),
         (frames, "_FrameAction _FrameExecStrategy set_code_exec_strategy"),

@@ -63,7 +63,7 @@ def test_many_batches_need_few_descriptors(descriptors):
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
-@pytest.mark.parametrize("call", ["evalkit.workers.arena._nameless_file", "os.posix_fallocate"])
+@pytest.mark.parametrize("call", ["evalkit.workers.arena.nameless_file", "os.posix_fallocate"])
 def test_without_shared_memory_the_score_is_right_with_one_warning(monkeypatch, call):
     def full(*_):
         raise OSError(28, "No space left on device")

@@ -9,8 +9,8 @@ import torch
 from helpers import BACKGROUND, BIG, STRATEGIES, Ordered, Total
 
 from evalkit import AsyncEvaluator
+from evalkit.batches.counting import count_samples
 from evalkit.metrics import PerBatch
-from evalkit.metrics.counting import count_samples
 from evalkit.workers import shipping
 from evalkit.workers.packing import pack
 

@@ -36,6 +36,15 @@ def test_names_stay_text_in_a_terminal(profile):
     assert "\x1b" not in str(profile)
 
 
+def test_names_stay_text_in_data_frames_and_errors(profile, tmp_path):
+    profile.save(tmp_path / "saved.json")
+    saved = evalkit.Profile.load(tmp_path / "saved.json")
+    for table in (saved.summary(), saved.spans(), saved.hotspots(), saved.diff(saved).table):
+        assert "\x1b" not in table.to_string() and "_a\\x1b[2J" in table.to_string()
+    with pytest.raises(evalkit.InputError, match=r"Cannot read .*a\\x1b\[2J"):
+        evalkit.Profile.load(tmp_path / "a\x1b[2J")
+
+
 def test_names_stay_text_in_html_and_its_picture(profile):
     html = profile._repr_html_()
     assert "<script" not in html and "&lt;script&gt;" in html

@@ -2,7 +2,8 @@ import time
 
 import pytest
 
-from evalkit.timing import recorder, session, track
+from evalkit.recording import session
+from evalkit.timing import recorder, track
 
 
 class Clock:

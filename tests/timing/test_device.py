@@ -4,8 +4,13 @@ import pytest
 from pytest import approx
 
 from evalkit import profiling, timed
-from evalkit.timing import device, probe
-from evalkit.timing.recorder import Active
+from evalkit.recording.instruments import sampler
+from evalkit.recording.torch_instruments import gpu_time
+
+
+def spin(depth):
+    """Python that is hardly ever at the same instruction twice."""
+    return [spin(depth - 1) for _ in range(depth)]
 
 
 class SimulatedCuda:
@@ -58,13 +63,14 @@ class SimulatedCuda:
 @pytest.fixture
 def cuda(clock, monkeypatch):
     cuda = SimulatedCuda(clock)
-    monkeypatch.setattr(device, "perf_counter_ns", clock)
-    monkeypatch.setattr(probe.CallerProbe, "attach", lambda self: setattr(self, "_cuda", cuda))
-    monkeypatch.setattr("evalkit.timing.sampler.INTERVAL_NS", 10**12)
+    monkeypatch.setattr(gpu_time, "perf_counter_ns", clock)
+    monkeypatch.setattr(gpu_time, "cuda", cuda)
+    monkeypatch.setattr(sampler, "perf_counter_ns", clock)
     return cuda
 
 
-def test_kernel_time_goes_to_predict_and_the_read_shows_as_waiting(clock, cuda):
+def test_kernel_time_goes_to_predict_and_the_read_shows_as_waiting(clock, cuda, monkeypatch):
+    monkeypatch.setattr(sampler, "INTERVAL_NS", 10**12)  # a simulated read runs Python
     with profiling(auto=False) as profile:
         for _ in range(200):
             with timed.predict:
@@ -81,13 +87,18 @@ def test_kernel_time_goes_to_predict_and_the_read_shows_as_waiting(clock, cuda):
     assert "host-sync" in [finding.kind for finding in profile.findings]
 
 
-def test_python_that_overlaps_a_kernel_is_not_waiting(clock, cuda):
+def test_python_that_overlaps_a_kernel_is_not_waiting(clock, cuda, monkeypatch):
+    """The real sampler has to catch this thread running Python."""
+    ticks, tick = [], sampler.Sampler._tick
+    monkeypatch.setattr(sampler.Sampler, "_tick", lambda *args: ticks.append(tick(*args)))
     with profiling(auto=False) as profile:
         for _ in range(5):
             timed.predict(cuda.kernel)(0.05)
             with timed.truth:
                 clock.pass_(0.01)
-                Active.recorders[0].caller._probe.device.saw_python(clock())
+                enough = len(ticks) + 12
+                while len(ticks) < enough:
+                    spin(3)
                 clock.pass_(0.05)
     assert (profile.seconds["wait"], profile.seconds["truth"]) == (0, approx(0.3))
     assert "host-sync" not in [finding.kind for finding in profile.findings]

@@ -8,8 +8,8 @@ import pytest
 import torch
 from helpers import python
 
+from evalkit.recording.stacks import StackTable
 from evalkit.timing.frames import no_collection
-from evalkit.timing.stacks import StackTable
 
 
 def freed_by_a_second_look(self):
@@ -56,7 +56,7 @@ def test_the_collector_is_paused_where_it_must_be_and_left_as_it_was(switch):
 COLLECTS_ALL_THE_TIME = """
 import gc, threading, time
 import evalkit
-from evalkit.timing import sampler
+from evalkit.recording.instruments import sampler
 
 def give_up_the_gil(stage, _):
     if stage == "start" and threading.current_thread() is not threading.main_thread():

@@ -12,8 +12,8 @@ import torch
 from ignite.metrics import Frequency, GpuInfo, Metric, MetricsLambda, RunningAverage
 
 from evalkit.base.interrupts import Lock
+from evalkit.base.patches import wrapped
 from evalkit.metrics.adapters.common import refused
-from evalkit.timing.patches import patched
 
 
 def adapt(metric: Any, name: str) -> "Replayed":
@@ -48,6 +48,9 @@ class Replayed:
                 metric.iteration_completed(engine)  # `update` would skip its output_transform
 
     def compute(self) -> Any:
+        for metric in _fed(self._inner):
+            if vars(metric).get("save_details"):  # MONAI's handlers would write to their engine
+                metric.save_details = False
         with _alone():
             return self._inner.compute()
 
@@ -65,8 +68,11 @@ _patches = contextlib.ExitStack()
 _lock = Lock()
 
 
-def _dispatch(ours: Any, theirs: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return (ours if threading.get_ident() in _inside else theirs)(*args, **kwargs)
+def _either(ours: Any, theirs: Any) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (ours if threading.get_ident() in _inside else theirs)(*args, **kwargs)
+
+    return call
 
 
 @contextlib.contextmanager
@@ -78,8 +84,7 @@ def _alone() -> Iterator[None]:
     with _lock:
         if not _inside:
             for name, ours in _ALONE.items():
-                both = functools.partial(_dispatch, ours, getattr(idist, name))
-                _patches.enter_context(patched(idist, name, both))
+                _patches.enter_context(wrapped(idist, name, functools.partial(_either, ours)))
         _inside.add(threading.get_ident())
     try:
         yield

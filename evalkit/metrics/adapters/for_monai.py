@@ -7,12 +7,12 @@ import torch
 from monai.metrics import CumulativeAverage, CumulativeIterationMetric
 
 from evalkit.metrics.adapters.common import is_stock, refused
-from evalkit.metrics.contract import place
+from evalkit.metrics.contract import place, takes
 
 
 def adapt(metric: Any, name: str) -> "Replayed":
     if isinstance(metric, CumulativeIterationMetric):
-        stock = is_stock(metric, "monai", "__call__", "_compute_tensor", "_compute_list")
+        stock = is_stock(metric, "monai", "__call__", "_compute_tensor", "_compute_list", "reset")
         return (Spread if stock else Replayed)(metric)
     if not hasattr(metric, "aggregate"):
         raise refused(metric, name, "it keeps no total. Wrap it as metrics.PerBatch(metric).")
@@ -26,8 +26,14 @@ class Replayed:
     def reset(self) -> None:
         self._inner.reset()
 
-    def update(self, *args: Any) -> Any:
-        return self._inner(*args) if callable(self._inner) else self._inner.append(*args)
+    def _accepts(self, keyword: str) -> bool:
+        metric = self._inner
+        if keyword in ("y_pred", "y") or not hasattr(metric, "_compute_tensor"):
+            return takes(metric if callable(metric) else metric.append, keyword)
+        return takes(metric._compute_tensor, keyword)  # `__call__` passes any keyword on to it
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        return (self._inner if callable(self._inner) else self._inner.append)(*args, **kwargs)
 
     def compute(self) -> Any:
         metric = self._inner
@@ -51,9 +57,9 @@ class Spread(Replayed):
         super().reset()
         self._batches = []
 
-    def update(self, *args: Any) -> Any:
+    def update(self, *args: Any, **kwargs: Any) -> Any:
         self._inner._buffers = None
-        values = self._inner(*args)
+        values = self._inner(*args, **kwargs)
         self._batches.append((place(len(self._batches)), self._inner._buffers))
         return values
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from evalkit.metrics.adapters.common import is_stock, refused
+from evalkit.metrics.contract import takes
 
 
 def adapt(metric: Any, name: str) -> "Replayed":
@@ -13,7 +14,7 @@ def adapt(metric: Any, name: str) -> "Replayed":
         raise refused(metric, name, "it measures time. Use result.samples / result.profile.wall.")
     # Lists keep the order of arrival, and windows keep only the latest batches.
     counts_only = not any(isinstance(s, list | dict) for s in metric.state_dict().values())
-    stock = is_stock(metric, "torcheval", "update", "compute", "merge_state")
+    stock = is_stock(metric, "torcheval", "update", "compute", "merge_state", "reset")
     windowed = any(".window." in base.__module__ for base in type(metric).__mro__)
     return (Spread if counts_only and stock and not windowed else Replayed)(metric)
 
@@ -27,8 +28,11 @@ class Replayed:
         self._inner.to("cpu").reset()
         self._updates = 0
 
-    def update(self, *args: Any) -> None:
-        self._inner.update(*args)
+    def _accepts(self, keyword: str) -> bool:
+        return takes(self._inner.update, keyword)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        self._inner.update(*args, **kwargs)
         self._updates += 1
 
     def compute(self) -> Any:

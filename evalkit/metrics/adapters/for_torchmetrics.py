@@ -1,9 +1,11 @@
 """torchmetrics. Its own `merge_state` reorders lists and mishandles means, so it is not used."""
 
+import copy
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torchmetrics import Metric, MetricCollection, MetricTracker
+from torchmetrics import Metric, MetricCollection, MetricTracker, MinMaxMetric
 from torchmetrics.utilities.data import dim_zero_sum
 
 from evalkit.metrics.adapters.common import is_stock, refused
@@ -26,11 +28,27 @@ def _members(metric: Any) -> list[Any]:
 
 def _only_sums(metric: Any) -> bool:
     return (
-        is_stock(metric, "torchmetrics", "update", "compute")
+        is_stock(metric, "torchmetrics", "update", "compute", "reset")
         and metric.full_state_update is False  # its update does not read its state
         and not any(isinstance(child, Metric) for child in list(metric.modules())[1:])
         and set(metric._reductions.values()) == {dim_zero_sum}
         and all(torch.is_tensor(zero) and not zero.any() for zero in metric._defaults.values())
+        and not any(_kept_through_reset(metric, filled=True))  # each copy would add it once more
+    )
+
+
+def _kept_through_reset(metric: Any, filled: bool = False) -> Iterator[str]:
+    """The tensor states that `reset` leaves, such as FID's real statistics, if `filled` or now."""
+    states = {name: it for name, it in metric._defaults.items() if torch.is_tensor(it)}
+    nested = any(isinstance(child, Metric) for child in list(metric.modules())[1:])
+    if type(metric).reset is Metric.reset or nested or len(states) < len(metric._defaults):
+        return
+    twin = copy.copy(metric)  # it shares any network, and gets states of its own
+    for name, default in states.items():
+        setattr(twin, name, default + 1 if filled else getattr(metric, name).clone())
+    twin.reset()
+    yield from (
+        name for name, it in states.items() if not getattr(twin, name).cpu().equal(it.cpu())
     )
 
 
@@ -41,8 +59,19 @@ class Replayed:
     def reset(self) -> None:
         self._inner.to("cpu").reset()
 
-    def update(self, *args: Any) -> None:
-        self._inner.update(*args)
+    def _accepts(self, keyword: str) -> bool:
+        return any(member._filter_kwargs(**{keyword: None}) for member in _members(self._inner))
+
+    def _history_keepers(self) -> list[Any]:
+        return [part for part in self._inner.modules() if isinstance(part, MinMaxMetric)]
+
+    def _preloaded(self) -> float:
+        parts = (part for part in self._inner.modules() if isinstance(part, Metric))
+        kept = (getattr(part, name) for part in parts for name in _kept_through_reset(part))
+        return sum(float(state.double().abs().sum()) for state in kept)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        self._inner.update(*args, **kwargs)
 
     def compute(self) -> Any:
         for part in self._inner.modules():

@@ -1,5 +1,6 @@
 """Notices a model that is given the same input twice, from two places."""
 
+import itertools
 import weakref
 import zlib
 from dataclasses import dataclass
@@ -7,6 +8,9 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+
+from evalkit.base.torch_private import version_of
+from evalkit.batches.walking import leaves
 
 
 @dataclass(slots=True)
@@ -29,7 +33,7 @@ class LastInputs:
         if not tensors or type(module).__hash__ is not object.__hash__:
             return False
         tensor, last = tensors[0], self._last.get(module)
-        version = 0 if tensor.is_inference() else tensor._version
+        version = version_of(tensor)
         elsewhere = last is not None and last.site is not site
         digest = _digest(tensors) if elsewhere else None
         self._last[module] = _Input(site, weakref.ref(tensor), version, digest)
@@ -40,15 +44,10 @@ class LastInputs:
         return last.tensor() is tensor and last.version == version
 
 
-def first_tensors(value: Any, depth: int = 3) -> list[torch.Tensor]:
-    """The first few tensors in a nest of containers."""
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, dict):
-        value = list(value.values())
-    if not depth or not isinstance(value, list | tuple):
-        return []
-    return [tensor for item in value[:8] for tensor in first_tensors(item, depth - 1)]
+def first_tensors(value: Any) -> list[torch.Tensor]:
+    """The tensors among the first few leaves of a nest of containers."""
+    first = itertools.islice(leaves(value, width=8), 64)
+    return [leaf for _, leaf in first if isinstance(leaf, torch.Tensor)]
 
 
 def _digest(tensors: list[torch.Tensor]) -> object:

@@ -10,15 +10,24 @@ from types import FrameType
 
 import numpy as np
 
+from evalkit.recording.instrument import Draft, Instrument
+from evalkit.recording.stacks import StackTable
 from evalkit.timing.frames import no_collection
 from evalkit.timing.labels import LABELS, code_of, printable
-from evalkit.timing.probe import CallerProbe
-from evalkit.timing.record import CALLER, SPAN, UNACCOUNTED, Label, Repeats, Rows, Sample, Stack
-from evalkit.timing.recorder import Recorder
-from evalkit.timing.stacks import StackTable
+from evalkit.timing.record import (
+    CALLER,
+    SAMPLE_SECONDS,
+    SPAN,
+    UNACCOUNTED,
+    Label,
+    Repeats,
+    Rows,
+    Sample,
+    Stack,
+)
 from evalkit.timing.track import CODE, NESTED, START, Track
 
-INTERVAL_NS = 10_000_000
+INTERVAL_NS = round(SAMPLE_SECONDS * 1e9)
 MAX_STACKS = 20_000
 _SETTLE_AT = 10_000
 _NAP = 0.0002
@@ -31,49 +40,65 @@ _QUICK_SWITCH = 0.0002
 UNRECOGNISED = code_of(Label(UNACCOUNTED, source="sampled"))
 
 
-class Sampler:
-    """Measures how much each label holds the GIL and, given `stacks`, where the time goes.
+class Sampler(Instrument):
+    """Measures how much each label holds the GIL and, with `auto`, where the time goes.
 
     Time that no span covers is shared out among the phases recognised on the stack, in `track`.
     """
 
-    def __init__(self, recorder: Recorder, probe: CallerProbe, stacks: StackTable | None) -> None:
+    measures = "hotspots, and the time of code outside the phases"
+    _usual_switch = sys.getswitchinterval()  # shared, as profiles may overlap
+
+    def start(self) -> None:
+        self._recorder = self.context.recorder
+        self._stacks = self.context.stacks if self.context.auto else None
         self.track = Track(CALLER)
-        self.seen_ns: Counter[int] = Counter()
-        self.gil_ns: Counter[int] = Counter()
-        self.cpu_ns: Counter[int] = Counter()  # coarse: for labels that have no spans to probe
+        self.track.revise = self.context.training.relabel
+        self._seen_ns: Counter[int] = Counter()
+        self._gil_ns: Counter[int] = Counter()
+        self._cpu_ns: Counter[int] = Counter()  # coarse: for labels that have no spans to probe
         self._cpu = time.process_time_ns()
-        self._recorder, self._probe, self._stacks = recorder, probe, stacks
         self._target = threading.get_ident()
         self._fresh: list[tuple[Stack, int, int, int]] = []
         self._samples: Counter[tuple[Stack, str]] = Counter()
         self._builds: Counter[tuple[Stack, str]] = Counter()
         self._constructor: FrameType | None = None
         self._shared_out = 0
-        self._switch = sys.getswitchinterval()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="evalkit sampler", daemon=True)
-
-    def start(self) -> None:
         self._thread.start()
+        self.undo.callback(self._join)
 
-    def stop(self) -> None:
+    def _join(self) -> None:
         self._stop.set()
         self._thread.join()
         self._constructor = None
-        if self._stacks is not None:
-            self._set_switch(quick=False)
+
+    def snapshot(self, draft: Draft) -> None:
+        self._settle()
+        for code, seen in self._seen_ns.items():
+            draft.cores.setdefault(code, self._cpu_ns[code] / max(seen, 1))
+            draft.gil[code] = self._gil_ns[code] / max(seen, 1)
+        draft.sampled = self.track if self._stacks is not None else None
+        draft.repeats += self._repeated_builds()
+        draft.fields["samples"] = tuple(Sample(*key, ns / 1e9) for key, ns in self._samples.items())
 
     def _set_switch(self, quick: bool) -> None:
         current = sys.getswitchinterval()
         if abs(current - _QUICK_SWITCH) > 2e-6:
-            self._switch = current  # the profiled code may have chosen its own
+            Sampler._usual_switch = current  # the profiled code may have chosen its own
             if quick:
                 sys.setswitchinterval(_QUICK_SWITCH)
         elif not quick:
-            sys.setswitchinterval(self._switch + 5e-7)  # it is truncated to microseconds
+            sys.setswitchinterval(self._usual_switch + 5e-7)  # it is truncated to microseconds
 
     def _run(self) -> None:
+        with self.guarded():
+            self._sample_until_stopped()
+        if self._stacks is not None:
+            self._set_switch(quick=False)
+
+    def _sample_until_stopped(self) -> None:
         jitter = random.Random(0).uniform  # loops have rhythms
         previous = self._recorder.start
         while True:
@@ -106,13 +131,13 @@ class Sampler:
                 later = sys._current_frames().get(self._target)
             moved = later is not frame or (frame is not None and frame.f_lasti != position)
             held = moved or perf_counter_ns() - before > _LATE_NAP_NS
-        self.seen_ns[code] += elapsed
+        self._seen_ns[code] += elapsed
         before, self._cpu = self._cpu, time.process_time_ns()
-        self.cpu_ns[code] += self._cpu - before
+        self._cpu_ns[code] += self._cpu - before
         if held:
-            self.gil_ns[code] += elapsed
-            if self._probe.device is not None:
-                self._probe.device.saw_python(perf_counter_ns())
+            self._gil_ns[code] += elapsed
+            for listener in self.context.on_python:
+                listener(perf_counter_ns())
 
     def _sample(
         self, stacks: StackTable, frame: FrameType | None, top: list[int], now: int, elapsed: int
@@ -149,11 +174,7 @@ class Sampler:
             self._samples[stack, phase] += weight
         self._fresh.clear()
 
-    def samples(self) -> tuple[Sample, ...]:
-        self._settle()
-        return tuple(Sample(*key, ns / 1e9) for key, ns in self._samples.items())
-
-    def builds(self) -> list[Repeats]:
+    def _repeated_builds(self) -> list[Repeats]:
         """Constructors that ran again and again, and slowly enough to be caught at it."""
         merged: Counter[tuple[Stack, str]] = Counter()
         for (stack, name), times in self._builds.items():

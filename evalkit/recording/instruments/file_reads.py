@@ -2,7 +2,6 @@
 
 import builtins
 import bz2
-import contextlib
 import functools
 import io
 import lzma
@@ -10,19 +9,19 @@ import os
 import sys
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from time import perf_counter_ns
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from evalkit.base.patches import wrapped
+from evalkit.recording.instrument import Draft, Instrument
 from evalkit.timing import roles
 from evalkit.timing.assemble import step_starts
 from evalkit.timing.labels import printable
-from evalkit.timing.patches import patched
-from evalkit.timing.record import Repeats, Rows, Stack
-from evalkit.timing.stacks import StackTable
+from evalkit.timing.record import Repeats, Stack
 
 MAX_FILES = 50_000
 _MOST_TIMED = 1000  # repeats for each line
@@ -31,29 +30,36 @@ _OPENERS = [(builtins, "open"), (io, "open"), (lzma, "_builtin_open"), (bz2, "_b
 _IPYTHON = ("IPython.core.interactiveshell", "io_open")
 
 
-class ReadWatcher:
+class FileReads(Instrument):
     """Wraps `open`. An audit hook would see more, but can never be removed."""
 
-    def __init__(self, stacks: StackTable) -> None:
-        self._stacks = stacks
+    measures = "files that are read more than once"
+    needs_auto = True
+
+    def start(self) -> None:
+        self._stacks = self.context.stacks
         self._thread: int | None = threading.get_ident()
         self._opened: dict[str, dict[Stack, Stack]] = {}
         self._times: Counter[Stack] = Counter()
         self._again: Counter[Stack] = Counter()
         self._example: dict[Stack, str] = {}
         self._when: defaultdict[Stack, list[int]] = defaultdict(list)
-
-    def install(self, undo: contextlib.ExitStack) -> None:
-        undo.callback(setattr, self, "_thread", None)
+        self.undo.callback(setattr, self, "_thread", None)
         for owner, name in [*_OPENERS, (sys.modules.get(_IPYTHON[0]), _IPYTHON[1])]:
-            if original := getattr(owner, name, None):
-                wrapper = functools.wraps(original)(functools.partial(self._open, original))
-                undo.enter_context(patched(owner, name, wrapper))
+            if hasattr(owner, name):
+                self.undo.enter_context(wrapped(owner, name, self._wrap))
+
+    def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.wraps(original)(functools.partial(self._open, original))
 
     def _open(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         file = original(*args, **kwargs)
-        if threading.get_ident() == self._thread and isinstance(file.name, str | os.PathLike):
-            self._note(os.path.abspath(file.name), file.mode)
+        if threading.get_ident() == self._thread and self.working:
+            try:
+                if isinstance(name := getattr(file, "name", None), str | os.PathLike):
+                    self._note(os.path.abspath(name), file.mode)
+            except Exception as error:
+                self.give_up(error)
         return file
 
     def _note(self, path: str, mode: str) -> None:
@@ -77,15 +83,15 @@ class ReadWatcher:
                 if self._again[line] <= _MOST_TIMED:
                     self._when[line].append(perf_counter_ns())
 
-    def repeats(self, spans: Rows, end: int) -> Iterator[Repeats]:
-        """`spans` are the calling thread's, in a run that lasted until `end`."""
+    def snapshot(self, draft: Draft) -> None:
         if not self._example:
             return
-        steps = np.append(np.sort(step_starts(spans)), end)
+        steps = np.append(np.sort(step_starts(draft.caller)), draft.end)
         for line, path in self._example.items():
             opened, again = self._when[line], self._again[line]
             most = _until_the_next_step(opened, steps) if len(opened) == again else None
-            yield Repeats("file", line, printable(path), self._times[line], again, most)
+            times = self._times[line]
+            draft.repeats.append(Repeats("file", line, printable(path), times, again, most))
 
 
 def _until_the_next_step(opened: list[int], steps: NDArray[np.int64]) -> float:

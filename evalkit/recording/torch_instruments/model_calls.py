@@ -1,11 +1,9 @@
 """Exact spans for DataLoader waits and outermost model calls in unedited code.
 
-Global module hooks make torch.compile warn and recompile. `Module._compiled_call_impl` is a class
-attribute that every eager call consults and that the compiler never looks at, so it is set instead.
-This module is imported only once torch has been.
+Global module hooks make torch.compile warn and recompile. So the hook is a class attribute that
+every eager call consults, and that the compiler never looks at.
 """
 
-import contextlib
 import sys
 import threading
 import weakref
@@ -18,16 +16,16 @@ from typing import Any
 import torch
 from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+from torch.utils.data import DataLoader
 
+from evalkit.base import torch_private
+from evalkit.base.patches import wrapped
+from evalkit.recording.instrument import Draft, Instrument
+from evalkit.recording.repeated_inputs import LastInputs, first_tensors
 from evalkit.timing import roles
-from evalkit.timing.inputs import LastInputs, first_tensors
 from evalkit.timing.labels import code_of
-from evalkit.timing.patches import patched
 from evalkit.timing.record import Label, ModelCalls, Stack
-from evalkit.timing.recorder import Active, Recorder
-from evalkit.timing.stacks import StackTable
-from evalkit.timing.training import TrainingClock
+from evalkit.timing.recorder import Active
 
 MAX_SITES = 2000
 _PREDICT = code_of(Label("predict", source="recognised"))
@@ -48,11 +46,14 @@ class _Site:
     trains: bool = False
 
 
-class TorchWatcher:
-    def __init__(self, recorder: Recorder, stacks: StackTable, training: TrainingClock) -> None:
-        self.loader_workers = 0
-        self._recorder, self._stacks, self._training = recorder, stacks, training
-        self._track = recorder.caller
+class ModelWatcher(Instrument):
+    measures = "exact times for model calls and DataLoaders"
+    needs_auto = True
+
+    def start(self) -> None:
+        self._loader_workers = 0
+        self._recorder, self._stacks = self.context.recorder, self.context.stacks
+        self._training, self._track = self.context.training, self._recorder.caller
         self._thread = threading.get_ident()
         self._sites: dict[tuple[Any, ...], _Site] = {}
         self._inputs = LastInputs()
@@ -63,41 +64,45 @@ class TorchWatcher:
         self._loader_started_at: int | None = None
         self._previous: _Site | None = None
         self._step: tuple[int, bool] = (0, False)
+        self._install()
 
-    def install(self, undo: contextlib.ExitStack) -> None:
-        outer = Module._compiled_call_impl  # another profile's, if this one is nested
-        fetch, start = _BaseDataLoaderIter.__next__, DataLoader.__iter__
+    def _install(self) -> None:
+        owner, hook, plain_call = torch_private.module_call_hook()
 
-        def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-            run = outer.__get__(module) if outer else module._call_impl
-            if self._busy:
-                if self._first_child_of is not None:
-                    self._note_child(module, args, kwargs)
-            elif self._watching():
-                return self._call(module, run, args, kwargs)
-            return run(*args, **kwargs)
+        def wrap_calls(outer: Any) -> Any:  # `outer` is another profile's hook, or None
+            def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+                run = outer.__get__(module) if outer else plain_call(module)
+                if self._busy:
+                    if self._first_child_of is not None:
+                        self._note_child(module, args, kwargs)
+                elif self._watching():
+                    return self._call(module, run, args, kwargs)
+                return run(*args, **kwargs)
 
-        def next_batch(iterator: Any) -> Any:
-            return self._load(_FETCH, fetch, iterator)
+            torch_private.never_compile(call, plain_call, inside=False)
+            return call
 
-        def start_loader(loader: Any) -> Any:
-            self.loader_workers = max(self.loader_workers, loader.num_workers)
-            return self._load(_START, start, loader)
+        def wrap_fetches(fetch: Any) -> Any:
+            return lambda iterator: self._load(_FETCH, fetch, iterator)
 
-        _never_compile(call, TorchWatcher._call, TorchWatcher._timed, inside=False)
-        _never_compile(
-            *(TorchWatcher._site, TorchWatcher._note_child, TorchWatcher._note_input),
-            *(TorchWatcher._note_output, TorchWatcher._watching, _label_of),
-            *(type(self._track).enter, type(self._track).exit),
+        def wrap_starts(start: Any) -> Any:
+            return lambda loader: self._load(_START, start, loader)
+
+        torch_private.never_compile(ModelWatcher._call, ModelWatcher._timed, inside=False)
+        torch_private.never_compile(
+            *(ModelWatcher._before_call, ModelWatcher._after_call, ModelWatcher._note_child),
+            *(ModelWatcher._watching, type(self._track).enter, type(self._track).exit),
             inside=True,
         )
-        undo.enter_context(patched(Module, "_compiled_call_impl", call))
-        undo.enter_context(patched(_BaseDataLoaderIter, "__next__", next_batch))
-        undo.enter_context(patched(DataLoader, "__iter__", start_loader))
-        undo.callback(register_optimizer_step_post_hook(self._stepped).remove)
+        iterators = torch_private.loader_iterator_class()
+        self.undo.enter_context(wrapped(owner, hook, wrap_calls))
+        self.undo.enter_context(wrapped(iterators, "__next__", wrap_fetches))
+        self.undo.enter_context(wrapped(DataLoader, "__iter__", wrap_starts))
+        self.undo.callback(register_optimizer_step_post_hook(self._stepped).remove)
 
     def _watching(self) -> bool:
-        return threading.get_ident() == self._thread and self._recorder in Active.recorders
+        on_thread = threading.get_ident() == self._thread
+        return on_thread and self.working and self._recorder in Active.recorders
 
     def _timed(self, code: int, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         spanned = len(self._track.stack) == 1  # explicit phases win
@@ -112,6 +117,8 @@ class TorchWatcher:
                 self._track.exit(code)
 
     def _load(self, code: int, run: Callable[[Any], Any], subject: Any) -> Any:
+        if code == _START:
+            self._loader_workers = max(self._loader_workers, getattr(subject, "num_workers", 0))
         if self._busy or not self._watching():
             return run(subject)
         if code == _START:
@@ -129,22 +136,37 @@ class TorchWatcher:
             raise
 
     def _call(self, module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        code = _label_of(type(module))
-        if code != _PREDICT:
-            return self._timed(code, run, args, kwargs)
-        site = self._site(module)
-        if site.in_metric:  # such as the network inside FID
+        code, site, began = self._before_call(module, args, kwargs)
+        if code is None:
             return run(*args, **kwargs)
-        began = perf_counter_ns()
-        self._note_input(site, module, args, kwargs, first_child=True)
         output = self._timed(code, run, args, kwargs)
-        self._note_output(site, output, began)
+        if site is not None:
+            self._after_call(site, output, began)
         return output
 
+    def _before_call(
+        self, module: Module, args: Any, kwargs: Any
+    ) -> tuple[int | None, _Site | None, int]:
+        """The label to time the call under, and for a model its site and the time."""
+        with self.guarded():
+            code = _label_of(type(module))
+            if code != _PREDICT:
+                return code, None, 0
+            site = self._site(module)
+            if not site.in_metric:  # as the network inside FID is
+                began = perf_counter_ns()
+                self._note_input(site, module, args, kwargs, first_child=True)
+                return code, site, began
+        return None, None, 0
+
+    def _after_call(self, site: _Site, output: Any, began: int) -> None:
+        with self.guarded():
+            self._note_output(site, output, began)
+
     def _site(self, module: Module) -> _Site:
-        leaf: FrameType | None = sys._getframe(2)
+        leaf: FrameType | None = sys._getframe(3)
         chain = self._stacks.chain(leaf)
-        modes = torch.is_grad_enabled(), module.training
+        modes = torch.is_grad_enabled(), getattr(module, "training", False)
         key: tuple[Any, ...] = (*modes, *[(id(frame.f_code), frame.f_lasti) for frame in chain])
         if key not in self._sites and len(self._sites) >= MAX_SITES:
             key = modes
@@ -154,7 +176,7 @@ class TorchWatcher:
                 self._stacks.drivers.update(id(frame.f_code) for frame in chain)
             # A wrapper may be in train mode over a network in eval mode: the leaves decide.
             leaves = [part for part in module.modules() if _minds_the_mode(part)]
-            train_mode = any(part.training for part in leaves)
+            train_mode = any(getattr(part, "training", False) for part in leaves)
             self._sites[key] = _Site(self._stacks.walk(leaf).stack, in_metric, modes[0], train_mode)
         return self._sites[key]
 
@@ -162,7 +184,8 @@ class TorchWatcher:
         """`model.predict` may skip `model.__call__`, but both reach the same first layer."""
         site = self._first_child_of
         if site is not None and self._watching():
-            self._note_input(site, module, args, kwargs, first_child=False)
+            with self.guarded():
+                self._note_input(site, module, args, kwargs, first_child=False)
 
     def _note_input(
         self, site: _Site, module: Module, args: Any, kwargs: Any, first_child: bool
@@ -198,8 +221,9 @@ class TorchWatcher:
         if not torch.compiler.is_compiling():
             self._training.extend()
 
-    def model_calls(self) -> tuple[ModelCalls, ...]:
-        return tuple(
+    def snapshot(self, draft: Draft) -> None:
+        draft.fields["loader_workers"] = self._loader_workers
+        draft.fields["model_calls"] = tuple(
             ModelCalls(
                 site.stack,
                 site.calls,
@@ -219,24 +243,15 @@ _labels: "weakref.WeakKeyDictionary[type, int]" = weakref.WeakKeyDictionary()
 
 def _label_of(kind: type) -> int:
     if kind not in _labels:
-        scores = roles.is_library_metric(kind) or issubclass(kind, torch.nn.modules.loss._Loss)
+        scores = roles.is_library_metric(kind) or torch_private.is_loss(kind)
         label = Label("accumulate", kind.__name__, "recognised")
         _labels[kind] = code_of(label) if scores else _PREDICT
     return _labels[kind]
 
 
 def _minds_the_mode(module: Module) -> bool:
-    if isinstance(module, torch.nn.modules.dropout._DropoutNd):
-        return module.p > 0
+    if torch_private.is_dropout(module):
+        return getattr(module, "p", 0) > 0
     dropout = getattr(module, "dropout", 0)  # recurrent and attention layers
     tracks = getattr(module, "track_running_stats", False)
     return bool(tracks) or (isinstance(dropout, float) and dropout > 0)
-
-
-def _never_compile(*functions: Callable[..., Any], inside: bool) -> None:
-    """Have torch.compile pass over these functions and, with `inside`, all that they call."""
-    frames: Any = torch._C._dynamo.eval_frame
-    action = frames._FrameAction
-    strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if inside else action.DEFAULT)
-    for function in functions:
-        frames.set_code_exec_strategy(function.__code__, strategy)

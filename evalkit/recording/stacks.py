@@ -1,13 +1,12 @@
 """Python stacks, stored as indices into one table of frames."""
 
 import linecache
-import sys
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 from evalkit.timing import roles
 from evalkit.timing.frames import Classes
-from evalkit.timing.labels import printable
+from evalkit.timing.labels import display_name, printable
 from evalkit.timing.record import Frame, Label, Stack
 
 MAX_DEPTH = 48  # the outermost frames are kept, since blame falls on them
@@ -25,14 +24,6 @@ class Walk(NamedTuple):
     role: Label | None  # of the outermost frame that has one
     constructor: FrameType | None  # the outermost `__init__` of a metric or of a user's class
     constructor_depth: int
-
-
-def display_name(filename: str) -> str:
-    """A notebook cell's name in place of its temporary file's."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if ipython and hasattr(ipython, "get_ipython") else None
-    cell = shell.compile.format_code_name(filename) if shell else None
-    return printable(" ".join(cell) if cell else filename)
 
 
 class StackTable:
@@ -107,9 +98,12 @@ class StackTable:
             )
         return self._indices[key]
 
-    def finish(self) -> tuple[Frame, ...]:
+    def release(self) -> None:
+        """Let go of the program's frames, and so of their variables."""
         self._above.clear()
         self._classes.keep_only(())
+
+    def frames(self) -> tuple[Frame, ...]:
         for filename in {f.code.co_filename for f, _, _ in self._frames if not f.library}:
             linecache.checkcache(filename)
         return tuple(

@@ -11,7 +11,9 @@ from time import perf_counter_ns
 from typing import Any
 
 import numpy as np
+from torch import cuda
 
+from evalkit.recording.instrument import Draft, Instrument
 from evalkit.timing.labels import LABELS
 from evalkit.timing.phases import Wait
 from evalkit.timing.track import MAX_SPANS, Track
@@ -30,11 +32,36 @@ class Mark:
     ran_at: int = 0  # when the sampler first saw the host running Python in this span
 
 
-class DeviceTimer:
-    """Times the spans of the calling thread on one device. `cuda` is `torch.cuda`."""
+class GpuTime(Instrument):
+    """Waits for the program to initialise CUDA, and never does so itself."""
 
-    def __init__(self, cuda: Any) -> None:
-        self._cuda = cuda
+    measures = "GPU times"
+
+    def start(self) -> None:
+        self._timer: _DeviceTimer | None = None
+        self.context.probes.add(self)
+
+    def begin_span(self, code: int) -> Mark | None:
+        if self._timer is None and cuda.is_initialized():
+            self._timer = _DeviceTimer()
+            self.context.probes.always = True  # launching kernels is brief, however long they run
+            self.context.on_python.append(self._timer.saw_python)
+        return self._timer.begin(code) if self._timer else None
+
+    def end_span(self, code: int, mark: Mark, nanoseconds: int) -> None:
+        assert self._timer is not None
+        self._timer.end(mark)
+
+    def snapshot(self, draft: Draft) -> None:
+        if self._timer is not None:
+            lane = self.context.recorder.remote_track(f"cuda:{self._timer.index}", "gpu")
+            draft.caller = self._timer.finish(lane, draft.caller)
+
+
+class _DeviceTimer:
+    """Times the spans of the calling thread on the current device."""
+
+    def __init__(self) -> None:
         self.index: int = cuda.current_device()
         self.open: list[Mark] = []
         self._pending: deque[Mark] = deque()
@@ -43,19 +70,19 @@ class DeviceTimer:
         self._read: list[tuple[int, int, int, int, int]] = []
 
     def _event(self) -> Any:
-        event = self._cuda.Event(enable_timing=True)
-        event.record(self._cuda.current_stream(self.index))
+        event = cuda.Event(enable_timing=True)
+        event.record(cuda.current_stream(self.index))
         return event
 
     def begin(self, code: int) -> Mark | None:
-        if len(self._read) >= MAX_SPANS // 4 or self._cuda.is_current_stream_capturing():
+        if len(self._read) >= MAX_SPANS // 4 or cuda.is_current_stream_capturing():
             return None
         self.open.append(Mark(code, perf_counter_ns(), self._event()))
         return self.open[-1]
 
     def end(self, mark: Mark) -> None:
         self.open = [other for other in self.open if other is not mark]
-        if self._cuda.is_current_stream_capturing():
+        if cuda.is_current_stream_capturing():
             return
         mark.last = self._event()
         self._pending.append(mark)
@@ -79,7 +106,7 @@ class DeviceTimer:
 
     def finish(self, lane: Track, caller: Any) -> Any:
         """Fill the GPU's `lane`, and return the `caller`'s rows with its waits split off."""
-        self._cuda.synchronize(self.index)  # the run is over, so there is no overlap to destroy
+        cuda.synchronize(self.index)  # the run is over, so there is no overlap to destroy
         anchor = self._event()
         anchor.synchronize()
         now = perf_counter_ns()

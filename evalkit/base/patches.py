@@ -8,17 +8,54 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from evalkit.base.interrupts import Lock
+
+Wrap = Callable[[Any], Any]
+
+
+class _Patch:
+    def __init__(self, owner: object, name: str) -> None:
+        self._owner, self._name = owner, name
+        self._original = self._installed = getattr(owner, name)
+        self.wraps: list[Wrap] = []
+
+    @property
+    def is_in_place(self) -> bool:
+        """False once someone else has replaced the attribute."""
+        return getattr(self._owner, self._name) is self._installed
+
+    def install(self) -> None:
+        value = self._original
+        for wrap in self.wraps:
+            value = wrap(value)
+        setattr(self._owner, self._name, value)
+        self._installed = value
+
+
+_patches: dict[tuple[int, str], _Patch] = {}
+_lock = Lock()
+
 
 @contextlib.contextmanager
-def patched(owner: object, name: str, value: object) -> Iterator[None]:
-    """Set `owner.name`, and put the old value back unless someone else has replaced ours."""
-    original = getattr(owner, name)
-    setattr(owner, name, value)
+def wrapped(owner: object, name: str, wrap: Wrap) -> Iterator[None]:
+    """Set `owner.name` to `wrap(owner.name)`. Blocks may end in any order, on any thread."""
+    key = id(owner), name
+    with _lock:
+        if key not in _patches or not _patches[key].is_in_place:
+            _patches[key] = _Patch(owner, name)
+        patch = _patches[key]
+        patch.wraps.append(wrap)
     try:
+        with _lock:
+            patch.install()
         yield
     finally:
-        if getattr(owner, name) is value:
-            setattr(owner, name, original)
+        with _lock:
+            patch.wraps.remove(wrap)
+            if patch.is_in_place:
+                patch.install()
+            if not patch.wraps and _patches.get(key) is patch:
+                del _patches[key]
 
 
 class _Finder:
@@ -38,7 +75,7 @@ class _Finder:
             execute = loader.exec_module
 
             def execute_and_tell(module: ModuleType) -> None:
-                del loader.exec_module
+                vars(loader).pop("exec_module", None)  # another finder's may be beneath ours
                 execute(module)
                 if self in sys.meta_path:
                     self._callback()

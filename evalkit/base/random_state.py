@@ -1,0 +1,46 @@
+"""The global random generators of Python, NumPy and torch."""
+
+import contextlib
+import random
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+
+class RandomState(NamedTuple):
+    python: Any
+    numpy: Any
+    torch: torch.Tensor
+
+    @classmethod
+    def current(cls) -> "RandomState":
+        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state())
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(self.torch)
+
+
+def may_rewind() -> bool:
+    """All threads share the generators, so another thread must not rewind the main one's draws."""
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextlib.contextmanager
+def fixed_seed() -> Iterator[None]:
+    """Draw the same numbers in every process, and afterwards go on as if none had been drawn."""
+    if not may_rewind():
+        yield
+        return
+    before = RandomState.current()
+    try:
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)
+        yield
+    finally:
+        before.restore()

@@ -1,0 +1,138 @@
+"""Every private API of torch that evalkit uses.
+
+Importing this file touches none of them. If a release of torch drops one, only the feature that
+needs it fails, with an error that says so. The profiler turns that error into one warning.
+"""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch.nn import Module
+from torch.utils.data import DataLoader, dataloader
+
+from evalkit.base.errors import UnavailableError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+LOADER_ITERATOR = "_iterator"  # where a DataLoader keeps its persistent workers
+
+
+def _guarded(function: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except AttributeError as error:
+            raise UnavailableError(
+                f"evalkit needs a part of torch that torch {torch.__version__} does not have "
+                f"({error}). Upgrade evalkit, or install an earlier torch."
+            ) from error
+
+    return guarded
+
+
+# For the profiler.
+
+
+@_guarded
+def module_call_hook() -> tuple[type, str, Callable[..., Any]]:
+    """A class attribute that every eager module call consults, and the call that it replaces."""
+    _ = Module._compiled_call_impl
+    return Module, "_compiled_call_impl", lambda module: module._call_impl
+
+
+@_guarded
+def loader_iterator_class() -> type:
+    return dataloader._BaseDataLoaderIter
+
+
+@_guarded
+def never_compile(*functions: Callable[..., Any], inside: bool) -> None:
+    """Have torch.compile pass over these functions and, with `inside`, all that they call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    action = frames._FrameAction
+    strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if inside else action.DEFAULT)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+@_guarded
+def is_loss(kind: type) -> bool:
+    return issubclass(kind, torch.nn.modules.loss._Loss)
+
+
+@_guarded
+def is_dropout(module: Module) -> bool:
+    return isinstance(module, torch.nn.modules.dropout._DropoutNd)
+
+
+@_guarded
+def version_of(tensor: torch.Tensor) -> int:
+    """A count that grows whenever the tensor is changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+@_guarded
+def profiler_switch() -> tuple[dict[str, Any], str]:
+    """A dict and the key in it that is true while torch.profiler runs. A call would cost more."""
+    _ = torch.autograd.profiler._is_profiler_enabled
+    return vars(torch.autograd.profiler), "_is_profiler_enabled"
+
+
+@_guarded
+def spin_on_gpu(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+# For copying batches, loaders and models.
+
+
+@_guarded
+def sparse_bytes(tensor: torch.Tensor) -> int:
+    return tensor._values().nbytes + tensor._indices().nbytes
+
+
+@_guarded
+def without_subclass(tensor: torch.Tensor) -> torch.Tensor:
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.as_subclass(torch.Tensor).detach()
+
+
+@_guarded
+def with_subclass(kind: Any, tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    return torch.Tensor._make_subclass(kind, tensor, requires_grad)
+
+
+def loader_copy(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
+    """A shallow copy without the running workers. A DataLoader refuses most assignments."""
+    twin = copy.copy(loader)
+    vars(twin).update({LOADER_ITERATOR: None, **changes})
+    return twin
+
+
+@_guarded
+def exported_parts(module: Any) -> tuple[Callable[..., Any], dict[str, Any]] | None:
+    """The code and attributes of a module from torch.export, whose graph cannot be pickled."""
+    if type(module).__name__ == "GuardsFn":  # its checks of the inputs
+        checks = inspect.getclosurevars(module.forward).nonlocals.get("func", module.forward)
+        return Module.forward, {**vars(module), "forward": checks}
+    if not isinstance(module, torch.fx.GraphModule) or "range_constraints" not in vars(module):
+        return None
+    dropped = ("_graph", "meta", "shape_env", "range_constraints", "train", "eval")
+    return type(module).forward, {k: v for k, v in vars(module).items() if k not in dropped}
+
+
+def uncompiled(model: Any) -> Any:
+    """The model inside torch.compile's wrapper, or else `model`."""
+    return getattr(model, "_orig_mod", model)
+
+
+@_guarded
+def swap_buffer(module: Module, name: str, value: torch.Tensor) -> None:
+    """Replace a buffer without running the hooks that an assignment would."""
+    module._buffers[name] = value

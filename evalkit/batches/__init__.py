@@ -1,0 +1,1 @@
+"""Reading, copying and moving nested batches."""

@@ -1,0 +1,115 @@
+"""Short hashes of values, which are equal in every process for equal values.
+
+A pickle would not do, because equal values need not pickle alike. Large values are read at evenly
+spaced points, so a fingerprint is quick, and can miss a small difference.
+"""
+
+import itertools
+import os
+import zlib
+from collections.abc import Mapping, Set
+from numbers import Number
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from evalkit.batches.walking import children, leaves
+
+_ELEMENTS = 4096  # that are read of an array
+_ITEMS, _INNER_ITEMS = 256, 32  # that are read of a long container, and of one inside it
+_MOST_VALUES, _DEEPEST = 50_000, 12
+_ROW_ELEMENTS = 64
+
+
+class Fingerprint:
+    """The hash of a value and its attributes, and the lengths of the collections in it."""
+
+    def __init__(self, value: Any, *, read_devices: bool = True) -> None:
+        self.hash = 0
+        self.lengths: set[int] = set()
+        self._read_devices = read_devices  # which makes the host wait for them
+        self._budget = _MOST_VALUES
+        self._add(value, _ITEMS, _DEEPEST)
+
+    def _write(self, data: object) -> None:
+        self.hash = zlib.crc32(data if isinstance(data, bytes) else ascii(data).encode(), self.hash)
+
+    def _add(self, value: Any, most: int, depth: int) -> None:
+        self._budget -= 1
+        if self._budget < 0 or not depth:
+            return
+        if isinstance(value, torch.Tensor | np.ndarray):
+            self._add_array(value, most, depth)
+        elif isinstance(value, int | float) and abs(value) < 2**53:
+            self._write(float(value))
+        elif isinstance(value, Number | str | bytes | os.PathLike | None):
+            self._write(value)
+        elif isinstance(value, range):
+            self.lengths.add(len(value))
+            self._write(value)
+        elif isinstance(value, Set):  # its order differs between processes
+            self._write(len(value))
+        elif (inside := children(value)) is not None:
+            self.lengths.add(count := len(value))
+            self._write(count)
+            for key, child in itertools.islice(inside, 0, None, -(-count // most) or 1):
+                if isinstance(value, Mapping):
+                    self._add(key, most, depth - 1)
+                self._add(child, _INNER_ITEMS if count > _INNER_ITEMS else most, depth - 1)
+        elif hasattr(value, "__dict__") and not isinstance(value, type | FunctionType | ModuleType):
+            for attribute in list(vars(value).values()):
+                self._add(attribute, most, depth - 1)
+
+    def _add_array(self, array: Any, most: int, depth: int) -> None:
+        if isinstance(array, np.memmap) or not _is_dense(array):  # a file is too slow to read
+            return
+        self.lengths.update(array.shape[:1])
+        self._write(tuple(array.shape))
+        size = int(np.prod(array.shape))
+        points = np.arange(0, size, size // _ELEMENTS | 1)
+        if isinstance(array, np.ndarray):
+            if array.dtype.hasobject:
+                self._add(array.flat[points].tolist(), most, depth - 1)
+            else:
+                self._write(array.flat[points].tobytes())
+        elif array.is_cpu or self._read_devices:
+            flat = array.detach().as_subclass(torch.Tensor).reshape(-1)[:: size // _ELEMENTS | 1]
+            self._write(_as_numbers(flat.cpu()).tobytes())
+
+
+def fingerprint(value: Any, *, read_devices: bool = True) -> int:
+    return Fingerprint(value, read_devices=read_devices).hash
+
+
+def sample_fingerprints(batch: Any) -> list[int] | None:
+    """One for each sample, whatever batch it is in. None unless CPU arrays hold the samples."""
+    arrays = [leaf for _, leaf in leaves(batch) if isinstance(leaf, torch.Tensor | np.ndarray)]
+    arrays = [array for array in arrays if _is_dense(array) and array.ndim and len(array)]
+    if not arrays or any(isinstance(array, torch.Tensor) and not array.is_cpu for array in arrays):
+        return None
+    hashes = [0] * len(arrays[0])
+    for array in arrays:
+        if len(array) == len(hashes) and getattr(array.dtype, "kind", "") != "O":
+            rows = array.detach().as_subclass(torch.Tensor) if torch.is_tensor(array) else array
+            rows = rows.reshape(len(hashes), -1)
+            rows = _as_numbers(rows[:, :: rows.shape[1] // _ROW_ELEMENTS | 1])
+            hashes = [zlib.crc32(row.tobytes(), old) for row, old in zip(rows, hashes, strict=True)]
+    return hashes
+
+
+def _is_dense(array: Any) -> bool:
+    if isinstance(array, np.ndarray):
+        return True
+    return array.layout == torch.strided and not (
+        array.is_nested or array.is_quantized or array.is_meta
+    )
+
+
+def _as_numbers(array: Any) -> NDArray[Any]:
+    """In one type, as NumPy has no bfloat16."""
+    if isinstance(array, np.ndarray):
+        return array
+    return array.to(torch.complex128 if array.is_complex() else torch.float64).numpy(force=True)

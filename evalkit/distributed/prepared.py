@@ -1,0 +1,52 @@
+"""Loaders from `accelerator.prepare`, which pad the data so that all ranks take equal steps."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from evalkit.base.torch_private import loader_copy
+
+
+class Unprepared(NamedTuple):
+    loader: Any  # as it was before accelerate split it, where that can be undone
+    device: torch.device | None = None  # that accelerate would move the batches to
+    whole: bool = False  # whether it now gives all of the data
+
+
+def unprepared(loader: Any) -> Unprepared:
+    """Any other source comes back as it is."""
+    if not _is_accelerates(loader, "DataLoaderAdapter"):
+        return Unprepared(loader)
+    base = loader.base_dataloader
+    if _is_accelerates(loader, "DataLoaderDispatcher"):  # rank 0 reads for all ranks
+        return Unprepared(base, loader.state.device, whole=True)
+    changes = {
+        role: _SmallerBatches(sampler) if sampler.split_batches else sampler.batch_sampler
+        for role in ("sampler", "batch_sampler")
+        if _is_accelerates(sampler := getattr(base, role), "BatchSamplerShard")
+    }
+    if _is_accelerates(base.dataset, "IterableDatasetShard"):
+        changes["dataset"] = base.dataset.dataset
+    return Unprepared(loader_copy(base, **changes), loader.device, whole=bool(changes))
+
+
+def _is_accelerates(value: object, name: str) -> bool:
+    kinds = type(value).__mro__  # its loaders lie about their `__class__`
+    return any(it.__name__ == name and it.__module__.startswith("accelerate.") for it in kinds)
+
+
+class _SmallerBatches:
+    """With `split_batches`, the batch size is for all ranks together."""
+
+    def __init__(self, split: Any) -> None:
+        self._whole = split.batch_sampler
+        self._size = max(1, split.batch_size // split.num_processes)
+        self.sampler = getattr(self._whole, "sampler", None)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        for batch in self._whole:
+            yield from (batch[at : at + self._size] for at in range(0, len(batch), self._size))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)

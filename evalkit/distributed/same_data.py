@@ -1,0 +1,157 @@
+"""Finds out which ranks hold the same dataset.
+
+Usually the datasets' attributes settle it, and nothing is loaded. Otherwise each rank loads a few
+samples with a fixed seed. A field that changes from one load to the next is random, and is not
+compared.
+"""
+
+import contextlib
+import time
+from collections.abc import Hashable, Iterator
+from typing import Any, TypeAlias
+
+import torch
+from torch.utils.data import DataLoader
+
+from evalkit.base.loaders import length_of
+from evalkit.base.random_state import fixed_seed
+from evalkit.batches.fingerprints import Fingerprint, fingerprint
+from evalkit.batches.walking import children
+from evalkit.distributed.indexed import Indexed, index_of, warn
+from evalkit.distributed.meeting import Meeting
+
+_MOST_SAMPLES, _SECONDS = 256, 0.1  # for the loading, which takes at least two samples
+_RELOADS = 8
+_MOST_FIELDS = 32
+_UNSURE = "The ranks' samples are too random or too alike to compare. They are taken to be "
+
+Fields: TypeAlias = dict[Any, int]  # a fingerprint for each field of a sample
+
+
+def spread_out(keys: list[Hashable]) -> list[Hashable]:
+    """Some of `keys`, in an order in which any first few come from all over the list."""
+    golden = (5**0.5 - 1) / 2
+    chosen = keys[:: -(-len(keys) // _MOST_SAMPLES) or 1]
+    return [chosen[at] for at in sorted(range(len(chosen)), key=lambda at: at * golden % 1)]
+
+
+def group_ranks(
+    meeting: Meeting, source: Indexed, keys: list[Hashable], presharded: bool
+) -> list[int]:
+    """A number for each rank, equal for ranks to which `keys` mean the same samples."""
+    if not keys:
+        return [0] * meeting.world_size
+    length, state = length_of(source.dataset), Fingerprint(source.dataset)
+    # Equal attributes only count if they list the samples. A folder's name would not do.
+    lengths, states, listed = meeting.agree(
+        (length, state.hash, length in state.lengths), _compared
+    )
+    if not any(states) and not any(lengths) and listed and not presharded:
+        return states
+    if len(set(lengths)) == meeting.world_size:
+        return lengths
+    loaded = meeting.gather(_first_samples(source, keys))
+    random_fields: set[Any] = set()
+    # With other attributes and other samples, `presharded` needs no more proof.
+    while not (presharded and any(states)):
+        at = meeting.broadcast(loaded and _first_difference(loaded, random_fields))
+        if at is None:
+            break
+        changing = _changing_fields(list(_samples(source, [keys[at]] * _RELOADS)))
+        found = meeting.agree(changing, lambda all_: set().union(*all_)) - random_fields
+        if not found:
+            break
+        random_fields |= found
+    groups, telling = meeting.broadcast(loaded and _groups(loaded, lengths, random_fields))
+    if telling or (listed and not any(states)):
+        return groups
+    # The samples are too random or too alike to compare, so the caller's word decides.
+    if presharded and any(states):
+        return _numbered(list(zip(groups, states, strict=True)))
+    if presharded and not source.is_split_by_torch():
+        warn(_UNSURE + "different data. If all ranks hold the same, leave out presharded=True.")
+        return list(range(meeting.world_size))
+    if any(states) and not any(groups):
+        warn(_UNSURE + "the same dataset. If each rank has its own part, pass presharded=True.")
+    return groups
+
+
+def _compared(datasets: list[tuple[int | None, int, bool]]) -> tuple[list[int], list[int], bool]:
+    lengths, states, listed = zip(*datasets, strict=True)
+    return _numbered(lengths), _numbered(states), all(listed)
+
+
+def _numbered(values: Any) -> list[int]:
+    """0 for each value that equals the first, 1 for the next different one, and so on."""
+    numbers: dict[Any, int] = {}
+    return [numbers.setdefault(value, len(numbers)) for value in values]
+
+
+def _stable(fields: Fields, random_fields: set[Any]) -> frozenset[tuple[Any, int]]:
+    return frozenset(item for item in fields.items() if item[0] not in random_fields)
+
+
+def _first_difference(loaded: list[list[Fields]], random_fields: set[Any]) -> int | None:
+    for at, sample in enumerate(zip(*loaded, strict=False)):
+        if len({_stable(fields, random_fields) for fields in sample}) > 1:
+            return at
+    return None
+
+
+def _changing_fields(loads: list[Fields]) -> set[Any]:
+    names = {name for fields in loads for name in fields}
+    return {name for name in names if len({fields.get(name) for fields in loads}) > 1}
+
+
+def _groups(
+    loaded: list[list[Fields]], lengths: list[int], random_fields: set[Any]
+) -> tuple[list[int], bool]:
+    """The groups, and whether the compared fields tell one sample from another at all."""
+    count = min(map(len, loaded))
+    seen = [tuple(_stable(fields, random_fields) for fields in own[:count]) for own in loaded]
+    groups = _numbered(list(zip(lengths, seen, strict=True)))
+    return groups, len(set(seen[0])) > 1 or (count == 1 and bool(seen[0][0]))
+
+
+def _first_samples(source: Indexed, keys: list[Hashable]) -> list[Fields]:
+    samples: list[Fields] = []
+    for fields in _samples(source, keys):
+        if not samples:
+            deadline = time.monotonic() + _SECONDS
+        samples.append(fields)
+        if time.monotonic() > deadline:
+            break
+    return samples
+
+
+def _samples(source: Indexed, keys: list[Hashable]) -> Iterator[Fields]:
+    """Loaded in a worker if the loader has any, as a dataset may open its files only there."""
+    loader, indices = source.loader, [index_of(key) for key in keys]
+    with contextlib.suppress(Exception):  # the real loader will report it better
+        if loader is not None and loader.num_workers:
+            yield from DataLoader(
+                source.dataset,
+                batch_size=None,
+                sampler=indices,
+                collate_fn=_fields,
+                num_workers=1,
+                prefetch_factor=1,
+                worker_init_fn=loader.worker_init_fn,
+                multiprocessing_context=loader.multiprocessing_context,
+                generator=torch.Generator().manual_seed(0),
+            )
+            return
+        for index in indices:
+            with fixed_seed():
+                sample = source.dataset[index]
+            yield _fields(sample)
+
+
+def _fields(sample: Any) -> Fields:
+    inside = children(sample)
+    if inside is None and hasattr(sample, "__dict__") and not torch.is_tensor(sample):
+        inside = vars(sample).items()
+    parts = list(inside or ())
+    if not 0 < len(parts) <= _MOST_FIELDS:
+        parts = [("", sample)]
+    return {str(name): fingerprint(value) for name, value in parts}

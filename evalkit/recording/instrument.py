@@ -1,0 +1,91 @@
+"""What an instrument is, what it is given, and where it puts what it saw."""
+
+import contextlib
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from evalkit.base.errors import EvalkitWarning
+from evalkit.base.text import shortened
+from evalkit.recording.stacks import StackTable
+from evalkit.recording.training import TrainingClock
+from evalkit.timing.record import Repeats, Rows
+from evalkit.timing.recorder import Recorder
+from evalkit.timing.track import Probes, Track
+
+
+@dataclass
+class Context:
+    """What the instruments of one profile share."""
+
+    recorder: Recorder
+    probes: Probes  # measurements around the calling thread's spans
+    stacks: StackTable
+    auto: bool
+    training: TrainingClock = field(default_factory=TrainingClock)
+    # Called with the time, whenever the calling thread is seen to run Python.
+    on_python: list[Callable[[int], None]] = field(default_factory=list)
+
+
+@dataclass
+class Draft:
+    """A `Record` in the making. Times are `perf_counter_ns`, and labels are process-wide codes."""
+
+    end: int
+    caller: Rows  # the calling thread's spans
+    sampled: Track | None = None  # estimates for the time that they leave uncovered
+    cores: dict[int, float] = field(default_factory=dict)  # CPU seconds per second, by label
+    gil: dict[int, float] = field(default_factory=dict)  # the share with the GIL taken, by label
+    repeats: list[Repeats] = field(default_factory=list)
+    fields: dict[str, Any] = field(default_factory=dict)  # any others of `Record`
+
+
+class Instrument(ABC):
+    """Watches one thing. If it fails, the user gets one warning, and their program goes on.
+
+    The session guards the three methods. An instrument's own hooks call `give_up`.
+    """
+
+    measures: ClassVar[str]  # completes "The profile will lack ..."
+    needs_auto: ClassVar[bool] = False
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.undo = contextlib.ExitStack()
+        self.working = True
+
+    @abstractmethod
+    def start(self) -> None:
+        """Begin to watch. Whatever has to be undone goes on `self.undo`."""
+
+    @abstractmethod
+    def snapshot(self, draft: Draft) -> None:
+        """Add what it has seen to `draft`."""
+
+    def stop(self) -> None:
+        self.undo.close()
+
+    def give_up(self, error: Exception) -> None:
+        if self.working:
+            self.working = False
+            warn_of_failure(self.measures, error)
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.give_up(error)
+
+
+def warn_of_failure(measures: str, error: Exception) -> None:
+    message = (
+        f"Part of the profiler failed ({type(error).__name__}: {shortened(error, 200)}). Your "
+        f"program is not affected, but the profile will lack {measures}."
+    )
+    try:
+        warnings.warn(message, EvalkitWarning, stacklevel=2)
+    except EvalkitWarning as warning:  # the program turns warnings into errors
+        warnings.showwarning(warning, EvalkitWarning, __file__, 0)

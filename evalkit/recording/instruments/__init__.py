@@ -1,0 +1,1 @@
+"""Each file here is an instrument that starts with the profile. None may import torch."""

@@ -62,6 +62,10 @@ class AsyncMetrics(Callback):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_pools": [], "_held": contextlib.ExitStack(), "_timer": EpochTimer()}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier release's pickle lacks some attributes."""
+        vars(self).update({"_names": ScoreNames(state["_templates"]), **state, "_pools": []})
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         loops = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
         limits = (trainer.limit_val_batches, trainer.limit_val_batches, trainer.limit_test_batches)

@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint lab lessons bench gpu
+.PHONY: demo test quick lint lab lessons bench gpu
 
 demo: .venv/has-demo
 	$(BIN)/python -m evalkit.profile
 
 test: .venv/has-dev
 	$(BIN)/python -m pytest
+
+quick: .venv/has-dev
+	$(BIN)/python -m pytest -m "not slow"
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

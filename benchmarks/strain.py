@@ -48,11 +48,11 @@ class Numbered:
 
 
 def in_order(count, length):
-    metrics = {"replayed": InOrder(), "spread": PerBatch(lambda output, _: int(output[-1]))}
+    metrics = {"in order": InOrder(), "mergeable": PerBatch(lambda output, _: int(output[-1]))}
     return (
         Numbered(count, length),
         metrics,
-        lambda s: s["replayed"] == s["spread"] == [*range(count)],
+        lambda s: s["in order"] == s["mergeable"] == [*range(count)],
     )
 
 

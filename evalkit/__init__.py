@@ -16,14 +16,14 @@ if TYPE_CHECKING:
     from evalkit.distributed.sharding import shard
     from evalkit.experiments.comparison import compare, compare_strategies
     from evalkit.experiments.evaluation import evaluate
-    from evalkit.experiments.growth import scaling
+    from evalkit.experiments.scaling import scaling
     from evalkit.feeding.data_workers import DataWorkers
     from evalkit.feeding.prefetcher import prefetch
     from evalkit.feeding.replaying import replay
     from evalkit.pool.evaluator import AsyncEvaluator
     from evalkit.recording.session import profiling
+    from evalkit.report.profile import Profile
     from evalkit.timing.phases import timed
-    from evalkit.timing.profile import Profile
     from evalkit.workers.starting import shutdown
 
 __version__ = "0.1.0"
@@ -59,7 +59,7 @@ _HOMES = {
     "EvalkitError": "base.errors",
     "EvalkitWarning": "base.errors",
     "InputError": "base.errors",
-    "Profile": "timing.profile",
+    "Profile": "report.profile",
     "UnavailableError": "base.errors",
     "compare": "experiments.comparison",
     "compare_strategies": "experiments.comparison",
@@ -69,7 +69,7 @@ _HOMES = {
     "prefetch": "feeding.prefetcher",
     "profiling": "recording.session",
     "replay": "feeding.replaying",
-    "scaling": "experiments.growth",
+    "scaling": "experiments.scaling",
     "shard": "distributed.sharding",
     "shutdown": "workers.starting",
     "timed": "timing.phases",

@@ -114,8 +114,8 @@ def _print(view: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
+    from evalkit.report.profile import Profile, record_of
     from evalkit.timing.assemble import with_ranks
-    from evalkit.timing.profile import Profile
 
     outputs = _outputs(args)
 
@@ -133,7 +133,7 @@ def _run(args: argparse.Namespace) -> int:
             _print(f"Over {args.threshold:g}% slower: {', '.join(map(repr, slower))}")
             return 1
     elif args.show:
-        first, *rest = (Profile.load(path)._record for path in args.show)
+        first, *rest = (record_of(Profile.load(path)) for path in args.show)
         shown = Profile(with_ranks(first, list(enumerate(rest, 1))) if rest else first)
         report(shown, shown)
     elif args.script or args.module:

@@ -1,6 +1,7 @@
 import gc
 import os
 import threading
+import time
 
 import matplotlib
 import psutil
@@ -8,6 +9,9 @@ import pytest
 import torch
 from helpers import Gate, eventually, workers_alive
 from hypothesis import HealthCheck, settings
+
+from evalkit.recording import session
+from evalkit.timing import recorder, track
 
 matplotlib.use("agg")
 settings.register_profile(
@@ -34,15 +38,19 @@ def demanding_process(tmp_path_factory):
     (torch.ones(2**18) * 2).sum()
 
 
+def is_a_librarys(thread):
+    """Some keep a thread of their own for as long as the process lives."""
+    return type(thread).__module__.startswith(("tqdm.", "IPython."))
+
+
 @pytest.fixture(autouse=True)
 def nothing_leaks():
-    """After every test, none of evalkit's threads or workers is left."""
+    """After every test, no new thread or worker is left."""
     before = set(threading.enumerate())
     yield
 
     def left():
-        ours = ("worker", "in-order", "exchange", "prefetch", "evalkit", "val ", "train ")
-        threads = [t for t in set(threading.enumerate()) - before if t.name.startswith(ours)]
+        threads = [it for it in set(threading.enumerate()) - before if not is_a_librarys(it)]
         return threads + workers_alive()
 
     if left():
@@ -60,3 +68,23 @@ def gate(tmp_path):
 @pytest.fixture
 def descriptors():
     return psutil.Process().num_fds
+
+
+class Clock:
+    def __init__(self):
+        self.now = time.perf_counter_ns()
+
+    def __call__(self):
+        return self.now
+
+    def pass_(self, seconds):
+        self.now += round(seconds * 1e9)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Time that passes only when the test says so."""
+    clock = Clock()
+    for module in (track, recorder, session):
+        monkeypatch.setattr(module, "perf_counter_ns", clock)
+    return clock

@@ -22,9 +22,10 @@ from helpers import Ordered, Total, eventually, numbered, workers_alive
 
 import evalkit
 from evalkit.base.interrupts import _Gate
+from evalkit.recording.session import Session
 from evalkit.timing.recorder import Active
 
-GUARDED = evalkit.AsyncEvaluator.__exit__.__code__  # of any function that a `with` block decorates
+GUARDED = Session.__exit__.__code__  # of any function that a `with` block decorates
 METRICS, BATCHES, MODEL = {"sum": Total(), "order": Ordered()}, numbered(2), torch.nn.Identity()
 
 

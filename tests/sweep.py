@@ -1,6 +1,6 @@
 """Every metric class of four libraries, against the library's own serial result.
 
-`python tests/sweep.py` rewrites the tables in docs/libraries.md.
+`python tests/sweep.py` rewrites docs/metric-classes.md.
 """
 
 import copy
@@ -20,7 +20,7 @@ from evalkit.experiments.agreement import worst_difference
 from evalkit.metrics.adapters import adapt
 from evalkit.metrics.contract import can_merge
 
-DOC = Path(__file__).parents[1] / "docs" / "libraries.md"
+DOC = Path(__file__).parents[1] / "docs" / "metric-classes.md"
 MARK = "<!-- Below here, written by `python tests/sweep.py`. -->\n"
 PACKAGES = {
     "torchmetrics": ("torchmetrics", "Metric"),
@@ -232,7 +232,7 @@ def sweep(library, strategies=("serial", "thread", "process")):
             continue
         try:
             metric = build(kind, library)
-            spreads = can_merge(adapt(metric, name))
+            merges = can_merge(adapt(metric, name))
         except evalkit.InputError:
             outcomes["refused"].append(name)
             continue
@@ -248,9 +248,9 @@ def sweep(library, strategies=("serial", "thread", "process")):
             except Exception:
                 continue
             if not worst_difference(expected, own_result(library, metric, batches), {}).allowed:
-                outcomes["replayed; draws random numbers, so no two runs agree"].append(name)
+                outcomes["in order; draws random numbers, so no two runs agree"].append(name)
             else:
-                groups[form][name] = metric, expected, "spread" if spreads else "replayed"
+                groups[form][name] = metric, expected, "mergeable" if merges else "in order"
             break
         else:
             outcomes["not tried: needs special arguments"].append(name)
@@ -281,7 +281,7 @@ def table(library, outcomes):
     ]
     return "\n".join(
         [
-            f"\n### {library} {version}\n",
+            f"\n## {library} {version}\n",
             "| Outcome | Classes | |",
             "| --- | --- | --- |",
             *rows,

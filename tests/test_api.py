@@ -8,10 +8,10 @@ import torch
 from helpers import ROOT, python
 
 import evalkit
+from evalkit.diagnosis.finding import Finding
 from evalkit.distributed.rank import Rank
 from evalkit.integrations import ignite, lightning
 from evalkit.pool.peeking import Snapshot
-from evalkit.report.finding import Finding
 
 PINNED = ROOT / "tests" / "fixtures" / "api.txt"
 
@@ -81,8 +81,10 @@ def test_the_manual_has_each_signature(name):
     )
 
 
+@pytest.mark.slow
 def test_workers_do_not_pay_for_the_notebook_libraries():
-    code = "import sys, evalkit.pool.service, evalkit; evalkit.evaluate; print(*sys.modules)"
+    worker = "evalkit.pool.strategies.worker_process"
+    code = f"import sys, {worker}, evalkit; evalkit.evaluate; print(*sys.modules)"
     assert not {"pandas", "matplotlib", "IPython", "line_profiler", "scipy"} & set(
         python("-c", code).stdout.split()
     )

@@ -15,6 +15,7 @@ def cli(*arguments, **options):
     return python("-m", "evalkit.profile", *arguments, **options)
 
 
+@pytest.mark.slow
 def test_the_default_demo_end_to_end(tmp_path):
     done = cli("--json", "p.json", "--html", "p.html", "--trace", "t.json", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
@@ -28,6 +29,7 @@ def test_the_default_demo_end_to_end(tmp_path):
     assert json.loads((tmp_path / "t.json").read_text())["traceEvents"]
 
 
+@pytest.mark.slow
 def test_a_demo_on_ranks():
     done = cli("--demo", "digits", "--devices", "cpu,cpu")
     assert done.returncode == 0 and "rank 1" in done.stdout and " NO " not in done.stdout
@@ -39,6 +41,7 @@ def test_help_and_saved_profiles_need_no_torch():
         assert done.returncode == 0 and done.stdout and " torch" not in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [["pkg/job.py"], ["-m", "pkg.job"]])
 @pytest.mark.parametrize("ending", ["", "sys.exit(7)", "sys.exit('why')", "raise KeyError('lost')"])
 def test_a_script_runs_as_it_does_under_python(tmp_path, start, ending):
@@ -65,6 +68,7 @@ def test_a_script_runs_as_it_does_under_python(tmp_path, start, ending):
     assert (tmp_path / "p.json").exists()
 
 
+@pytest.mark.slow
 def test_torch_is_recognised_though_the_script_imports_it_first(tmp_path):
     source = """
         import os
@@ -134,6 +138,7 @@ def test_a_threshold_fails_a_slower_run(tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -157,6 +162,7 @@ def test_bad_input_gets_one_message_and_exit_code_2(tmp_path, arguments, message
     assert message in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_the_core_needs_no_extra_and_says_which_one_is_missing(tmp_path):
     source = """
         import sys, runpy

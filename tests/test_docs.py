@@ -3,10 +3,13 @@
 import json
 import os
 import re
+import shutil
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, python, script
+
+from evalkit.diagnosis.finding import Finding, all_rules
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODEL = "dslim/bert-base-NER"
@@ -28,11 +31,70 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def serial_accuracy(got):
+    inputs, targets = (torch.cat(column) for column in zip(*got["job"].batches, strict=True))
+    return pytest.approx((got["job"].model(inputs).argmax(1) == targets).double().mean().item())
+
+
+# What each page's samples must come to. Another test runs the recipes and the extensions.
+CLAIMS = {
+    "README": lambda got, shown: "dice=0." in shown and "worker 0" in shown,
+    "background": lambda got, shown: (
+        got["result"].metrics["digits"]["accuracy"]
+        == got["scores"]["digits"]["accuracy"]
+        == serial_accuracy(got)
+    ),
+    "feeding": lambda got, shown: got["batches"].stats.batches == len(got["job"].batches),
+    "libraries": lambda got, shown: (
+        got["evaluator"].state.metrics["accuracy"]
+        == serial_accuracy(got)
+        == got["callback"].scores["val_f1"].item()
+    ),
+    "metrics": lambda got, shown: 0.25 < float(shown) < 0.42,  # random labels give a third
+    "profiling": lambda got, shown: (
+        got["metric"].compute()["accuracy"] == serial_accuracy(got)
+        and got["timed_profile"].summary().calls["decode"] == len(got["loader"])
+    ),
+    "ranks": lambda got, shown: got["second"]["digits"]["accuracy"] == serial_accuracy(got),
+}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if samples(p) and p.stem != "recipes"], ids=lambda page: page.stem
+    "page",
+    [page for page in PAGES if samples(page) and page.stem not in ("recipes", "architecture")],
+    ids=lambda page: page.stem,
 )
-def test_the_samples_run(page):
-    assert len(run(samples(page))) > 3
+def test_the_samples_give_what_they_claim(page, capsys):
+    assert CLAIMS[page.stem](run(samples(page)), capsys.readouterr().out)
+
+
+def test_the_manual_lists_every_kind_of_finding():
+    listed = re.findall(r"(?m)^\| `([-\w]+)` \|", (ROOT / "docs" / "findings.md").read_text())
+    assert sorted(set(listed) - set(Finding.__annotations__)) == sorted(all_rules())
+
+
+@pytest.mark.slow
+def test_each_extension_in_the_manual_takes_one_new_file(tmp_path):
+    shutil.copytree(ROOT / "evalkit", tmp_path / "evalkit")
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    files = re.findall(r"```python\n# (\S+)\n(.*?)```", text, re.DOTALL)
+    assert len(files) == 4 and not any((tmp_path / name).exists() for name, _ in files)
+    for name, source in files:
+        (tmp_path / name).write_text(source)
+    source = """
+        import gc, time, torch, evalkit
+        from evalkit.metrics.largest import Largest
+        batches = [(torch.tensor([float(n)]), 0) for n in range(3)]
+        with evalkit.profiling() as profile:
+            result = evalkit.evaluate(abs, batches, {"m": Largest()}, strategy="logged")
+            gc.collect(), evalkit.timed.phase("decode")(time.sleep)(0.5)
+        print(result.metrics, "gc" in set(profile.spans().phase))
+        print([it.kind for it in profile.findings])
+    """
+    done = python(script(tmp_path, source), cwd=tmp_path)
+    assert done.stdout.startswith("batch 0\nbatch 1\nbatch 2\n{'m': 2.0} True"), done.stderr
+    assert "slow-decode" in done.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -64,6 +126,7 @@ def tiny_tagger(folder):
     return str(folder), 2 * 2 / (3 + 7)
 
 
+@pytest.mark.slow
 def test_the_recipes_give_the_right_scores(tmp_path):
     box = {"image_id": 1, "category_id": 1, "bbox": [0, 0, 10, 10], "area": 100, "iscrowd": 0}
     truth = {

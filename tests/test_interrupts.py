@@ -25,6 +25,7 @@ def press():
     signal.raise_signal(signal.SIGINT)
 
 
+@pytest.mark.slow
 def test_ctrl_c_anywhere_leaves_nothing_behind():
     done = python(ROOT / "tests" / "interrupts.py")
     assert done.returncode == 0 and done.stdout.count("places") == 8, done.stderr
@@ -160,5 +161,5 @@ def test_on_batch_is_interrupted_at_once_as_a_pool_closes(seen, gate):
     with evalkit.AsyncEvaluator({"m": Ordered(gate)}, on_batch=on_batch) as pool:
         pool.update(1)
         gate.open()
-        assert eventually(pool._backend._crew.is_idle)
+        assert eventually(pool._pool.backend.is_idle)
     assert seen == ["Ctrl-C", "on_batch"]

@@ -15,6 +15,7 @@ spec.loader.exec_module(build := importlib.util.module_from_spec(spec))
 lessons = pytest.mark.parametrize("path", build.LESSONS, ids=lambda path: path.name[0])
 
 
+@pytest.mark.slow
 @lessons
 def test_a_lesson_runs_and_each_exercise_fails_until_it_is_solved(path):
     lesson, cells, unsolved_checks = build.read(path), [], []
@@ -53,6 +54,7 @@ def test_a_wrong_answer_is_shown_beside_the_expected_one(capsys):
     assert "yours     10\n  expected  16" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_set_up_check_says_how_to_fix_what_it_finds(capsys, monkeypatch):
     assert set_up_check.main() == 0
     assert "a process pool and two ranks answered" in capsys.readouterr().out

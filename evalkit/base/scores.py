@@ -17,10 +17,10 @@ def numbers(scores: Mapping[Any, Any], joiner: str) -> Iterator[tuple[str, Any]]
 def headline(scores: Mapping[str, Any], most: int = 3) -> str:
     """A few scores: the first of each metric, and then their others."""
     ranked = [
-        (place, name.removeprefix(f"{key}.") if name == f"{key}.{key}" else name, value)
+        (position, name.removeprefix(f"{key}.") if name == f"{key}.{key}" else name, value)
         for key, own in scores.items()
-        for place, (name, value) in enumerate(numbers({key: own}, "."))
-        if not place or not isinstance(value, int)  # a count beside a score is no headline
+        for position, (name, value) in enumerate(numbers({key: own}, "."))
+        if not position or not isinstance(value, int)  # a count beside a score is no headline
     ]
     shown = sorted(range(len(ranked)), key=lambda at: ranked[at][0])[:most]
     parts = [f"{ranked[at][1]}={float(ranked[at][2]):.4g}" for at in sorted(shown)]

@@ -1,1 +1,1 @@
-"""Starting ranks, dealing batches out to them, and passing messages between them."""
+"""Starting ranks, sharing batches out among them, and passing messages between them."""

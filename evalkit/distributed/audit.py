@@ -51,40 +51,40 @@ class PassLog:
 
 
 @dataclass
-class Statement:
+class RankSummary:
     """What one rank has scored."""
 
-    places: "array[int]" = field(default_factory=lambda: array("q"))
-    given: bool = False  # the places came from index=
+    indices: "array[int]" = field(default_factory=lambda: array("q"))
+    given: bool = False  # the indices came from index=
     steps: int = 0
     passes: list[Pass] = field(default_factory=list)
     preloaded: dict[str, float] = field(default_factory=dict)  # see `contract.preloaded`
 
 
-def audit(statements: list[Statement]) -> str:
+def audit(summaries: list[RankSummary]) -> str:
     """What is wrong, or nothing."""
-    for statement in statements:
-        for problem in filter(None, (it.problem for it in statement.passes)):
+    for summary in summaries:
+        for problem in filter(None, (it.problem for it in summary.passes)):
             return problem
-        for name, amount in statement.preloaded.items():
-            if not math.isclose(amount, statements[0].preloaded.get(name, 0.0), rel_tol=1e-4):
+        for name, amount in summary.preloaded.items():
+            if not math.isclose(amount, summaries[0].preloaded.get(name, 0.0), rel_tol=1e-4):
                 return (
                     f"The metric {name!r} keeps data through reset(), and the ranks have loaded "
                     "different data into it. Load all of that data on every rank."
                 )
-    times = Counter(place for statement in statements for place in statement.places)
-    if twice := sorted(place for place, count in times.items() if count > 1):
+    times = Counter(index for summary in summaries for index in summary.indices)
+    if twice := sorted(index for index, count in times.items() if count > 1):
         return f"{_batches(twice)} scored more than once. Give each index= to one rank only."
-    if any(statement.given for statement in statements):
+    if any(summary.given for summary in summaries):
         beyond = max(times, default=-1) + 1
         if beyond > len(times):
-            missing = [place for place in range(min(beyond, len(times) + 9)) if place not in times]
+            missing = [index for index in range(min(beyond, len(times) + 9)) if index not in times]
             return f"{_batches(missing)} never scored. index= must count from 0 without gaps."
-    if any(it.total is None for statement in statements for it in statement.passes):
+    if any(it.total is None for summary in summaries for it in summary.passes):
         return ""  # a stream that was left early has no known end
-    totals = max(([it.total or 0 for it in statement.passes] for statement in statements), key=sum)
+    totals = max(([it.total or 0 for it in summary.passes] for summary in summaries), key=sum)
     if any(totals) and not _some_add_up(totals, len(times)):
-        counts = ", ".join(str(len(statement.places)) for statement in statements[:16])
+        counts = ", ".join(str(len(summary.indices)) for summary in summaries[:16])
         return (
             f"shard() dealt out {sum(totals)} batches, but {len(times)} were scored (by rank: "
             f"{counts}). Call update() exactly once for every batch."
@@ -99,6 +99,6 @@ def _some_add_up(totals: list[int], wanted: int) -> bool:
     return wanted > 0 and bool(sums >> wanted & 1)
 
 
-def _batches(places: list[int]) -> str:
-    listed = ", ".join(map(str, places[:8])) + (", ..." if len(places) > 8 else "")
-    return f"Batch {listed} was" if len(places) == 1 else f"Batches {listed} were"
+def _batches(indices: list[int]) -> str:
+    listed = ", ".join(map(str, indices[:8])) + (", ..." if len(indices) > 8 else "")
+    return f"Batch {listed} was" if len(indices) == 1 else f"Batches {listed} were"

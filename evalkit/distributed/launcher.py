@@ -1,7 +1,6 @@
 """`launch`: runs a function on several ranks, from a notebook cell or a script."""
 
 import contextlib
-import re
 import socket
 import time
 from collections.abc import Callable, Iterable
@@ -11,23 +10,24 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 import torch.distributed as dist
 
+from evalkit.base.descriptors import require_descriptors
 from evalkit.base.errors import BackgroundError, InputError, UnavailableError
 from evalkit.base.interrupts import interruptible, uninterrupted
+from evalkit.base.libraries import within
+from evalkit.batches.transfer import checked_device, existing_devices
 from evalkit.distributed import rank as rank_process
+from evalkit.distributed.mailbox import PeerLeft
 from evalkit.distributed.rank import LOOPBACK, Rank
 from evalkit.timing.phases import Wait
-from evalkit.workers import shipping
-from evalkit.workers.descriptors import require_descriptors
-from evalkit.workers.process import NOTHING, POLL, Child, ChildFailed, Relay
+from evalkit.workers import pickling
+from evalkit.workers.failure import Failure
+from evalkit.workers.processes import NOTHING, POLL, Child, ChildFailed, ChildOutput
 from evalkit.workers.threads import threads_each
-from evalkit.workers.transfer import checked_device, existing_devices
 
 T = TypeVar("T")
 Devices: TypeAlias = str | torch.device | Iterable[str | torch.device | int]
 
-# A rank that fails like this has lost a peer, whose own fate is the one to report.
-_KNOCK_ON = re.compile(r"^PeerLeft|Connection (closed|reset)|Broken pipe|remote process exited")
-_BLAME_WITHIN = 3.0
+_BLAME_WITHIN = 3.0  # seconds to wait for the cause, once a rank has lost a peer
 _STORE_DESCRIPTORS = 24
 
 
@@ -63,7 +63,7 @@ def backend_for(devices: list[torch.device]) -> str:
     return "cpu:gloo,cuda:nccl" if own_gpus and dist.is_nccl_available() else "gloo"
 
 
-class _Messages(Relay):
+class _Messages(ChildOutput):
     def __init__(self, on_message: Callable[[Any], object]) -> None:
         super().__init__()
         self._on_message = on_message
@@ -85,12 +85,12 @@ def run_ranks(
         raise UnavailableError(
             "This build of torch has no torch.distributed. Install one that has."
         )
-    relay, children = _Messages(on_message), []
+    output, children = _Messages(on_message), []
+    with Wait.start:
+        pickled = pickling.for_child(function, what)
     with uninterrupted(), contextlib.ExitStack() as owned:
-        owned.callback(relay.show)
+        owned.callback(output.show)
         with Wait.start:
-            with interruptible():
-                shipment = shipping.ship(function, what)
             # Short of descriptors, the store would try to connect again for minutes.
             require_descriptors(_STORE_DESCRIPTORS + 4 * len(devices), "the ranks")
             stores = [_store()]
@@ -99,21 +99,22 @@ def run_ranks(
                 child = Child(
                     f"rank {index}",
                     rank_process.run,
-                    shipment,
-                    relay,
+                    pickled,
+                    output,
                     threads=threads_each(len(devices)),
                     label=f"[rank {index}] ",
-                    pristine=device.type != "cpu",
+                    for_gpu=device.type != "cpu",
                 )
                 owned.callback(child.close)
                 children.append(child)
-        with Wait.start, interruptible():
-            for index, child in enumerate(children):
-                child.greet()
-                rank = Rank(index, len(devices), devices[index])
-                child.send(shipping.dumps((rank, backend_for(devices), stores[0].port)))
-        with Wait.ranks, interruptible():
-            return _results(children, relay)
+        with interruptible():
+            with Wait.start:
+                for index, child in enumerate(children):
+                    child.send_setup()
+                    rank = Rank(index, len(devices), devices[index])
+                    child.send(pickling.dumps((rank, backend_for(devices), stores[0].port)))
+            with Wait.ranks:
+                return _results(children, output)
 
 
 def _store() -> Any:
@@ -126,10 +127,20 @@ def _store() -> Any:
     )
 
 
-def _results(children: list[Child], relay: Relay) -> list[Any]:
+def _may_have_lost_a_peer(failure: Failure) -> bool:
+    """If so, the peer's own fate is the one to report. DDP's collectives also run in backward."""
+    error, collectives = (
+        failure.original(),
+        ("torch.distributed", "torch.nn.parallel", "torch.autograd"),
+    )
+    in_collective = isinstance(error, RuntimeError) and within(failure.raised_in, collectives)
+    return in_collective or isinstance(error, PeerLeft)
+
+
+def _results(children: list[Child], output: ChildOutput) -> list[Any]:
     results: dict[int, Any] = {}
     running = dict(enumerate(children))
-    knock_on: BackgroundError | None = None
+    lost_a_peer: BackgroundError | None = None
     deadline = float("inf")
     while running and time.monotonic() < deadline:
         wait([child.channel.fileno() for child in running.values()], POLL)
@@ -140,18 +151,18 @@ def _results(children: list[Child], relay: Relay) -> list[Any]:
                     del running[index]
             except ChildFailed as failed:
                 error = failed.failure.error(f"Rank {index} failed")
-                if not _KNOCK_ON.search(failed.failure.summary):
+                if not _may_have_lost_a_peer(failed.failure):
                     raise error from error.__cause__
-                knock_on = knock_on or error
+                lost_a_peer = lost_a_peer or error
                 deadline = min(deadline, time.monotonic() + _BLAME_WITHIN)
                 del running[index]
-        relay.show()
-    if knock_on is not None and results:
+        output.show()
+    if lost_a_peer is not None and results:
         early = ", ".join(f"rank {index}" for index in sorted(results))
         raise BackgroundError(
             f"Another rank was still waiting when {early} returned. Every rank must make the same "
-            f"collective calls, and call compute().\n{knock_on}"
-        ) from knock_on.__cause__
-    if knock_on is not None:
-        raise knock_on
+            f"collective calls, and call compute().\n{lost_a_peer}"
+        ) from lost_a_peer.__cause__
+    if lost_a_peer is not None:
+        raise lost_a_peer
     return [results[index] for index in range(len(children))]

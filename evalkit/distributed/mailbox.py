@@ -16,8 +16,8 @@ from typing import Any
 import torch.distributed as dist
 
 from evalkit.base.errors import BackgroundError, InputError
-from evalkit.base.interrupts import Lock, interruptible
-from evalkit.workers import shipping
+from evalkit.base.interrupts import Lock
+from evalkit.workers import pickling
 
 _CHUNK = 4 << 20  # the store refuses values over 8 MB
 _HEADER = 4
@@ -76,7 +76,7 @@ class Mailbox:
             self._store.delete_key(self._key(name))
 
     def put(self, name: str, value: object) -> None:
-        data = shipping.dumps(value)
+        data = pickling.dumps(value)
         Mailbox.bytes_sent += len(data)
         starts = range(0, len(data), _CHUNK)
         for chunk, start in reversed(list(enumerate(starts))):  # the first, which `has` sees, last
@@ -94,7 +94,7 @@ class Mailbox:
 
     def get(self, name: str) -> Any:
         """A message that `has` has seen."""
-        return shipping.loads(b"".join(self._chunks(name)))
+        return pickling.loads(b"".join(self._chunks(name)))
 
     def take_bytes(self, name: str) -> bytes:
         chunks = self._chunks(name)
@@ -103,7 +103,7 @@ class Mailbox:
         return b"".join(chunks)
 
     def take(self, name: str) -> Any:
-        return shipping.loads(self.take_bytes(name))
+        return pickling.loads(self.take_bytes(name))
 
     def discard(self, *names: str) -> None:
         for name in filter(self.has, names):
@@ -112,7 +112,7 @@ class Mailbox:
     def receive(self, name: str, sender: int) -> Any:
         """Wait for a message that is for this rank alone."""
         for _ in self.polling():
-            left = self.absentee([sender])
+            left = self.departure([sender])
             if self.has(name):
                 break
             if left is not None:
@@ -134,7 +134,7 @@ class Mailbox:
                 self.put(f"left/{self.rank}", reason)
                 self.count("left", 1)
 
-    def absentee(self, ranks: Iterable[int]) -> PeerLeft | None:
+    def departure(self, ranks: Iterable[int]) -> PeerLeft | None:
         """The error to raise if one of `ranks` has left this exchange, or has ended."""
         root = Mailbox(self._store, self._prefix.partition("/")[0], self.rank, self.world_size)
         boxes = [box for box in (self, root) if box.has("left")]
@@ -156,8 +156,7 @@ class Mailbox:
     def polling(self) -> Iterator[None]:
         for pause in self.pauses():
             yield
-            with interruptible():
-                time.sleep(pause)
+            time.sleep(pause)
 
 
 _attempts: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()

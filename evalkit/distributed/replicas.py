@@ -1,7 +1,6 @@
 """Makes each rank's model give the outputs that rank 0's would."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from evalkit.base.errors import InputError
 from evalkit.base.torch_private import swap_buffer, uncompiled
 from evalkit.distributed.mailbox import Mailbox
-from evalkit.distributed.meeting import Meeting
+from evalkit.distributed.rounds import Rounds
 
 
 def unwrapped(model: Any) -> Any:
@@ -30,19 +29,14 @@ def unwrapped(model: Any) -> Any:
     return model
 
 
-@contextlib.contextmanager
-def buffers_of_rank_zero(model: Any) -> Iterator[None]:
-    """BatchNorm's statistics differ between ranks. Each gets its own back afterwards."""
+def use_buffers_of_rank_zero(model: Any, undo: contextlib.ExitStack) -> None:
+    """BatchNorm's statistics differ between ranks. Each gets its own back from `undo`."""
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     own = [(m, name, b) for m in modules for name, b in m.named_buffers(recurse=False)]
-    theirs = Meeting(Mailbox.next("buffers")).broadcast([buffer for *_, buffer in own])
+    theirs = Rounds(Mailbox.next("buffers")).broadcast([buffer for *_, buffer in own])
     if len(theirs) != len(own):
         raise InputError("The ranks hold different models. Give every rank the same one.")
-    try:
-        # Swapped and not written to, as a graph that training has kept may refer to them.
-        for (module, name, buffer), value in zip(own, theirs, strict=True):
-            swap_buffer(module, name, value.to(buffer.device))
-        yield
-    finally:
-        for module, name, buffer in own:
-            swap_buffer(module, name, buffer)
+    # Swapped and not written to, as a graph that training has kept may refer to them.
+    for (module, name, buffer), value in zip(own, theirs, strict=True):
+        undo.callback(swap_buffer, module, name, buffer)
+        swap_buffer(module, name, value.to(buffer.device))

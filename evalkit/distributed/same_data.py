@@ -18,7 +18,7 @@ from evalkit.base.random_state import fixed_seed
 from evalkit.batches.fingerprints import Fingerprint, fingerprint
 from evalkit.batches.walking import children
 from evalkit.distributed.indexed import Indexed, index_of, warn
-from evalkit.distributed.meeting import Meeting
+from evalkit.distributed.rounds import Rounds
 
 _MOST_SAMPLES, _SECONDS = 256, 0.1  # for the loading, which takes at least two samples
 _RELOADS = 8
@@ -36,33 +36,31 @@ def spread_out(keys: list[Hashable]) -> list[Hashable]:
 
 
 def group_ranks(
-    meeting: Meeting, source: Indexed, keys: list[Hashable], presharded: bool
+    rounds: Rounds, source: Indexed, keys: list[Hashable], presharded: bool
 ) -> list[int]:
     """A number for each rank, equal for ranks to which `keys` mean the same samples."""
     if not keys:
-        return [0] * meeting.world_size
+        return [0] * rounds.world_size
     length, state = length_of(source.dataset), Fingerprint(source.dataset)
     # Equal attributes only count if they list the samples. A folder's name would not do.
-    lengths, states, listed = meeting.agree(
-        (length, state.hash, length in state.lengths), _compared
-    )
+    lengths, states, listed = rounds.agree((length, state.hash, length in state.lengths), _compared)
     if not any(states) and not any(lengths) and listed and not presharded:
         return states
-    if len(set(lengths)) == meeting.world_size:
+    if len(set(lengths)) == rounds.world_size:
         return lengths
-    loaded = meeting.gather(_first_samples(source, keys))
+    loaded = rounds.gather(_first_samples(source, keys))
     random_fields: set[Any] = set()
     # With other attributes and other samples, `presharded` needs no more proof.
     while not (presharded and any(states)):
-        at = meeting.broadcast(loaded and _first_difference(loaded, random_fields))
+        at = rounds.broadcast(loaded and _first_difference(loaded, random_fields))
         if at is None:
             break
         changing = _changing_fields(list(_samples(source, [keys[at]] * _RELOADS)))
-        found = meeting.agree(changing, lambda all_: set().union(*all_)) - random_fields
+        found = rounds.agree(changing, lambda all_: set().union(*all_)) - random_fields
         if not found:
             break
         random_fields |= found
-    groups, telling = meeting.broadcast(loaded and _groups(loaded, lengths, random_fields))
+    groups, telling = rounds.broadcast(loaded and _groups(loaded, lengths, random_fields))
     if telling or (listed and not any(states)):
         return groups
     # The samples are too random or too alike to compare, so the caller's word decides.
@@ -70,7 +68,7 @@ def group_ranks(
         return _numbered(list(zip(groups, states, strict=True)))
     if presharded and not source.is_split_by_torch():
         warn(_UNSURE + "different data. If all ranks hold the same, leave out presharded=True.")
-        return list(range(meeting.world_size))
+        return list(range(rounds.world_size))
     if any(states) and not any(groups):
         warn(_UNSURE + "the same dataset. If each rank has its own part, pass presharded=True.")
     return groups
@@ -133,7 +131,7 @@ def _samples(source: Indexed, keys: list[Hashable]) -> Iterator[Fields]:
                 source.dataset,
                 batch_size=None,
                 sampler=indices,
-                collate_fn=_fields,
+                collate_fn=_fingerprinted,
                 num_workers=1,
                 prefetch_factor=1,
                 worker_init_fn=loader.worker_init_fn,
@@ -144,10 +142,10 @@ def _samples(source: Indexed, keys: list[Hashable]) -> Iterator[Fields]:
         for index in indices:
             with fixed_seed():
                 sample = source.dataset[index]
-            yield _fields(sample)
+            yield _fingerprinted(sample)
 
 
-def _fields(sample: Any) -> Fields:
+def _fingerprinted(sample: Any) -> Fields:
     inside = children(sample)
     if inside is None and hasattr(sample, "__dict__") and not torch.is_tensor(sample):
         inside = vars(sample).items()

@@ -8,13 +8,13 @@ import torch.distributed as dist
 from evalkit.base.errors import InputError
 from evalkit.base.loaders import LoaderWrapper, length_of, through, unwrap
 from evalkit.base.torch_private import LOADER_ITERATOR
+from evalkit.batches.transfer import move_batch
 from evalkit.distributed import streams
+from evalkit.distributed.accelerate import unprepared
+from evalkit.distributed.assignment import Share, assign
 from evalkit.distributed.audit import Pass, PassLog
-from evalkit.distributed.dealing import Share, deal
 from evalkit.distributed.indexed import Indexed, IndexedLoader, indexed, warn
 from evalkit.distributed.mailbox import in_process_group
-from evalkit.distributed.prepared import unprepared
-from evalkit.workers.transfer import move_batch
 
 T = TypeVar("T")
 
@@ -65,10 +65,10 @@ class Source:
         # Without anything to take off, a wrapper is iterated as usual, and can resume an iterator.
         self._as_given = batches if self.loader is unwrap(batches)[0] else None
 
-    def deal(self, world_size: int) -> Share:
+    def assign(self, world_size: int) -> Share:
         assert self.indexed is not None
         if world_size > 1:
-            return deal(self.indexed, self.presharded)
+            return assign(self.indexed, self.presharded)
         plan = self.indexed.plan()
         self.indexed.warn_of_changes()
         return Share(plan, len(plan), len(plan), plan[:1])
@@ -93,7 +93,7 @@ class Source:
         rank, world_size = position()
         if self.indexed is None:
             return self.stream(Pass(), rank, world_size)
-        return self.load(self.deal(world_size).plan)
+        return self.load(self.assign(world_size).plan)
 
 
 class Shard(LoaderWrapper[T]):
@@ -150,7 +150,7 @@ class SizedShard(Shard[T]):
         return self._promised
 
     def __iter__(self) -> Iterator[T]:
-        share = self._prepared.deal(position()[1])
+        share = self._prepared.assign(position()[1])
         self._length, promised, self._promised = len(share.plan), self._promised, None
         if promised is not None and promised < self._length and not self.presharded:
             warn(

@@ -49,7 +49,7 @@ def _check_alike(posted: list[Any], this: Pass) -> None:
     if len(set(posted)) > 1:
         this.problem = (
             "The ranks did not see the same batches, so taking turns would not score each once. "
-            "If the source deals its batches out to the ranks itself, pass presharded=True. "
+            "If the source already gives each rank its own batches, pass presharded=True. "
             "Otherwise make it give every rank the same batches in the same order."
         )
 

@@ -5,6 +5,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from numbers import Real
 from time import perf_counter
 from typing import Any
 
@@ -12,19 +13,17 @@ from evalkit.base.checks import one_of, whole_number
 from evalkit.base.errors import InputError, UnavailableError
 from evalkit.base.progress import Progress
 from evalkit.base.scores import headline
+from evalkit.batches.packing import copy_array, pack
+from evalkit.diagnosis.forecast import is_serial
 from evalkit.experiments import history
 from evalkit.experiments.agreement import FLOAT32, Difference, without_timings, worst_difference
 from evalkit.experiments.evaluation import evaluate
 from evalkit.experiments.result import Result
-from evalkit.pool.evaluator import STRATEGIES, AsyncEvaluator
-from evalkit.pool.roster import Metrics
+from evalkit.pool.evaluator import AsyncEvaluator
+from evalkit.pool.metric_set import Metrics
+from evalkit.pool.strategies import strategy as known
 from evalkit.report.comparison import Comparison, Variant
-from evalkit.report.forecast import is_serial
-from evalkit.timing.profile import Profile
-from evalkit.workers.packing import copy_array, pack
-
-# Their arithmetic is float64 throughout. Any other metric may sum float32 behind a Python float.
-_EXACT = ("classification", "dice", "ranking", "surface")
+from evalkit.report.profile import Profile, record_of
 
 
 def compare(
@@ -49,6 +48,8 @@ def compare(
             "compare() needs functions by name, as in {'before': run_a, 'after': run_b}. "
             "Pass them without calling them."
         )
+    if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
+        raise InputError(f"tolerance must be a share, such as 0.01, or None, not {tolerance!r}.")
     return _compare(variants, repeats, progress, lambda _: {None: tolerance or 0.0}, None)
 
 
@@ -70,26 +71,24 @@ def compare_strategies(
         )
     if isinstance(metrics, AsyncEvaluator) or "strategy" in options:
         raise InputError("compare_strategies() chooses the strategy. Pass metrics and strategies=.")
-    names = [strategies] if isinstance(strategies, str) else strategies or STRATEGIES
+    names = [strategies] if isinstance(strategies, str) else strategies or known.strategies()
 
     def run(strategy: str) -> Result:
         with history.ignored():
             return evaluate(model, batches, metrics, strategy=strategy, progress=False, **options)
 
     variants = {
-        name: functools.partial(run, strategy=one_of("Each of strategies", name, STRATEGIES))
+        name: functools.partial(
+            run, strategy=one_of("Each of strategies", name, known.strategies())
+        )
         for name in ("serial", *names)
     }
     return _compare(variants, repeats, progress, _tolerances, options.get("workers"))
 
 
-def _tolerances(reference: Any) -> dict[str | None, float]:
-    scoring = reference.profile._record.scoring
-    kinds = scoring.kinds if scoring else {}
-    exact = tuple(f"evalkit.metrics.{module}." for module in _EXACT)
-    return {
-        name: FLOAT32 for name in reference.metrics if not kinds.get(name, "").startswith(exact)
-    }
+def _tolerances(reference: Result) -> dict[str | None, float]:
+    """Any other metric may sum float32 behind a Python float."""
+    return {name: FLOAT32 for name in reference.metrics if name not in reference._exact}
 
 
 @dataclass
@@ -160,7 +159,7 @@ def _scores(name: str, outcome: Any, timings: set[str]) -> Any:
 
 def _forecast(profiles: list[Profile], workers: int | None) -> dict[str, float]:
     """The median over the runs, like the times that it is shown beside."""
-    each = [profile.forecast(workers) for profile in profiles if is_serial(profile._record)]
+    each = [profile.forecast(workers) for profile in profiles if is_serial(record_of(profile))]
     return {name: statistics.median(it[name] for it in each) for name in (each[0] if each else ())}
 
 

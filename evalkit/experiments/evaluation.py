@@ -10,11 +10,12 @@ from evalkit.distributed.launcher import Devices, resolve_devices
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.distributed.sharding import serial_length
 from evalkit.experiments import history
+from evalkit.experiments.loop import Evaluation
 from evalkit.experiments.result import Result
-from evalkit.experiments.run import Run
 from evalkit.experiments.steps import Steps
-from evalkit.pool.evaluator import AsyncEvaluator, check_strategy
-from evalkit.pool.roster import Metrics
+from evalkit.pool.evaluator import AsyncEvaluator, pool_of
+from evalkit.pool.metric_set import Metrics
+from evalkit.pool.strategies.strategy import checked_strategy
 
 
 def evaluate(
@@ -54,25 +55,26 @@ def evaluate(
     if predict is None and not callable(model):
         raise InputError(f"The model, a {type(model).__name__}, cannot be called. Pass predict=.")
     if isinstance(metrics, AsyncEvaluator):
-        another_strategy = strategy not in ("serial", metrics._strategy)
+        pool = pool_of(metrics)
+        another_strategy = strategy not in ("serial", pool.strategy.name)
         if another_strategy or workers is not None or devices is not None:
             raise InputError(
                 "An AsyncEvaluator brings its own strategy and workers, and cannot go to other "
                 "devices. Pass the metrics themselves, or leave out strategy, workers and devices."
             )
-        if distributed and not metrics._distributed:
+        if distributed and pool.ranks is None:
             raise InputError("For distributed=True, create the AsyncEvaluator with it too.")
-        distributed = metrics._distributed
+        distributed = pool.ranks is not None
     elif devices is not None and distributed:
         raise InputError("devices= starts new ranks and distributed=True joins others. Pass one.")
     if presharded and devices is None and not distributed:
         raise InputError("presharded=True needs ranks. Pass devices= or distributed=True too.")
-    run = Run(
+    evaluation = Evaluation(
         model,
         batches,
         metrics,
         Steps(predict, truth, count),
-        check_strategy(strategy, workers),
+        checked_strategy(strategy, workers).name,
         workers,
         whole_number("prefetch", prefetch, 0),
         to_device,
@@ -85,4 +87,6 @@ def evaluate(
         if bar.visible and not presharded:  # `len` can be slow, or fail
             bar.expect(serial_length(batches))
         report = bar.reach if bar.visible else None
-        return run.here(report) if devices is None else run.on(resolve_devices(devices), report)
+        if devices is None:
+            return evaluation.run(report)
+        return evaluation.run_on_ranks(resolve_devices(devices), report)

@@ -9,7 +9,7 @@ from typing import Any
 from evalkit.base.errors import InputError
 from evalkit.metrics.contract import history_keepers
 from evalkit.pool.evaluator import AsyncEvaluator
-from evalkit.pool.roster import Roster, is_builder
+from evalkit.pool.metric_set import MetricSet, is_builder
 
 # By id, as `==` on a torchmetrics metric builds another metric.
 _scored: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -21,7 +21,7 @@ def checked(metrics: Any) -> Iterator[None]:
     """Around one `evaluate`. A builder makes new metrics, and a pool keeps its own."""
     keepers = {}
     if not (_ignored.get() or is_builder(metrics) or isinstance(metrics, AsyncEvaluator)):
-        for name, metric in Roster.of(metrics).templates.items():
+        for name, metric in MetricSet.of(metrics).templates.items():
             for keeper in history_keepers(metric):
                 if id(keeper) in _scored:
                     raise InputError(

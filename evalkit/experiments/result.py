@@ -1,11 +1,11 @@
 """What `evaluate` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from evalkit.base.scores import headline
 from evalkit.base.text import counted, visible
-from evalkit.timing.profile import Profile
+from evalkit.report.profile import Profile, record_of
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,8 @@ class Result:
     samples: int | None
     batches: int
     profile: Profile
+    # The metrics that work in float64 throughout.
+    _exact: frozenset[str] = field(default=frozenset(), compare=False)
 
     def _heading(self) -> str:
         samples = "" if self.samples is None else f"{counted(self.samples, 'sample')} in "
@@ -26,9 +28,9 @@ class Result:
     def __rich__(self) -> Any:
         from evalkit.report import text
 
-        return text.profile(self.profile._record, heading=self._heading())
+        return text.profile(record_of(self.profile), heading=self._heading())
 
     def _repr_html_(self) -> str:
         from evalkit.report import html
 
-        return html.fragment(self.profile._record, heading=self._heading())
+        return html.fragment(record_of(self.profile), heading=self._heading())

@@ -9,13 +9,13 @@ import torch
 
 from evalkit.base.checks import duration, one_of, whole_number
 from evalkit.base.errors import InputError
-from evalkit.base.interrupts import Lock, interruptible, uninterrupted
+from evalkit.base.interrupts import Lock, uninterrupted
 from evalkit.feeding import fetchers
 from evalkit.feeding.producer import END, Limits, Producer
 from evalkit.feeding.regrouping import Regrouper
 from evalkit.feeding.stats import FeedStats, Meter
-from evalkit.workers import shipping
-from evalkit.workers.process import Child, Relay
+from evalkit.workers import pickling
+from evalkit.workers.processes import Child, ChildOutput
 from evalkit.workers.threads import GRACE, join_all, threads_each
 
 
@@ -65,35 +65,34 @@ class DataWorkers:
     def start(self) -> Self:
         """Begin to fetch, unless a pass is under way. Iterating does this by itself."""
         with self._lock:
-            if self._pass is None or not self._pass.team.running:
+            if self._pass is None or not self._pass.workers.running:
                 self._pass = _Pass(self.name, self._batch_size)
                 try:
-                    self._hire(self._pass)
+                    pickled = pickling.for_child(self._fetch, "fetch") if self._processes else None
+                    self._start_workers(self._pass, pickled)
                 except BaseException:
                     self.stop()
                     raise
         return self
 
     @uninterrupted()
-    def _hire(self, this: "_Pass") -> None:
-        count, team = self._workers, this.team
-        if self._processes:
-            with interruptible():
-                shipment = shipping.ship(self._fetch, "fetch")
+    def _start_workers(self, this: "_Pass", pickled: pickling.Pickled | None) -> None:
+        count, workers = self._workers, this.workers
+        if pickled is not None:
             seed = int(torch.randint(2**62, (), device="cpu"))  # from torch's, as in a DataLoader
         for worker in range(count):
             name, stack = f"{self.name} {worker}", None
-            if self._processes:
+            if pickled is not None:
                 threads = threads_each(count)
                 child = Child(
-                    f"data worker {name}", fetchers.serve, shipment, team.relay, threads=threads
+                    f"data worker {name}", fetchers.serve, pickled, workers.output, threads=threads
                 )
-                team.children.append(child)
+                workers.children.append(child)
                 chunks, stack = fetchers.in_process(child, seed, worker, count), child.stack
             else:
                 chunks = fetchers.on_thread(self._fetch, worker, count)
-            team.producers.append(Producer(name, chunks, self._limits, this.meter, stack=stack))
-            team.producers[-1].thread.start()
+            workers.producers.append(Producer(name, chunks, self._limits, this.meter, stack=stack))
+            workers.producers[-1].thread.start()
 
     def stop(self, timeout: float | None = GRACE) -> bool:
         """End the pass and free its buffers. Says whether every worker ended within `timeout`."""
@@ -109,18 +108,17 @@ class DataWorkers:
     def __enter__(self) -> Self:
         return self.start()
 
-    @uninterrupted()
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self.stop()
 
 
-class _Team:
+class _Workers:
     """Kept apart from the pass, so that dropping the pass can still stop it."""
 
     def __init__(self, meter: Meter) -> None:
         self.producers: list[Producer] = []
         self.children: list[Child] = []
-        self.relay = Relay()
+        self.output = ChildOutput()
         self.running = True
         self._meter = meter
 
@@ -140,26 +138,26 @@ class _Team:
         finally:
             for child in self.children:
                 child.close()
-            self.relay.show()
+            self.output.show()
 
 
 class _Pass:
     def __init__(self, name: str, batch_size: int | None) -> None:
         self.meter = Meter(name)
-        self.team = _Team(self.meter)
+        self.workers = _Workers(self.meter)
         self.consumers: set[int] = set()
         self._regrouper = Regrouper(batch_size) if batch_size else None
         self._next = 0
         self._ending: BaseException | None = None  # what every consumer gets from now on
         self._lock = Lock()
-        weakref.finalize(self, self.team.stop, GRACE)
+        weakref.finalize(self, self.workers.stop, GRACE)
 
     def stop(self, timeout: float | None = GRACE) -> bool:
         self._ending = self._ending or InputError(
             "These DataWorkers were stopped before the end of the data. Iterate again to restart."
         )
         self._regrouper = None
-        return self.team.stop(timeout)
+        return self.workers.stop(timeout)
 
     def next(self) -> Any:
         with self._lock:
@@ -177,18 +175,20 @@ class _Pass:
     def _batch(self) -> tuple[Any, int]:
         regrouper = self._regrouper
         if self.meter.batches >= self.meter.next_look:
-            self.meter.look(sum(producer.depth() for producer in self.team.producers))
+            self.meter.look(sum(producer.depth() for producer in self.workers.producers))
         while regrouper is None or not regrouper.full:
             try:
-                chunk, samples = self.team.producers[self._next % len(self.team.producers)].get()
+                chunk, samples = self.workers.producers[
+                    self._next % len(self.workers.producers)
+                ].get()
             except Exception as error:  # the producer raises it again, after the samples before it
                 if regrouper is None or not regrouper.waiting or isinstance(error, TimeoutError):
                     raise
                 break
             finally:
-                self.team.relay.show()
+                self.workers.output.show()
             if chunk is END:
-                if regrouper is None or not regrouper.waiting or not self.team.running:
+                if regrouper is None or not regrouper.waiting or not self.workers.running:
                     raise StopIteration
                 break
             self._next += 1

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from evalkit.timing.phases import LOADER_START
-from evalkit.workers import shipping
+from evalkit.workers import pickling
 from evalkit.workers.child import Owner
-from evalkit.workers.process import Child, ChildFailed
+from evalkit.workers.processes import Child, ChildFailed
 
 
 def on_thread(fetch: Callable[[int], Any], worker: int, workers: int) -> Iterator[Any]:
@@ -24,7 +24,7 @@ def on_thread(fetch: Callable[[int], Any], worker: int, workers: int) -> Iterato
 
 def in_process(child: Child, seed: int, worker: int, workers: int) -> Iterator[Any]:
     def fetch(number: int) -> Any:
-        child.send(shipping.dumps(number))
+        child.send(pickling.dumps(number))
         try:
             return child.receive()
         except ChildFailed as failed:
@@ -36,8 +36,8 @@ def in_process(child: Child, seed: int, worker: int, workers: int) -> Iterator[A
             raise error from None  # the same type as on a thread
 
     with LOADER_START:
-        child.greet()
-        child.send(shipping.dumps(seed + worker))
+        child.send_setup()
+        child.send(pickling.dumps(seed + worker))
     yield from on_thread(fetch, worker, workers)
 
 

@@ -10,10 +10,10 @@ import torch
 from evalkit.base.errors import InputError
 from evalkit.base.interrupts import uninterrupted
 from evalkit.base.loaders import Passthrough
+from evalkit.batches.transfer import Ready, checked_device, send_to_device
 from evalkit.feeding.producer import END, Limits, Producer
 from evalkit.feeding.stats import FeedStats, Meter
 from evalkit.workers.threads import GRACE, join_all
-from evalkit.workers.transfer import Ready, checked_device, send_to_device
 
 T = TypeVar("T")
 Stage = Callable[[Any], tuple[Any, Ready]]
@@ -129,7 +129,6 @@ class Prefetcher(Passthrough[T]):
         self._entered = True
         return self
 
-    @uninterrupted()
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._entered = False
         self.close()

@@ -20,7 +20,7 @@ from evalkit.base.errors import EvalkitWarning, InputError
 from evalkit.feeding.stats import Meter, measure
 from evalkit.timing.phases import DATA, LOADER_START, Wait
 from evalkit.timing.recorder import tracing_lines
-from evalkit.workers.process import POLL
+from evalkit.workers.processes import POLL
 from evalkit.workers.threads import Modes, stack_of
 
 END: Any = object()

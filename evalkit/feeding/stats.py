@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from evalkit.batches.counting import count_samples
+from evalkit.batches.packing import pack
 from evalkit.timing.labels import printable
 from evalkit.timing.record import Feed
 from evalkit.timing.recorder import MAX_FEEDS, Active
-from evalkit.workers.packing import pack
 
 log = logging.getLogger("evalkit.feeding")
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from evalkit.recording.session import profiling
+from evalkit.report.profile import Profile
 from evalkit.timing.phases import Phase
-from evalkit.timing.profile import Profile
 
 
 class EpochTimer:

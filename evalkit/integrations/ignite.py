@@ -8,12 +8,12 @@ from ignite.engine import Engine, Events
 
 from evalkit.base.errors import InputError
 from evalkit.base.loaders import length_of
-from evalkit.distributed.even import for_framework, is_real
+from evalkit.distributed.equal_steps import for_framework, is_real
 from evalkit.integrations.epochs import EpochTimer, as_arguments
-from evalkit.pool.evaluator import AsyncEvaluator
-from evalkit.pool.roster import Metrics
+from evalkit.pool.evaluator import AsyncEvaluator, pool_of
+from evalkit.pool.metric_set import Metrics
+from evalkit.report.profile import Profile
 from evalkit.timing.phases import DATA, timed
-from evalkit.timing.profile import Profile
 
 __all__ = ["Attachment", "attach"]
 
@@ -124,5 +124,5 @@ class Attachment:
         # With any handler for it, ignite drops an exception. Ours must not count as one.
         handlers = engine._event_handlers[Events.EXCEPTION_RAISED]
         if all(isinstance(getattr(h[0], "__self__", None), Attachment) for h in handlers):
-            self._pool._give_up(error)
+            pool_of(self._pool).give_up_epoch(error)
             raise error

@@ -9,7 +9,7 @@ from IPython.core.magic_arguments import argument, magic_arguments, parse_argstr
 from IPython.display import display
 
 from evalkit.base.errors import EvalkitError
-from evalkit.integrations.marking import mark
+from evalkit.integrations.line_targets import mark
 from evalkit.recording.session import Session
 
 

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from evalkit.base.errors import InputError
-from evalkit.distributed.even import for_framework, is_real
+from evalkit.distributed.equal_steps import for_framework, is_real
 from evalkit.integrations.epochs import EpochTimer, as_arguments
 from evalkit.integrations.score_names import ScoreNames
-from evalkit.pool.evaluator import AsyncEvaluator, check_strategy
-from evalkit.pool.roster import Metrics, Roster, is_builder
+from evalkit.pool.evaluator import AsyncEvaluator, pool_of
+from evalkit.pool.metric_set import Metrics, MetricSet, is_builder
+from evalkit.pool.strategies.strategy import checked_strategy
+from evalkit.report.profile import Profile
 from evalkit.timing.phases import DATA, timed
-from evalkit.timing.profile import Profile
 
 if TYPE_CHECKING or "lightning" in sys.modules or "pytorch_lightning" not in sys.modules:
     from lightning.pytorch import Callback
@@ -43,10 +44,10 @@ class AsyncMetrics(Callback):
         presharded: bool = False,
         **options: Any,
     ) -> None:
-        check_strategy(options.get("strategy", "thread"), options.get("workers"))
+        checked_strategy(options.get("strategy", "thread"), options.get("workers"))
         self.scores: dict[str, Any] = {}  # of the last run, also those that are not one number
         metrics = metrics() if is_builder(metrics) else metrics  # type: ignore[operator]
-        self._templates = Roster.of(metrics).templates
+        self._templates = MetricSet.of(metrics).templates
         self._names = ScoreNames(metrics)
         self._arguments, self._presharded, self._options = arguments, presharded, options
         self._timer = EpochTimer()
@@ -64,7 +65,7 @@ class AsyncMetrics(Callback):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An earlier release's pickle lacks some attributes."""
-        vars(self).update({"_names": ScoreNames(state["_templates"]), **state, "_pools": []})
+        self.__dict__.update({"_names": ScoreNames(state["_templates"]), **state, "_pools": []})
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         loops = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
@@ -127,7 +128,7 @@ class AsyncMetrics(Callback):
                 pool.update(*arguments)
             else:
                 self._skipped = True
-                pool._skip()
+                pool_of(pool).skip()
         self._timer.switch(DATA)
 
     def _picked(self, outputs: Any, batch: Any) -> tuple[Any, ...] | None:
@@ -148,7 +149,7 @@ class AsyncMetrics(Callback):
         count = len(_loaders(trainer))
         for index, pool in enumerate(self._pools[:count]):
             suffix = f"/dataloader_idx_{index}" * (count > 1)
-            scores = pool._compute("compute", allow_empty=True).metrics
+            scores = pool_of(pool).compute(allow_empty=True).metrics
             self.scores |= {name + suffix: value for name, value in scores.items()}
             for name, value in self._names.numbers(scores).items():
                 pl_module.log(name + suffix, float(value), add_dataloader_idx=False, **options)

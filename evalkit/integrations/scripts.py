@@ -9,9 +9,9 @@ import sys
 import types
 
 from evalkit.base.errors import InputError
-from evalkit.integrations.marking import mark
+from evalkit.integrations.line_targets import mark
 from evalkit.recording.session import Session
-from evalkit.timing.profile import Profile
+from evalkit.report.profile import Profile
 
 
 def _script(path: str) -> types.ModuleType:

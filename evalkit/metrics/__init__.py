@@ -1,4 +1,4 @@
-"""Metrics that can be merged, and so spread over workers and ranks."""
+"""The built-in metrics. All are mergeable, so they can use every worker and rank."""
 
 from evalkit.metrics.classification import Classification
 from evalkit.metrics.composed import Apply, Mean, PerBatch

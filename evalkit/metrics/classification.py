@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
-from evalkit.metrics import inputs
+from evalkit.metrics import inputs, kernels
 from evalkit.metrics.faults import NAN_LABEL
+from evalkit.metrics.kernels.counts_numpy import SMALL
 from evalkit.metrics.labelled import LabelMetric, ratio
-from evalkit.metrics.tally import SMALL, tally
-from evalkit.metrics.tally_device import tally_on_device
 
 _MOST_WAITING = 32
 
@@ -24,7 +23,7 @@ class Classification(LabelMetric):
     Macro averages take the classes that occur in the targets or the predictions.
     """
 
-    _borrows = True
+    _needs_no_copy = _exact = True
     _SUMS = ("counts", "top_k")
     _waiting: list[NDArray[Any]]
 
@@ -45,22 +44,21 @@ class Classification(LabelMetric):
 
     def update(self, output: Any, target: Any) -> None:
         output, target = inputs.as_pair(output, target)
-        classes, ignore = self.num_classes, self.ignore_index
+        classes = self.num_classes
         predicted, truth = inputs.label_pair(output, target, classes, self.threshold)
         if self.top_k and output.shape != (len(truth), classes, *truth.shape[1:]):
             raise InputError("top_k needs a score for every class, and the output has none.")
-        if isinstance(truth, np.ndarray):
-            if not self._set_aside(predicted, truth):
-                self._count(predicted, truth)
-        else:
-            flat = predicted.reshape(1, -1), truth.reshape(1, -1)
-            self._sums["counts"].add(tally_on_device(*flat, classes, self._faults, ignore)[0])
+        if not (isinstance(truth, np.ndarray) and self._set_aside(predicted, truth)):
+            self._count(predicted, truth)
         if self.top_k:
             truth = torch.as_tensor(truth, dtype=torch.int64, device=output.device)
             self._sums["top_k"].add(self._within_top_k(output, truth))
 
-    def _count(self, predicted: NDArray[Any], truth: NDArray[Any]) -> None:
-        self._sums["counts"].add(tally(predicted, truth, self.num_classes, self.ignore_index))
+    def _count(self, predicted: Any, truth: Any) -> None:
+        classes, ignore = self.num_classes, self.ignore_index
+        self._sums["counts"].add(
+            kernels.class_counts(predicted, truth, classes, self._faults, ignore)
+        )
 
     def _set_aside(self, predicted: NDArray[Any], truth: NDArray[Any]) -> bool:
         """Small batches wait to be counted together, once their labels are known to be good."""

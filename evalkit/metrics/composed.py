@@ -13,7 +13,14 @@ import torch
 from evalkit.base.errors import InputError
 from evalkit.batches.counting import count_samples
 from evalkit.metrics.adapters import adapt
-from evalkit.metrics.contract import accepts, can_merge, check_mergeable, move_to, place, takes
+from evalkit.metrics.contract import (
+    accepts,
+    can_merge,
+    check_mergeable,
+    current_index,
+    move_to,
+    takes,
+)
 from evalkit.metrics.inputs import as_tensor
 from evalkit.metrics.sums import Sum
 from evalkit.timing.phases import Phase
@@ -41,7 +48,7 @@ class PerBatch:
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         value = self._inner(*args, **kwargs)
-        self._values.append((place(len(self._values)), value))
+        self._values.append((current_index(len(self._values)), value))
         return value
 
     def merge(self, other: "PerBatch") -> None:

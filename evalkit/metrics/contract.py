@@ -13,8 +13,9 @@ from evalkit.base.errors import InputError
 class Metric(Protocol):
     """Any object with these three methods.
 
-    One that also has `merge(other)` (in place, associative and commutative, `other` unchanged) is
-    spread over workers. Without it, one worker replays its batches in order.
+    One that also has `merge(other)` can use several workers. `merge` must work in place, be
+    associative and commutative, and leave `other` unchanged. Without it, one worker gets all the
+    batches, in order.
     """
 
     def update(self, *args: Any, **kwargs: Any) -> Any: ...
@@ -24,12 +25,12 @@ class Metric(Protocol):
     def reset(self) -> Any: ...
 
 
-# The place in the serial order of the batch that a pool is scoring.
+# The index, in the serial order, of the batch that a pool is scoring.
 batch_index: ContextVar[int | None] = ContextVar("batch_index", default=None)
 
 
-def place(own_count: int) -> int:
-    """Where the current batch belongs: the pool's word if there is one, else the metric's."""
+def current_index(own_count: int) -> int:
+    """The pool's batch index, or else the metric's own count."""
     index = batch_index.get()
     return own_count if index is None else index
 
@@ -38,12 +39,12 @@ def can_merge(metric: object) -> bool:
     return callable(getattr(metric, "merge", None))
 
 
-def borrows(metric: object) -> bool:
+def needs_no_copy(metric: object) -> bool:
     """Whether it is known to neither keep nor alter its inputs, so that it needs no copy.
 
     A subclass does not inherit the promise.
     """
-    return bool(vars(type(metric)).get("_borrows"))
+    return bool(vars(type(metric)).get("_needs_no_copy"))
 
 
 def takes(function: Callable[..., Any], keyword: str) -> bool:
@@ -90,10 +91,20 @@ def move_to(metric: object, device: torch.device) -> None:
         to(device)
 
 
-def kind_of(metric: object) -> str:
-    """The qualified name of the class or function that does the work."""
+def _innermost(metric: Any) -> Any:
     while (inner := getattr(metric, "__dict__", {}).get("_inner")) is not None:
         metric = inner
+    return metric
+
+
+def is_exact(metric: object) -> bool:
+    """Whether it works in float64 throughout. Others may sum float32 behind a Python float."""
+    return bool(vars(type(_innermost(metric))).get("_exact"))
+
+
+def kind_of(metric: object) -> str:
+    """The qualified name of the class or function that does the work."""
+    metric = _innermost(metric)
     subject: Any = metric if hasattr(metric, "__qualname__") else type(metric)
     return f"{subject.__module__}.{subject.__qualname__}"
 

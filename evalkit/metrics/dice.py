@@ -2,20 +2,17 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
-from evalkit.metrics import inputs
+from evalkit.metrics import inputs, kernels
 from evalkit.metrics.labelled import CaseMetric
 from evalkit.metrics.sums import Sum
-from evalkit.metrics.tally import tally
-from evalkit.metrics.tally_device import tally_on_device
 
 
 class Dice(CaseMetric):
     """Overlap of each case's predicted and true regions. Dimension 0 counts the cases."""
 
-    _borrows = True
+    _needs_no_copy = _exact = True
     _SCORES = ("dice", "iou")
 
     def __init__(
@@ -31,12 +28,7 @@ class Dice(CaseMetric):
         )
         if not len(truth):
             return
-        if isinstance(truth, np.ndarray):
-            cases = zip(predicted, truth, strict=True)
-            counts = torch.from_numpy(np.stack([tally(*case, classes) for case in cases]))
-        else:
-            flat = predicted.reshape(len(truth), -1), truth.reshape(len(truth), -1)
-            counts = tally_on_device(*flat, classes, self._faults)
+        counts = kernels.case_counts(predicted, truth, classes, self._faults)
         hits, guessed, actual = Sum.widen(counts[..., self._first_class :]).unbind(1)
         both = guessed + actual
         self._add_cases(torch.stack([2 * hits / both, hits / (both - hits)]), actual > 0)

@@ -9,14 +9,10 @@ import torch
 from numpy.typing import NDArray
 
 from evalkit.base.errors import EvalkitWarning, InputError
+from evalkit.metrics import kernels
 from evalkit.metrics.faults import NAN_LABEL
 
 _READY = frozenset({torch.float32, torch.int64})
-
-
-def uses_numpy(tensor: torch.Tensor) -> bool:
-    """Whether to take the tuned CPU path, in which looking at a value costs no sync."""
-    return tensor.is_cpu
 
 
 def as_tensor(value: Any, what: str) -> torch.Tensor:
@@ -77,7 +73,7 @@ def label_pair(
 
     They are NumPy arrays on the CPU path, and tensors on the other.
     """
-    if not uses_numpy(output):
+    if not kernels.uses_numpy(output):
         return _label_tensors(output, target, classes, threshold)
     if output.dtype is torch.float32 and target.dtype is torch.int64:
         scores, labels = output.numpy(), target.numpy()
@@ -118,7 +114,7 @@ def _looks_one_hot(target: torch.Tensor, classes: int) -> bool:
     """On a device the values cannot be looked at, so there only a stack of images is suspect."""
     if target.shape[1:2] != (classes,) or not target.numel():
         return False
-    return bool((target.sum(1) == 1).all()) if uses_numpy(target) else target.ndim > 3
+    return bool((target.sum(1) == 1).all()) if kernels.uses_numpy(target) else target.ndim > 3
 
 
 def _from_scores(
@@ -142,7 +138,7 @@ def _from_scores(
             f"output's shape is {tuple(scores.shape)}. If the classes come last, use "
             ".movedim(-1, 1). If it holds labels, use .long()."
         )
-    if uses_numpy(scores):
+    if kernels.uses_numpy(scores):
         return torch.from_numpy(_argmax(as_numpy(scores)))
     best, labels = scores.max(1)
     return labels.masked_fill_(best.isnan(), NAN_LABEL)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from evalkit.base.errors import InputError
-from evalkit.metrics import inputs
+from evalkit.metrics import inputs, kernels
 from evalkit.metrics.contract import check_mergeable
 from evalkit.metrics.faults import NAN_LABEL, label_error
 
@@ -28,7 +28,7 @@ class _Ranking:
 
     def update(self, output: Any, target: Any) -> None:
         scores, truth = self._checked(*inputs.as_pair(output, target))
-        if inputs.uses_numpy(scores):
+        if kernels.uses_numpy(scores):
             for kept, part in zip(self._scores, _split(scores, truth), strict=True):
                 kept.append(part)
         else:
@@ -124,7 +124,7 @@ class AUROC(_Ranking):
     scikit-learn's `average="micro"`, and not its default, the macro average.
     """
 
-    _borrows = True
+    _needs_no_copy = _exact = True
 
     def compute(self) -> float:
         negatives, positives = self._sorted()
@@ -149,7 +149,7 @@ class AveragePrecision(_Ranking):
     With several labels for each sample, all of them are pooled: the micro average, as for `AUROC`.
     """
 
-    _borrows = True
+    _needs_no_copy = _exact = True
 
     def compute(self) -> float:
         negatives, positives = self._sorted()

@@ -6,10 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
 
 from evalkit.base.errors import InputError
-from evalkit.metrics import inputs, surface_cpu, surface_device
+from evalkit.metrics import inputs, kernels
 from evalkit.metrics.labelled import CaseMetric
 
 
@@ -20,7 +19,7 @@ class SurfaceDistance(CaseMetric):
     in its prediction is infinitely far off, and is counted as `missed`.
     """
 
-    _borrows = True
+    _needs_no_copy = _exact = True
     _SCORES = ("hausdorff", "hd95", "assd")
 
     def __init__(
@@ -51,13 +50,7 @@ class SurfaceDistance(CaseMetric):
         if 0 in truth.shape:
             return
         spacing = self.spacing * (axes // len(self.spacing))
-        if isinstance(truth, np.ndarray):
-            pairs = zip(predicted, truth, strict=True)
-            cases = [surface_cpu.distances(*pair, classes, spacing) for pair in pairs]
-            scores = torch.from_numpy(np.stack(cases, 1))
-        else:
-            self._faults.note(predicted, truth)
-            scores = surface_device.distances(predicted, truth, classes, spacing)
+        scores = kernels.surface_distances(predicted, truth, classes, spacing, self._faults)
         self._add_cases(scores, ~scores[0].isnan())
         self._sums["missed"].add(scores[0].isinf().sum())
 

@@ -1,9 +1,9 @@
-"""`AsyncEvaluator`, and a backend for each strategy.
+"""`AsyncEvaluator`, and the strategies that run its metrics.
 
-    update() --snapshot--> backlog --> driver thread --> Scorer    in that thread (thread.py)
-                 (bounded in bytes)    one per worker \\-> Scorer    in a child (process.py)
-    compute() <-- merge <-- a Partial from each Scorer, after every batch that came before
+    update() --copy--> backlog --> driver thread --> Scorer    in that thread (strategy "thread")
+               (bounded in bytes)  one per worker \\-> Scorer    in a child (strategy "process")
+    compute() <-- merge <-- a PartialResult from each Scorer, after all earlier batches
 
-A batch is one task for all metrics that can merge, which any worker may take, and one task for
-each worker that owns metrics that cannot. `serial` and `gpu` call a Scorer directly.
+Any worker may update the mergeable metrics with a batch. Each other metric has one worker, which
+gets the batches in order. The strategies "serial" and "gpu" call a Scorer directly.
 """

@@ -1,12 +1,11 @@
 """The running score: what `peek` returns, and how often it may be refreshed."""
 
 import time
-from concurrent.futures import Future
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from evalkit.base.interrupts import interruptible, uninterrupted
-from evalkit.pool.scorer import Partial
+from evalkit.pool.partial_result import PartialResult
 
 PEEK_SHARE = 0.02  # of the time that passes, what refreshing may cost
 _BURST = 1.0  # seconds' worth of that allowance that can be saved up
@@ -30,20 +29,22 @@ class RunningScore:
         self.refreshing = False
         self.next_at = 0.0
 
-    def accept(self, part: Partial) -> None:
+    def accept(self, part: PartialResult) -> None:
         if part.batches >= self.snapshot.batches:
             scores = {name: part.scores[name] for name in self.names if name in part.scores}
             self.snapshot = Snapshot(scores, part.samples, part.batches)
 
-    @uninterrupted()
-    def follow(self, future: "Future[Partial]") -> None:
-        self.refreshing = True
-        future.add_done_callback(self._refreshed)
-
-    def _refreshed(self, future: "Future[Partial]") -> None:
+    def refresh(self, peek: Callable[[Callable[[PartialResult], None]], None]) -> None:
         try:
-            with interruptible():
-                part = future.result().finished("peek")
+            self.refreshing = True
+            peek(self._refreshed)
+        except BaseException:
+            self.refreshing = False
+            raise
+
+    def _refreshed(self, part: PartialResult) -> None:
+        try:
+            part.finished("peek")
             self.accept(part)
             self.next_at = max(self.next_at, time.monotonic() - _BURST) + part.cost / PEEK_SHARE
         finally:

@@ -16,9 +16,9 @@ from evalkit.base.patches import when_imported
 from evalkit.base.plugins import subclasses_in
 from evalkit.recording.instrument import Context, Draft, Instrument, warn_of_failure
 from evalkit.recording.stacks import StackTable
+from evalkit.report.profile import Profile, finish
 from evalkit.timing.assemble import Assembly
 from evalkit.timing.lines import LineTracer
-from evalkit.timing.profile import Profile
 from evalkit.timing.record import Load, Machine, Record
 from evalkit.timing.recorder import Active, Recorder
 from evalkit.timing.track import Probes
@@ -93,7 +93,7 @@ class Session:
         finally:
             clean_exit = isinstance(error, SystemExit) and not error.code
             ended_by = "" if not kind or clean_exit else kind.__name__
-            self._profile._finish(self._record(end, ended_by))
+            finish(self._profile, self._record(end, ended_by))
 
     def _record(self, end: int, ended_by: str) -> Record:
         recorder = self._context.recorder

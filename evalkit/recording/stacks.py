@@ -4,10 +4,11 @@ import linecache
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from evalkit.timing import roles
-from evalkit.timing.frames import Classes
+from evalkit.base.frames import Classes
+from evalkit.base.libraries import METRIC_LIBRARIES, within
+from evalkit.recording import roles
 from evalkit.timing.labels import display_name, printable
-from evalkit.timing.record import Frame, Label, Stack
+from evalkit.timing.record import IMPORTS, Frame, Label, Stack
 
 MAX_DEPTH = 48  # the outermost frames are kept, since blame falls on them
 
@@ -58,7 +59,7 @@ class StackTable:
                 code,
                 roles.is_library(module, code),
                 roles.may_have_role(module, code),
-                roles.within(module, roles.METRIC_LIBRARIES),
+                within(module, METRIC_LIBRARIES),
             )
         return function
 
@@ -78,7 +79,7 @@ class StackTable:
             if builds and constructor is None and outermost is role:
                 constructor, depth = frame, len(stack)
             stack.append(self._index(function, frame.f_lineno or 0, role.phase if role else ""))
-            if outermost is roles.IMPORTS:
+            if outermost is IMPORTS:
                 break
         return Walk(tuple(stack), outermost, constructor, depth)
 

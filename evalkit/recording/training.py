@@ -5,8 +5,7 @@ from time import perf_counter_ns
 import numpy as np
 
 from evalkit.timing.labels import LABELS, code_of
-from evalkit.timing.record import Label, Rows
-from evalkit.timing.roles import IMPORTS, TRAINING
+from evalkit.timing.record import IMPORTS, TRAINING, Label, Rows
 
 
 class TrainingClock:

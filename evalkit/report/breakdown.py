@@ -1,8 +1,8 @@
 """The tables of a profile: its phases, its other lanes, its hotspots and its timed lines."""
 
 from evalkit.base.text import seconds, shortened, visible
-from evalkit.report.hotspots import Blame, location
-from evalkit.report.ledger import NOT_VALIDATION, Ledger, is_metric, other_lanes
+from evalkit.diagnosis.hotspots import Blame, location
+from evalkit.diagnosis.ledger import NOT_VALIDATION, Ledger, is_metric, other_lanes
 from evalkit.report.palette import colour
 from evalkit.report.table import Bar, Cell, Table
 from evalkit.timing.record import Label, LineTime, Record
@@ -59,7 +59,10 @@ def _lanes(ledger: Ledger) -> Table:
     if len(rows) > MOST_ROWS:
         rows[MOST_ROWS:] = [[f"{len(rows) - MOST_ROWS} more lanes", "", "", ""]]
     return Table(
-        "Other lanes, not part of that total", ["lane", "busy", "blocked", "with"], "lrrl", rows
+        "Other lanes, which are not part of that total",
+        ["lane", "busy", "blocked", "with"],
+        "lrrl",
+        rows,
     )
 
 

@@ -8,8 +8,9 @@ from evalkit.base.text import seconds, shortened
 from evalkit.report import plots
 from evalkit.report.frames import frame
 from evalkit.report.palette import colour
-from evalkit.report.table import Bar, Cell, Page, Shown, Table
-from evalkit.timing.profile import Profile
+from evalkit.report.profile import Profile
+from evalkit.report.shown import Shown
+from evalkit.report.table import Bar, Cell, Page, Table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -54,17 +55,18 @@ class Comparison(Shown):
         name, baseline = (f"'{shortened(it.variant, 40)}'" for it in (best, first))
         if not first.agrees:
             return f"The scores of {baseline} change from run to run, so nothing can be compared."
-        wrong = ", ".join(shortened(v.variant, 40) for v in self._variants if v.agrees is False)
-        caveat = f"; other scores come from {wrong}" if wrong else ""
+        wrong = ", ".join(
+            f"'{shortened(v.variant, 40)}'" for v in self._variants if v.agrees is False
+        )
+        caveat = f" {wrong} gave different scores." if wrong else ""
         noise = max(0.05 * first.seconds, (first.spread + best.spread) / 2)
         if first.seconds - best.seconds > noise:
-            times = f"{seconds(best.seconds)} against {seconds(first.seconds)}"
             return (
-                f"{name} is {best.speedup:.1f} times as fast as {baseline} ({times}), with the "
-                f"same scores{caveat}."
+                f"{name} is {best.speedup:.1f} times as fast as {baseline}, with the same scores. "
+                f"It takes {seconds(best.seconds)} against {seconds(first.seconds)}.{caveat}"
             )
         stay = "stay serial" if first.variant == "serial" else "keep it"
-        return f"Nothing with the same scores is clearly faster than {baseline}: {stay}{caveat}."
+        return f"Nothing with the same scores is clearly faster than {baseline}, so {stay}.{caveat}"
 
     def _colour(self, variant: Variant) -> str:
         """Green for the best, grey for the others that agree, and red for other scores."""
@@ -111,7 +113,7 @@ class Comparison(Shown):
             ax.barh(at, v.seconds, 0.65, color=self._colour(v), xerr=v.spread / 2, capsize=3)
             end = max(v.seconds + v.spread / 2, v.forecast if v.forecast > 0 else 0.0)
             label = f"{seconds(v.seconds)}, " + (
-                f"{v.speedup:.2f}x" if v.agrees else "other scores"
+                f"{v.speedup:.2f}x" if v.agrees else "different scores"
             )
             ax.annotate(label, (end, at), (8, 0), textcoords="offset points", va="center")
             right = max(right, end)

@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING
 
 from evalkit.base.text import seconds, shortened, visible
+from evalkit.diagnosis.ledger import Ledger
 from evalkit.report.frames import frame
-from evalkit.report.ledger import Ledger
-from evalkit.report.table import Cell, Page, Shown, Table
+from evalkit.report.shown import Shown
+from evalkit.report.table import Cell, Page, Table
 from evalkit.timing.record import Record
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class Diff(Shown):
         old, new = self._rows[_TOTAL]
         verdict = f"The run went from {seconds(old)} to {seconds(new)}"
         for phase, (was, now) in list(self._phases.items())[:1]:
-            verdict += f"; the largest change is {shortened(phase, 40)}, {_signed(now - was)}"
+            verdict += f". The largest change is in {shortened(phase, 40)}, by {_signed(now - was)}"
         rows: list[list[Cell]] = [
             [
                 shortened(p, 40),

@@ -8,8 +8,8 @@ import numpy as np
 
 from evalkit.base.checks import require
 from evalkit.base.text import visible
-from evalkit.report.hotspots import Blame
-from evalkit.report.ledger import Ledger
+from evalkit.diagnosis.hotspots import Blame
+from evalkit.diagnosis.ledger import Ledger
 from evalkit.timing.record import Record
 
 if TYPE_CHECKING:

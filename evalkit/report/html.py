@@ -6,7 +6,7 @@ import math
 
 import jinja2
 
-from evalkit.report.summary import Summary
+from evalkit.report.overview import page_of
 from evalkit.report.table import Page
 from evalkit.report.timeline import Timeline, timeline
 from evalkit.timing.record import Record
@@ -28,7 +28,7 @@ def render(page: Page, heading: str = "", picture: str = "") -> str:
 
 
 def fragment(record: Record, heading: str = "") -> str:
-    page, lanes = Summary(record).page(), timeline(record)
+    page, lanes = page_of(record), timeline(record)
     if lanes.note:
         page = page._replace(footnotes=[lanes.note, *page.footnotes])
     picture = base64.b64encode(_svg(lanes).encode()).decode() if lanes.legend else ""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from evalkit.base.checks import require
 from evalkit.base.text import seconds, shortened
-from evalkit.report.ledger import Ledger
+from evalkit.diagnosis.ledger import Ledger
 from evalkit.report.palette import colour
 from evalkit.report.timeline import timeline as lanes_of
 from evalkit.timing.record import Record
@@ -44,13 +44,13 @@ def legend(ax: "Axes", handles: list[Any], names: Iterable[str]) -> None:
 def ledger(record: Record, ax: "Axes | None") -> "Axes":
     rows = Ledger(record).rows[:20]
     ax = axes(ax, 1.1 + 0.36 * len(rows))
-    places, colours = range(len(rows)), [colour(row.phase) for row in rows]
-    bars = ax.barh(places, [row.seconds for row in rows], color=colours, height=0.7)
+    positions, colours = range(len(rows)), [colour(row.phase) for row in rows]
+    bars = ax.barh(positions, [row.seconds for row in rows], color=colours, height=0.7)
     ax.bar_label(bars, [f"{seconds(row.seconds)} ({row.share:.0%})" for row in rows], padding=4)
     if any(row.warm_up > 0.01 * record.wall for row in rows):
         warm = [row.warm_up for row in rows]
         hatched = ax.barh(
-            places, warm, height=0.7, fill=False, hatch="////", linewidth=0, edgecolor="white"
+            positions, warm, height=0.7, fill=False, hatch="////", linewidth=0, edgecolor="white"
         )
         hatched.set_label("warm-up")
         ax.set_xlabel("seconds (hatched: warm-up of the first batch)")

@@ -1,8 +1,7 @@
-"""A table that the terminal and HTML can both draw, and the views that are just one table."""
+"""A table that the terminal and HTML can both draw."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Bar(NamedTuple):
@@ -37,30 +36,3 @@ class Page(NamedTuple):
     advice: Sequence[tuple[str, str]] = ()  # what can be won, and how
     remark: str = ""
     footnotes: Sequence[str] = ()
-
-
-class Shown(ABC):
-    """Prints as text, and shows as HTML in a notebook."""
-
-    @abstractmethod
-    def _page(self) -> Page: ...
-
-    @property
-    def verdict(self) -> str:
-        """The outcome in words."""
-        return self._page().verdict
-
-    def __repr__(self) -> str:
-        from evalkit.report import text
-
-        return text.plain(self.__rich__())
-
-    def __rich__(self) -> Any:
-        from evalkit.report import text
-
-        return text.Rendering(self._page())
-
-    def _repr_html_(self) -> str:
-        from evalkit.report import html
-
-        return html.render(self._page())

@@ -7,7 +7,7 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.table import Table as Grid
 from rich.text import Text
 
-from evalkit.report.summary import Summary
+from evalkit.report.overview import page_of
 from evalkit.report.table import Bar, Page, Table
 from evalkit.timing.record import Record
 
@@ -31,7 +31,7 @@ class Rendering:
             yield Text(f"\n{table.title}" if table.title else "", "bold")
             yield _grid(table, bars)
         if page.advice:
-            yield Text("\nFindings, by the time that they can win", "bold")
+            yield Text("\nFindings, with the most that each can save", "bold")
             grid = Grid.grid(padding=(0, 2))
             grid.add_column(justify="right", no_wrap=True)
             grid.add_column(overflow="fold")
@@ -64,7 +64,7 @@ def _grid(table: Table, bars: bool) -> Grid:
 
 
 def profile(record: Record, heading: str = "") -> Rendering:
-    return Rendering(Summary(record).page(), heading)
+    return Rendering(page_of(record), heading)
 
 
 def plain(rendering: Rendering) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from evalkit.base.text import shortened
-from evalkit.report.ledger import other_lanes
+from evalkit.diagnosis.ledger import other_lanes
 from evalkit.report.palette import colour, legend_entry
 from evalkit.timing.record import CALLER, STANDARD_PHASES, Record
 

@@ -56,7 +56,7 @@ class Assembly:
 
     def _final_calls_are_compute(self, rows: Rows, exact: Rows) -> None:
         """A library function such as `f1_score()` that runs only after the loop is `compute`."""
-        for code in _codes(rows, lambda label: label.name.endswith("()")):
+        for code in _codes(rows, lambda label: label.function):
             last = step_starts(exact).max(initial=0) + self._origin
             calls = rows["label"] == code
             if rows["end"][calls].min() > last:
@@ -64,25 +64,20 @@ class Assembly:
 
     def add_rank(self, index: int, record: Record, started: float) -> None:
         """Add another rank's lanes, moved to our clock, which began at `started`."""
-        lanes = [
-            Lane(f"rank {index}", "rank")
-            if lane.kind == "caller"
-            else Lane(f"rank {index}: {lane.name}", lane.kind)
-            for lane in record.lanes
-        ]
+        lanes = [lane.on_rank(index) for lane in record.lanes]
         self.add_record(record, lanes, record.started - started)
 
     def add_record(self, record: Record, lanes: list[Lane], later_by: float) -> None:
         self._lanes += [lane for lane in lanes if lane not in self._lanes]
-        places = np.array([self._lanes.index(lane) for lane in lanes], "i4")
+        indices = np.array([self._lanes.index(lane) for lane in lanes], "i4")
         codes = np.array([code_of(label) for label in record.labels], "i4")
         rows = record.spans.rows.copy()
-        rows["lane"], rows["label"] = places[rows["lane"]], codes[rows["label"]]
+        rows["lane"], rows["label"] = indices[rows["lane"]], codes[rows["label"]]
         for column in ("start", "end"):
             rows[column] += round(later_by * 1e9)
         self._parts.append(rows)
         self._folded += [
-            Total(int(places[total.lane]), int(codes[total.label]), total.count, total.seconds)
+            Total(int(indices[total.lane]), int(codes[total.label]), total.count, total.seconds)
             for total in record.folded
         ]
 

@@ -17,8 +17,8 @@ from evalkit.base.errors import InputError
 from evalkit.timing.labels import display_name, printable
 from evalkit.timing.record import LineTime
 
-Place: TypeAlias = tuple[str, int]  # a function's file and first line
-Timings: TypeAlias = list[tuple[Place, int, int, float]]  # with a line, its hits and its seconds
+Location: TypeAlias = tuple[str, int]  # a function's file and first line
+Timings: TypeAlias = list[tuple[Location, int, int, float]]  # with a line, its hits and its seconds
 
 
 def functions_of(target: Any) -> list[FunctionType]:
@@ -47,7 +47,7 @@ def functions_of(target: Any) -> list[FunctionType]:
     )
 
 
-def _place(code: CodeType) -> Place:
+def _location(code: CodeType) -> Location:
     return code.co_filename, code.co_firstlineno
 
 
@@ -68,21 +68,23 @@ _users: Counter[FunctionType] = Counter()
 class LineTracer:
     def __init__(self, targets: Iterable[Any] = ()) -> None:
         self._profiler = require("line_profiler").LineProfiler()
-        self._sources: dict[Place, tuple[str, list[str]]] = {}
+        self._sources: dict[Location, tuple[str, list[str]]] = {}
         self._functions: set[FunctionType] = set()
         self._remote: Timings = []
         for target in targets:
             self.add(target)
 
     @classmethod
-    def at(cls, places: Iterable[Place]) -> "LineTracer":
-        """A tracer for a worker process's own copies of the functions at `places`."""
-        wanted = set(places)
+    def at(cls, locations: Iterable[Location]) -> "LineTracer":
+        """A tracer for a worker process's own copies of the functions at `locations`."""
+        wanted = set(locations)
         objects = gc.get_objects()
-        return cls(f for f in objects if type(f) is FunctionType and _place(f.__code__) in wanted)
+        return cls(
+            f for f in objects if type(f) is FunctionType and _location(f.__code__) in wanted
+        )
 
     @property
-    def places(self) -> tuple[Place, ...]:
+    def locations(self) -> tuple[Location, ...]:
         return tuple(self._sources)
 
     def add(self, target: Any) -> None:
@@ -96,7 +98,7 @@ class LineTracer:
             last = max(line for _, _, line in code.co_lines() if line is not None)
             lines = range(code.co_firstlineno, last + 1)
             source = [linecache.getline(code.co_filename, line).rstrip() for line in lines]
-            self._sources[_place(code)] = code.co_qualname, source
+            self._sources[_location(code)] = code.co_qualname, source
             self._profiler.add_function(function)
 
     @contextlib.contextmanager
@@ -137,20 +139,20 @@ class LineTracer:
                 del _users[function]
 
     def line_times(self) -> tuple[LineTime, ...]:
-        hits: Counter[tuple[Place, int]] = Counter()
-        seconds: dict[tuple[Place, int], float] = {}
-        for place, line, count, took in self.timings() + self._remote:
-            hits[place, line] += count
-            seconds[place, line] = seconds.get((place, line), 0.0) + max(took, 0.0)
+        hits: Counter[tuple[Location, int]] = Counter()
+        seconds: dict[tuple[Location, int], float] = {}
+        for location, line, count, took in self.timings() + self._remote:
+            hits[location, line] += count
+            seconds[location, line] = seconds.get((location, line), 0.0) + max(took, 0.0)
         return tuple(
             LineTime(
-                display_name(place[0]),
+                display_name(location[0]),
                 name,
                 line,
                 printable(text),
-                hits[place, line],
-                seconds.get((place, line), 0.0),
+                hits[location, line],
+                seconds.get((location, line), 0.0),
             )
-            for place, (name, source) in self._sources.items()
-            for line, text in enumerate(source, place[1])
+            for location, (name, source) in self._sources.items()
+            for line, text in enumerate(source, location[1])
         )

@@ -3,14 +3,16 @@
 These classes are also the schema of the saved format: add fields with defaults, and rename none.
 """
 
+import re
 from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 from numpy.typing import NDArray
 
 STANDARD_PHASES = ("scorer-init", "data", "predict", "truth", "accumulate", "compute", "wait")
 UNACCOUNTED = "unaccounted"
+TRAINING = "training"
 CALLER = 0  # the lane of the calling thread
 SAMPLE_SECONDS = 0.01  # between two looks at the calling thread's stack
 
@@ -53,10 +55,31 @@ class Label(Struct, frozen=True):
     name: str = ""  # the metric, or what was waited for
     source: Literal["explicit", "recognised", "sampled"] = "explicit"
 
+    @property
+    def function(self) -> str:
+        """The name of a library's function, which is stored as "f1_score()", or else nothing."""
+        return self.name.removesuffix("()") if self.name.endswith("()") else ""
+
+
+IMPORTS = Label("imports", source="sampled")
+
 
 class Lane(Struct, frozen=True):
+    """In a profile of several ranks, a name is "rank 2", or "rank 2: worker 0" for its others."""
+
     name: str
     kind: LaneKind
+
+    def on_rank(self, index: int) -> "Lane":
+        if self.kind == "caller":
+            return Lane(f"rank {index}", "rank")
+        return Lane(f"rank {index}: {self.name}", self.kind)
+
+    @property
+    def rank(self) -> int | None:
+        """The rank that it is named after."""
+        named = re.match(r"rank ([0-9]{1,9})(:|$)", self.name)
+        return int(named[1]) if named else None
 
 
 class Total(Struct, frozen=True):
@@ -137,8 +160,8 @@ class Scoring(Struct, frozen=True):
 
     strategy: str
     workers: Count
-    spread: tuple[str, ...]
-    replayed: tuple[str, ...]
+    mergeable: tuple[str, ...] = field(name="spread")  # metrics that any worker may update
+    in_order: tuple[str, ...] = field(name="replayed")  # metrics that have one worker each
     kinds: dict[str, str]  # metric name to the qualified name of what computes it
     batch_bytes: Count
 

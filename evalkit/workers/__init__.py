@@ -1,4 +1,4 @@
-"""What pools, data workers and ranks share: processes, a channel, snapshots and shared memory.
+"""What pools, data workers and ranks share: child processes, threads and pickling.
 
     owner                          template (has imported torch, has run nothing)
       |  start(): sockets  ----->    |

@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 import numpy.random  # noqa: F401  (once in the template, and not in every child)
 import psutil
 
-from evalkit.workers import shipping
+from evalkit.workers import pickling
 from evalkit.workers.channel import Channel
 from evalkit.workers.failure import Failure
 from evalkit.workers.settings import Settings
@@ -39,7 +39,7 @@ class Owner:
             data = self._channel.receive()
         except EOFError:
             _leave(0)
-        return shipping.loads(data or b"")
+        return pickling.loads(data or b"")
 
     def reply(self, value: object) -> None:
         sys.stdout.flush()
@@ -47,7 +47,7 @@ class Owner:
         self.tell("reply", value)
 
     def tell(self, kind: str, value: object) -> None:
-        data = shipping.dumps((kind, value))
+        data = pickling.dumps((kind, value))
         try:
             self._channel.send(data)
         except EOFError:
@@ -127,7 +127,7 @@ def main(descriptors: list[int]) -> NoReturn:
         settings: Settings = pickle.loads(owner.receive())
         settings.apply()
         _forward_output(owner)
-        ForkingPickler.reducer_override = staticmethod(shipping.reduce_received)  # type: ignore[assignment]
+        ForkingPickler.reducer_override = staticmethod(pickling.reduce_received)  # type: ignore[assignment]
         if sys.platform == "linux":  # from 3.14 the default could not find code sent by value
             multiprocessing.set_start_method("fork", force=True)
         module, function = settings.entry

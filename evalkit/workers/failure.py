@@ -5,7 +5,7 @@ import traceback
 from dataclasses import dataclass
 
 from evalkit.base.errors import BackgroundError
-from evalkit.workers import shipping
+from evalkit.workers import pickling
 
 _MAX_PICKLE = 4 << 20
 
@@ -21,6 +21,7 @@ class Failure:
     summary: str
     trace: str
     pickled: bytes | None
+    raised_in: str = ""  # the module
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
@@ -28,18 +29,22 @@ class Failure:
         while isinstance(cause, BackgroundError) and cause.__cause__:  # a pickle would drop it
             cause = cause.__cause__
         with contextlib.suppress(Exception):
-            pickled = shipping.dumps(cause)
+            pickled = pickling.dumps(cause)
         trace = "".join(clip(part, 2000) for part in traceback.format_exception(error))
+        modules = [
+            frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
+        ]
         return cls(
             describe(error),
             clip(trace, 12_000),
             pickled if pickled and len(pickled) < _MAX_PICKLE else None,
+            str(modules[-1]) if modules else "",
         )
 
     def original(self) -> BaseException | None:
         """The exception itself, if it survives unpickling."""
         with contextlib.suppress(Exception):
-            error = shipping.loads(self.pickled or b"")
+            error = pickling.loads(self.pickled or b"")
             return error if isinstance(error, BaseException) else None
         return None
 

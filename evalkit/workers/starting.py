@@ -42,18 +42,18 @@ class Process(Protocol):
 
 
 def start(
-    channel: socket.socket, descriptors: list[int], preload: Iterable[str], pristine: bool
+    channel: socket.socket, descriptors: list[int], preload: Iterable[str], for_gpu: bool
 ) -> Process:
-    """Start a child on `channel`. A `pristine` one is sure to be able to initialise CUDA."""
+    """Start a child on `channel`. A `for_gpu` one is sure to be able to initialise CUDA."""
     default = "template" if sys.platform == "linux" else "spawn"
     method = os.environ.get("EVALKIT_START_METHOD", default)
     if one_of("EVALKIT_START_METHOD", method, dict.fromkeys([default, "spawn"])) == "spawn":
         return _Spawned(channel, descriptors)
-    modules = sorted(name for name in preload if not pristine or name.startswith("evalkit."))
+    modules = sorted(name for name in preload if not for_gpu or name.startswith("evalkit."))
     with _lock:
-        if pristine not in _templates or _templates[pristine].process.poll() is not None:
-            _templates[pristine] = _Template()
-        return _templates[pristine].fork([channel.fileno(), *descriptors], modules)
+        if for_gpu not in _templates or _templates[for_gpu].process.poll() is not None:
+            _templates[for_gpu] = _Template()
+        return _templates[for_gpu].fork([channel.fileno(), *descriptors], modules)
 
 
 @uninterrupted()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import queue
 import sys
 import threading
 import time
@@ -15,9 +16,8 @@ import threadpoolctl
 import torch
 
 from evalkit.base.errors import EvalkitWarning
-from evalkit.base.interrupts import interruptible
+from evalkit.base.frames import no_collection
 from evalkit.base.machine import usable_cores
-from evalkit.timing.frames import no_collection
 
 GRACE = 2.0  # seconds that a thread gets to finish the call it is in
 
@@ -42,6 +42,24 @@ class Modes(NamedTuple):
         autocast = torch.autocast("cpu", self.cpu_autocast, enabled=self.cpu_autocast is not None)
         with torch.inference_mode(self.inference), torch.set_grad_enabled(self.grad), autocast:
             yield
+
+
+class Signal:
+    """Wakes one waiting thread. Ctrl-C cannot leave it locked, as it can a `threading.Event`."""
+
+    def __init__(self) -> None:
+        self._sent: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+    def send(self) -> None:
+        if self._sent.empty():
+            self._sent.put(True)
+
+    def wait(self, timeout: float) -> bool:
+        """Whether it has been sent since the last wait."""
+        try:
+            return self._sent.get(timeout=timeout)
+        except queue.Empty:
+            return False
 
 
 def threads_each(workers: int) -> int:
@@ -69,7 +87,7 @@ def one_torch_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def yield_to_the_model() -> None:
+def lower_priority() -> None:
     """Lower this thread's priority, and keep it from pushing the caller off its core as it wakes.
 
     The caller would wait out a time slice for each batch, and its whole OpenMP team with it.
@@ -93,8 +111,7 @@ def join_all(threads: Iterable[threading.Thread], timeout: float | None) -> bool
     for thread in threads:
         if thread is threading.current_thread() or thread.ident is None:
             continue
-        with interruptible():
-            thread.join(None if deadline is None else max(deadline - time.monotonic(), 0.05))
+        thread.join(None if deadline is None else max(deadline - time.monotonic(), 0.05))
         if thread.is_alive():
             ended = False
             warnings.warn(

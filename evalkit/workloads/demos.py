@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from evalkit.base.files import StrPath
+from evalkit.batches.transfer import accelerator
 from evalkit.distributed.launcher import resolve_devices
 from evalkit.experiments.comparison import compare
-from evalkit.pool.evaluator import STRATEGIES
+from evalkit.pool.strategies.strategy import strategies
 from evalkit.recording.session import profiling
-from evalkit.workers.transfer import accelerator
 from evalkit.workloads import digits, mri, tagger
 from evalkit.workloads.workload import Workload
 
@@ -50,7 +50,7 @@ def run(name: str, devices: Any, train: StrPath | None, dev: StrPath | None) -> 
 def _variants(name: str, workload: Workload) -> dict[str, Callable[[], Any]]:
     workload.model.to(accelerator() or "cpu")
     variants: dict[str, Callable[[], Any]] = {
-        strategy: functools.partial(workload.run, strategy=strategy) for strategy in STRATEGIES
+        strategy: functools.partial(workload.run, strategy=strategy) for strategy in strategies()
     }
     if name == "mri":
         fast = Workload(workload.model, workload.batches, mri.metrics(built_in=True))

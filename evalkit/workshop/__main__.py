@@ -10,10 +10,10 @@ import torch
 
 from evalkit.base.errors import EvalkitError
 from evalkit.base.machine import usable_cores
+from evalkit.batches.arena import Arena
+from evalkit.batches.packing import pack
 from evalkit.distributed.launcher import launch
 from evalkit.experiments.evaluation import evaluate
-from evalkit.workers.arena import Arena
-from evalkit.workers.packing import pack
 from evalkit.workshop.stand_ins import SlowLoader, SlowMetric
 
 _PACKAGES = (

@@ -17,7 +17,7 @@ from evalkit.base.torch_private import spin_on_gpu
 from evalkit.experiments.comparison import compare_strategies
 from evalkit.report import plots
 from evalkit.report.palette import colour
-from evalkit.timing.profile import Profile
+from evalkit.report.profile import Profile, record_of
 from evalkit.workshop.stand_ins import SleepingModel, SlowLoader, SlowMetric
 
 if TYPE_CHECKING:
@@ -126,4 +126,4 @@ def syncs(function: Callable[[torch.Tensor, torch.Tensor], Any]) -> bool:
 def saved_profiles(folder: StrPath) -> dict[str, Profile]:
     """The profiles that `make gpu` has saved, by card and strategy."""
     profiles = {path: Profile.load(path) for path in sorted(Path(folder).glob("*/*.json"))}
-    return {f"{it._record.machine.gpu}: {path.stem}": it for path, it in profiles.items()}
+    return {f"{record_of(it).machine.gpu}: {path.stem}": it for path, it in profiles.items()}

@@ -10,7 +10,7 @@ from evalkit.distributed.launcher import launch
 from evalkit.experiments.agreement import worst_difference
 from evalkit.experiments.evaluation import evaluate
 from evalkit.recording.session import profiling
-from evalkit.timing.profile import Profile
+from evalkit.report.profile import Profile
 from evalkit.workshop.aids import syncs
 
 _LABELS = torch.tensor([0, 1, 1, 0]), torch.tensor([0, 1, 0, 0])

@@ -240,6 +240,7 @@ def fault(case, on_each_rank, ranks):
     return None if may_refuse and refused else (case, on_each_rank)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_each_sample_is_scored_once_or_the_error_names_presharded(ranks):
     draw = random.Random(ranks).choice
@@ -250,6 +251,7 @@ def test_each_sample_is_scored_once_or_the_error_names_presharded(ranks):
     assert not (found := list(filter(None, faults))), "\n".join(map(str, found))
 
 
+@pytest.mark.slow
 def test_the_cases_that_were_once_wrong():
     cases = [
         Case("strided sampler", "by_evaluate", False, 100, 8),
@@ -290,6 +292,7 @@ def test_each_node_may_have_a_dataset_of_its_own():
         assert launch(job, devices=["cpu"] * 4) == [list(range(10))] * 4
 
 
+@pytest.mark.slow
 def test_a_stream_that_is_longer_than_it_says_is_not_cut_short():
     class Longer(Stream):
         def __len__(self):

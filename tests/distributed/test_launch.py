@@ -28,6 +28,7 @@ def test_ranks_share_a_group_and_their_values_come_in_order():
     assert launch(summed, devices=["cpu"] * 3) == [(n, 3, "cpu", 6) for n in range(3)]
 
 
+@pytest.mark.slow
 def test_the_method_that_macos_and_windows_use(monkeypatch):
     monkeypatch.setenv("EVALKIT_START_METHOD", "spawn")
     assert [value[-1] for value in launch(summed, devices=["cpu"] * 2)] == [3, 3]
@@ -61,6 +62,7 @@ def test_everything_listens_on_loopback_only():
     assert not [c for c in psutil.Process().net_connections() if c.status == "LISTEN"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("waits_in", ["collective", "compute"])
 @pytest.mark.parametrize(
     ("fail", "message"),

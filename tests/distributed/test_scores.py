@@ -53,6 +53,7 @@ def test_no_mean_of_means_and_no_trouble_with_an_empty_rank():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_each_id_comes_exactly_once_whatever_the_seeds(ranks):
     cases = list(itertools.product(range(10), (1, 2, 4), (False, True)))
@@ -137,6 +138,7 @@ def test_a_rank_without_batches_blocks_no_one_for_good(barrier):
     assert launch(job, devices=cpus(2))[1] == (list(range(5)), barrier)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "peekers"),
     [("serial", {0}), ("thread", {2}), *((s, {0, 1, 2}) for s in STRATEGIES)],
@@ -175,6 +177,7 @@ def test_updates_may_follow_compute_and_shards_may_be_lopsided():
     assert launch(job, devices=cpus(2)) == [(list(range(5)), list(range(7)))] * 2
 
 
+@pytest.mark.slow
 def test_inputs_for_rank_0_are_bounded(gate):
     def job(rank):
         with AsyncEvaluator({"m": Ordered(gate)}, distributed=True, max_bytes=5_000_000) as pool:
@@ -211,6 +214,7 @@ def test_given_indices_set_the_order_and_are_checked(indices, outcome):
     assert launch(job, devices=cpus(2)) == [outcome] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(
     "metric", [Total(lambda n: 1 // int(n - 1)), Apply(lambda n, _: 1 // int(n - 1), Ordered())]
@@ -233,6 +237,7 @@ def test_a_skipped_batch_is_noticed():
         launch(job, devices=cpus(2))
 
 
+@pytest.mark.slow
 def test_slow_is_not_dead_and_the_straggler_is_named():
     def model(inputs):
         time.sleep(1.5 * (inputs == 1).item())
@@ -240,10 +245,11 @@ def test_slow_is_not_dead_and_the_straggler_is_named():
 
     result = evaluate(model, numbered(3), {"m": Total()}, devices=cpus(3))
     assert result.metrics == {"m": 3}
-    assert any("rank 1 works for" in finding.message for finding in result.profile.findings)
+    assert [it.evidence["rank"] for it in result.profile.findings if it.kind == "straggler"] == [1]
     assert "to start 3 ranks" in result.profile.verdict and "on predict" in result.profile.verdict
 
 
+@pytest.mark.slow
 def test_in_the_middle_of_ddp_training():
     data = [(torch.randn(4, 3), torch.zeros(4)) for _ in range(2)]
     metrics = {"m": Mean(lambda output, _: output.sum(1))}
@@ -285,6 +291,7 @@ def test_a_sharded_model_is_refused():
     assert "needs collectives" in launch(job, devices=cpus(2))[0]
 
 
+@pytest.mark.slow
 def test_two_nodes_under_torchrun_each_with_a_profile(tmp_path):
     source = """
         import json, torch, torch.distributed as dist, evalkit

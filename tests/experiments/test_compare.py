@@ -14,7 +14,7 @@ import evalkit
 from evalkit import InputError, compare, compare_strategies, timed
 from evalkit.experiments import comparison
 from evalkit.experiments.agreement import worst_difference
-from evalkit.report.growth import Measurement, Scaling
+from evalkit.report.scaling import Measurement, Scaling
 
 
 def test_runs_are_interleaved_start_up_is_apart_and_a_wrong_score_gets_no_speed_up(monkeypatch):
@@ -98,6 +98,39 @@ def test_agreement_is_to_the_rounding_of_the_type(first, second, agrees):
     assert worst_difference(first, second, {}).allowed is agrees
 
 
+@pytest.mark.parametrize(
+    ("other", "tolerance", "agrees"),
+    [(0.504, None, False), (0.504, 0.01, True), (0.506, 0.01, False), (0.5 + 1e-12, 0, True)],
+)
+def test_tolerance_is_relative_and_leaves_counts_exact(other, tolerance, agrees):
+    variants = {
+        "first": lambda: {"f1": 0.5, "count": 1000},
+        "score": lambda: {"f1": other, "count": 1000},
+        "count": lambda: {"f1": 0.5, "count": 1001},
+    }
+    table = compare(variants, tolerance=tolerance, repeats=1).table
+    assert table.agrees.tolist() == [True, agrees, False]
+
+
+@pytest.mark.parametrize("tolerance", [-1, "1%", math.nan])
+def test_a_tolerance_that_is_no_share_is_refused(tolerance):
+    with pytest.raises(InputError, match="tolerance must be"):
+        compare({"a": int}, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_metric_says_itself_how_closely_strategies_must_agree(exact):
+    class Drifts(Total):
+        _exact = exact
+
+        def compute(self):
+            return 0.1 + 1e-8 * next(runs)
+
+    runs = itertools.count()
+    result = compare_strategies(abs, numbered(1), lambda: {"m": Drifts()}, strategies="serial")
+    assert result.table.agrees.tolist() == [not exact]
+
+
 def test_a_number_against_a_dict_shows_the_keys_to_pick_from():
     detail = worst_difference(25.9, {"hausdorff": 34.7, "hd95": 25.9}, {}).detail
     assert detail == "25.9 against a dict with the keys hausdorff, hd95"
@@ -127,8 +160,8 @@ def test_scaling_fits_and_says_it_in_words():
     )
     assert result.table.loc["scorer-init"].tolist()[:3] == pytest.approx([1, 0.05, 0], abs=1e-9)
     assert result.verdict == (
-        "scorer-init grows with train, not dev: a smaller dev set will not help. "
-        "predict grows with dev, not train. compute is a fixed 2.00 s."
+        "scorer-init grows with train and not with dev, so a smaller dev set will not help. "
+        "predict grows with dev and not with train. compute takes 2.00 s at any size."
     )
     assert len(result.plot()) == 2
     plt.close()

@@ -46,6 +46,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_a_model_works(form, recwarn):
     model = FORMS[form](network().eval())
@@ -126,6 +127,7 @@ def test_a_model_that_is_put_in_train_mode_meanwhile_is_refused():
         evaluate(model := network(), batches(), OUTPUTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [TypeError(), NotImplementedError(), RuntimeError(), 0, 2, 99])
 @pytest.mark.parametrize("options", [{"progress": True}, {"prefetch": 1}, {"devices": ["cpu"] * 2}])
 def test_nothing_is_assumed_about_len(length, options):

@@ -112,6 +112,7 @@ def test_stop_frees_the_buffers():
     assert source.stop() and all(chunk() is None for chunk in made)
 
 
+@pytest.mark.slow
 def test_stop_says_that_a_thread_is_stuck_and_kills_a_process(gate):
     source = DataWorkers(lambda _: gate.wait(), workers=1).start()
     assert gate.reached()

@@ -48,6 +48,7 @@ def test_however_the_consumer_leaves_the_thread_ends_and_the_source_is_closed(le
     assert (threading.active_count(), source.closed) == (threads, 50)
 
 
+@pytest.mark.slow
 def test_the_process_can_exit_in_the_middle_of_a_pass():
     code = (
         "import evalkit, itertools; it = iter(evalkit.prefetch(itertools.count())); print(next(it))"
@@ -142,7 +143,7 @@ def test_it_reports_to_stats_logging_and_the_profile(caplog):
     assert (batches.stats.batches, batches.stats.samples, len(batches.stats.depth)) == (5, 20, 6)
     assert batches.stats.samples_per_second > 0 and "5 batches" in caplog.text
     assert "data" in set(profile.spans().query("lane == 'prefetch'").phase)
-    assert "on a full queue" in " ".join(str(profile).split())
+    assert "for the loop, and the loop waited" in " ".join(str(profile).split())
 
 
 def test_replay_loads_one_batch():

@@ -88,6 +88,7 @@ def test_the_score_is_exact_across_ranks(samples):
     assert evalkit.launch(job, devices=["cpu"] * 3) == [expected] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [0, 2])
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_monais_handlers_work_on_its_evaluator(size, ranks):

@@ -85,6 +85,7 @@ def logged(module, loaders, *callbacks, ranks=1, stage="validate"):
     return {name: value for result in results for name, value in result.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_every_form_of_loader(ranks):
     def job():

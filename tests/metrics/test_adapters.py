@@ -37,20 +37,21 @@ def scored(metric, strategy, batches=BATCHES):
         return pool.compute()["m"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", sweep.PACKAGES)
 def test_every_class_gives_the_librarys_own_result(library):
     outcomes = sweep.sweep(library)
     assert "wrong" not in outcomes
-    assert len(outcomes.get("spread", []) + outcomes.get("replayed", [])) > 15
+    assert len(outcomes.get("mergeable", []) + outcomes.get("in order", [])) > 15
     table = sweep.table(library, outcomes)
     if table.split("\n")[1] in sweep.DOC.read_text():  # the docs are of this version
-        tried = [row for row in table.splitlines() if row.startswith(("| spread", "| refused"))]
+        tried = [row for row in table.splitlines() if row.startswith(("| mergeable", "| refused"))]
         assert all(row in sweep.DOC.read_text() for row in tried), "run python tests/sweep.py"
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(
-    ("make", "spread"),
+    ("make", "mergeable"),
     [
         (
             lambda: tm.MetricCollection(
@@ -71,14 +72,14 @@ def test_every_class_gives_the_librarys_own_result(library):
         (lambda: tmc.MulticlassAUROC(3), False),
     ],
 )
-def test_torchmetrics_collections_wrappers_and_arithmetic(make, spread, strategy):
+def test_torchmetrics_collections_wrappers_and_arithmetic(make, mergeable, strategy):
     own, template = make(), make()
     for batch in BATCHES:
         own.update(*batch)
     assert_same(scored(template, strategy), own.compute())
     stateful = [part for part in template.modules() if isinstance(part, tm.Metric)]
     assert not any(torch.as_tensor(s).any() for m in stateful for s in m.metric_state.values())
-    assert can_merge(adapt(template, "m")) == spread
+    assert can_merge(adapt(template, "m")) == mergeable
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -116,7 +117,7 @@ def masks(output, target):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_monai_is_spread_and_keeps_its_cases_in_order(strategy):
+def test_monai_is_mergeable_and_keeps_its_cases_in_order(strategy):
     metric = monai.DiceMetric(reduction="none")
     expected = sweep.own_result("MONAI", metric, [masks(*batch) for batch in BATCHES])
     assert_same(scored(Apply(masks, metric), strategy), expected)

@@ -22,8 +22,8 @@ from evalkit.metrics import (
     Mean,
     PerBatch,
     SurfaceDistance,
-    surface_device,
 )
+from evalkit.metrics.kernels import surface_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 quick = settings(max_examples=30, suppress_health_check=list(HealthCheck))
@@ -35,6 +35,7 @@ def blobs(rng, shape, classes, smooth):
     return ndimage.gaussian_filter(noise, (0, 0, *[smooth] * (len(shape) - 1))).argmax(0)
 
 
+@pytest.mark.slow
 @quick
 @given(
     seeds,
@@ -93,6 +94,7 @@ def test_ranking_is_scikit_learns(path, seed, size, decimals, share, dtype):
         assert metric.compute() == approx(reference(labels, scores.double()), abs=1e-12)
 
 
+@pytest.mark.slow
 @quick
 @given(
     seeds,
@@ -134,9 +136,9 @@ def test_dice_and_distances_are_monais(path, seed, classes, shape, smooth, space
 
 @pytest.mark.parametrize("workspace", [50, 2**25])
 def test_the_distance_transform_is_exact_in_any_workspace(workspace, monkeypatch):
-    monkeypatch.setattr(surface_device, "WORKSPACE", workspace)
+    monkeypatch.setattr(surface_torch, "WORKSPACE", workspace)
     features, spacing = np.random.default_rng(0).random((13, 9, 11)) < 0.01, (0.7, 2.0, 1.1)
-    squares = surface_device.squared_distance_transform(torch.from_numpy(features)[None], spacing)
+    squares = surface_torch.squared_distance_transform(torch.from_numpy(features)[None], spacing)
     assert squares[0].sqrt().numpy() == approx(
         ndimage.distance_transform_edt(~features, spacing), abs=1e-12
     )

@@ -85,6 +85,7 @@ class Best:
         return {"max": self.best, "values": self.values}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("distributed", [False, True])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_the_best_score_of_earlier_epochs_is_remembered(strategy, distributed):
@@ -124,6 +125,7 @@ def test_several_labels_give_the_micro_average(kind, reference):
     assert "micro average" in kind.__doc__
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("distributed", [False, True])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_keyword_reaches_the_metrics_that_take_it(strategy, distributed):

@@ -11,8 +11,8 @@ from sklearn import metrics as sk
 
 import evalkit
 from evalkit import AsyncEvaluator, InputError, UnavailableError
+from evalkit.batches import transfer
 from evalkit.metrics import AUROC, Apply, Classification, Dice, Mean, PerBatch
-from evalkit.workers import transfer
 
 
 class Smoothed:
@@ -183,7 +183,7 @@ class TestGpuStrategyOnTheMetaDevice:
         loss = Mean(torch.nn.CrossEntropyLoss(weight=torch.ones(3)))
         evaluator = pool(dice=Dice(3), loss=loss, where=Apply(lambda o, t: t, Ordered()))
         evaluator.update(torch.ones(2, 3, 8, 8, device="meta"), torch.ones(2, 8, 8).long())
-        metrics = evaluator._backend._scorer.metrics
+        metrics = evaluator._pool.backend._scorer.metrics
         assert metrics["where"]._inner.seen[0].is_meta and metrics["loss"]._inner.weight.is_meta
         assert loss._inner.weight.is_cpu
 
@@ -191,6 +191,9 @@ class TestGpuStrategyOnTheMetaDevice:
         with pytest.raises(UnavailableError, match="these are on the CPU"):
             pool(m=Total()).update(torch.ones(1))
 
-    def test_a_numpy_metric_is_refused_by_name(self, pool):
-        with pytest.raises(UnavailableError, match=r"cannot run on meta.*'scipy'"):
+    def test_a_metric_is_refused_only_if_it_works_on_the_cpu(self, pool, monkeypatch):
+        monkeypatch.setattr(transfer, "move_array", lambda it, to: torch.zeros_like(it, device=to))
+        with pytest.raises(UnavailableError, match=r"'scipy' cannot run on meta"):
             pool(scipy=PerBatch(lambda x: x.numpy())).update(torch.ones(1, device="meta"))
+        with pytest.raises(evalkit.BackgroundError, match=r"'broken' failed.*IndexError"):
+            pool(broken=PerBatch(lambda x: x[5])).update(torch.ones(1, device="meta"))

@@ -106,6 +106,7 @@ def test_a_dead_worker_is_reported_and_reset_brings_a_new_one(die, message):
         assert feed(pool, 4) == {"m": 6}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["worker", "template"])
 def test_a_death_between_batches_is_not_missed(victim):
     with AsyncEvaluator({"m": Total()}, strategy="process", workers=2) as pool:
@@ -124,7 +125,7 @@ def test_the_loops_error_is_raised_and_the_metrics_is_not_hidden(strategy):
     with pytest.raises(ZeroDivisionError) as caught:
         with AsyncEvaluator({"m": on(0, raising(KeyError))}, strategy=strategy) as pool:
             pool.update(torch.tensor(0))
-            assert eventually(lambda: pool._backend.failure is not None)
+            assert eventually(lambda: pool._pool.backend.failure is not None)
             _ = 1 / 0
     assert "'m' failed on batch 0" in caught.value.__notes__[0]
 
@@ -206,6 +207,7 @@ def test_a_dropped_pool_ends_its_workers(strategy):
     assert (threading.active_count(), workers_alive()) == (threads, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sent", "method"),
     [(signal.SIGINT, "template"), (signal.SIGKILL, "template"), (signal.SIGKILL, "spawn")],
@@ -257,6 +259,7 @@ def test_shutdown_ends_idle_processes_and_spares_open_pools():
     assert is_gone(template)
 
 
+@pytest.mark.slow
 def test_the_code_that_the_caller_has_now_is_what_runs(tmp_path):
     source = """
         import importlib, pathlib, evalkit, torch, mine

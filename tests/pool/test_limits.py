@@ -11,14 +11,15 @@ from helpers import BACKGROUND, BIG, Total, eventually, numbered, workers_alive
 import evalkit
 from evalkit import AsyncEvaluator, EvalkitWarning
 from evalkit.base import machine
+from evalkit.batches.arena import Arena
 from evalkit.metrics import PerBatch
-from evalkit.workers.arena import Arena
 
 
 def memory():
     return sum(process.memory_full_info().pss for process in [psutil.Process(), *workers_alive()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", BACKGROUND)
 def test_the_caller_blocks_at_max_bytes(strategy, gate):
     batch, sent = torch.ones(2_500_000), []
@@ -63,7 +64,7 @@ def test_many_batches_need_few_descriptors(descriptors):
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
-@pytest.mark.parametrize("call", ["evalkit.workers.arena.nameless_file", "os.posix_fallocate"])
+@pytest.mark.parametrize("call", ["evalkit.batches.arena.nameless_file", "os.posix_fallocate"])
 def test_without_shared_memory_the_score_is_right_with_one_warning(monkeypatch, call):
     def full(*_):
         raise OSError(28, "No space left on device")

@@ -10,9 +10,9 @@ from helpers import BACKGROUND, BIG, STRATEGIES, Ordered, Total
 
 from evalkit import AsyncEvaluator
 from evalkit.batches.counting import count_samples
+from evalkit.batches.packing import pack
 from evalkit.metrics import PerBatch
-from evalkit.workers import shipping
-from evalkit.workers.packing import pack
+from evalkit.workers import pickling
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -82,17 +82,19 @@ def test_odd_tensors_arrive_with_their_values(strategy):
         torch.testing.assert_close(got, sent, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_no_graph_or_big_storage_is_kept(strategy):
     huge = torch.ones(10**7, requires_grad=True) * 2
     storage = weakref.ref(huge.untyped_storage())
-    assert len(shipping.dumps(huge[:4])) < 1000 > pack((huge[:4],)).nbytes
+    assert len(pickling.dumps(huge[:4])) < 1000 > pack((huge[:4],)).nbytes
     (got,) = echoed(strategy, huge[:4])
     del huge
     gc.collect()
     assert storage() is None and got.grad_fn is None and got.untyped_storage().nbytes() == 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_snapshots_keep_their_types(strategy):
     from monai.data import MetaTensor

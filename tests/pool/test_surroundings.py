@@ -59,6 +59,7 @@ def test_a_loaders_workers_do_not_hold_the_shared_memory():
         assert pool.compute() == {"m": 1}
 
 
+@pytest.mark.slow
 def test_too_few_descriptors_give_an_error_at_once(tmp_path):
     source = """
         import os, resource, evalkit
@@ -85,6 +86,7 @@ def test_too_few_descriptors_give_an_error_at_once(tmp_path):
     assert set(outcomes) == {"True", "ran"} and outcomes[-2:] == ["ran", "ran"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["template", "spawn"])
 def test_deleted_working_and_temporary_folders_do_no_harm(tmp_path, method):
     source = """
@@ -105,6 +107,7 @@ def test_deleted_working_and_temporary_folders_do_no_harm(tmp_path, method):
     assert done.stdout.startswith("{'m': [1]}\n" * 2) and "has been deleted" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_restarted_run_does_not_read_the_earlier_attempts_messages(tmp_path):
     source = """
         import json, os, torch.distributed as dist, evalkit

@@ -84,6 +84,7 @@ def test_an_empty_profile_can_be_shown():
     plt.close(empty.plot_timeline().figure)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_the_report_in_a_browser(profile, tmp_path, scheme):
     browser = next(

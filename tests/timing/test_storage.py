@@ -1,4 +1,3 @@
-import contextlib
 import gzip
 import json
 import os
@@ -115,8 +114,14 @@ def test_a_damaged_profile_is_refused_or_can_be_shown(tmp_path, data):
     odd = [None, -1, 0, 1, 7, 1e-320, 1e17, 2**59, 2**70, "", "wait", "<b>", [], {}, [[]], True]
     parent[key] = data.draw(st.sampled_from(odd))
     (tmp_path / "p").write_text(json.dumps(document))
-    with contextlib.suppress(InputError):
+    try:
         profile = Profile.load(tmp_path / "p")
-        assert sum(profile.seconds.values()) == pytest.approx(profile.wall, abs=1e-5)
-        assert str(profile) and profile._repr_html_()
-        profile.to_trace(tmp_path / "trace")
+    except InputError as error:
+        assert "Save it again" in str(error)
+        return
+    assert sum(profile.seconds.values()) == pytest.approx(profile.wall, abs=1e-5)
+    assert profile.verdict in str(profile) and profile._repr_html_()
+    assert len(profile.summary()) and len(profile.spans()) == len(document["run"]["spans"]["lane"])
+    profile.hotspots(), profile.lines(), profile.diff(profile).verdict
+    profile.to_trace(tmp_path / "trace")
+    assert json.loads((tmp_path / "trace").read_text())["traceEvents"]

@@ -26,6 +26,7 @@ def test_a_damaged_cache_is_fitted_again_to_the_same_model():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.slow
 def test_the_tagger_is_diagnosed_unedited_and_its_forms_agree():
     job = tagger.load().sized(train=1500, dev=512)
     with one_torch_thread():  # beside a busy core, two threads make the model the slowest part

@@ -8,7 +8,7 @@ def refused(metric: object, name: str, reason: str) -> InputError:
 
 
 def is_stock(metric: object, library: str, *methods: str) -> bool:
-    """Whether these methods are the library's own, which are known to be safe to spread."""
+    """Whether these methods are the library's own, which are known to be safe to merge."""
     for method in methods:
         owner = next((base for base in type(metric).__mro__ if method in vars(base)), object)
         if not owner.__module__.startswith(library + "."):

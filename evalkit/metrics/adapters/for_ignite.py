@@ -1,4 +1,4 @@
-"""ignite. Its metrics cannot be merged, so they are always replayed."""
+"""ignite. Its metrics cannot be merged, so they get their batches in order."""
 
 import contextlib
 import functools
@@ -16,12 +16,12 @@ from evalkit.base.patches import wrapped
 from evalkit.metrics.adapters.common import refused
 
 
-def adapt(metric: Any, name: str) -> "Replayed":
+def adapt(metric: Any, name: str) -> "InOrder":
     if isinstance(metric, Frequency | GpuInfo):
         raise refused(metric, name, "it measures the machine. Attach it to the engine directly.")
     if isinstance(metric, MetricsLambda) and metric.engine is not None:
         raise refused(metric, name, "it is attached to an engine. Pass it without attaching it.")
-    return Replayed(metric)
+    return InOrder(metric)
 
 
 def _fed(metric: Any) -> list[Any]:
@@ -34,7 +34,7 @@ def _fed(metric: Any) -> list[Any]:
     return [metric]
 
 
-class Replayed:
+class InOrder:
     def __init__(self, metric: Any) -> None:
         self._inner = metric
 
@@ -93,3 +93,6 @@ def _alone() -> Iterator[None]:
             _inside.discard(threading.get_ident())
             if not _inside:
                 _patches.close()
+
+
+Replayed = InOrder  # its name in an earlier release's pickles

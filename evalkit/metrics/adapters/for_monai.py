@@ -7,19 +7,19 @@ import torch
 from monai.metrics import CumulativeAverage, CumulativeIterationMetric
 
 from evalkit.metrics.adapters.common import is_stock, refused
-from evalkit.metrics.contract import place, takes
+from evalkit.metrics.contract import current_index, takes
 
 
-def adapt(metric: Any, name: str) -> "Replayed":
+def adapt(metric: Any, name: str) -> "InOrder":
     if isinstance(metric, CumulativeIterationMetric):
         stock = is_stock(metric, "monai", "__call__", "_compute_tensor", "_compute_list", "reset")
-        return (Spread if stock else Replayed)(metric)
+        return (Mergeable if stock else InOrder)(metric)
     if not hasattr(metric, "aggregate"):
         raise refused(metric, name, "it keeps no total. Wrap it as metrics.PerBatch(metric).")
-    return Replayed(metric)
+    return InOrder(metric)
 
 
-class Replayed:
+class InOrder:
     def __init__(self, metric: Any) -> None:
         self._inner = metric
 
@@ -46,8 +46,8 @@ class Replayed:
         return metric.aggregate()
 
 
-class Spread(Replayed):
-    """Keeps each batch's rows with its place, so that unreduced results come in serial order."""
+class Mergeable(InOrder):
+    """Keeps each batch's rows with its index, so that unreduced results come in serial order."""
 
     def __init__(self, metric: Any) -> None:
         super().__init__(metric)
@@ -60,10 +60,10 @@ class Spread(Replayed):
     def update(self, *args: Any, **kwargs: Any) -> Any:
         self._inner._buffers = None
         values = self._inner(*args, **kwargs)
-        self._batches.append((place(len(self._batches)), self._inner._buffers))
+        self._batches.append((current_index(len(self._batches)), self._inner._buffers))
         return values
 
-    def merge(self, other: "Spread") -> None:
+    def merge(self, other: "Mergeable") -> None:
         self._batches += other._batches
 
     def compute(self) -> Any:
@@ -73,3 +73,6 @@ class Spread(Replayed):
         ]
         self._inner._buffers = columns or None
         return super().compute()
+
+
+Replayed, Spread = InOrder, Mergeable  # their names in an earlier release's pickles

@@ -11,13 +11,13 @@ from torchmetrics.utilities.data import dim_zero_sum
 from evalkit.metrics.adapters.common import is_stock, refused
 
 
-def adapt(metric: Any, name: str) -> "Replayed":
+def adapt(metric: Any, name: str) -> "InOrder":
     if isinstance(metric, MetricTracker):
         raise refused(metric, name, "it keeps a history across epochs. Pass the metric inside it.")
     members = _members(metric)
     # Compute groups are guessed from the first batch, and each worker's first is another one.
     grouped = len(members) > 1 and metric._enable_compute_groups
-    return (Spread if all(map(_only_sums, members)) and not grouped else Replayed)(metric)
+    return (Mergeable if all(map(_only_sums, members)) and not grouped else InOrder)(metric)
 
 
 def _members(metric: Any) -> list[Any]:
@@ -52,7 +52,7 @@ def _kept_through_reset(metric: Any, filled: bool = False) -> Iterator[str]:
     )
 
 
-class Replayed:
+class InOrder:
     def __init__(self, metric: Any) -> None:
         self._inner = metric
 
@@ -84,10 +84,10 @@ class Replayed:
         self._inner.to(device)
 
 
-class Spread(Replayed):
+class Mergeable(InOrder):
     """Merges and computes on the CPU, which is where a state from another rank arrives."""
 
-    def merge(self, other: "Spread") -> None:
+    def merge(self, other: "Mergeable") -> None:
         for ours, theirs in zip(_members(self._inner.cpu()), _members(other._inner), strict=True):
             for state in ours._defaults:
                 setattr(ours, state, getattr(ours, state) + getattr(theirs, state).cpu())
@@ -96,3 +96,6 @@ class Spread(Replayed):
     def compute(self) -> Any:
         self._inner.cpu()
         return super().compute()
+
+
+Replayed, Spread = InOrder, Mergeable  # their names in an earlier release's pickles

@@ -18,10 +18,9 @@ from numpy.typing import NDArray
 
 from evalkit.base.patches import wrapped
 from evalkit.recording.instrument import Draft, Instrument
-from evalkit.timing import roles
 from evalkit.timing.assemble import step_starts
 from evalkit.timing.labels import printable
-from evalkit.timing.record import Repeats, Stack
+from evalkit.timing.record import IMPORTS, Repeats, Stack
 
 MAX_FILES = 50_000
 _MOST_TIMED = 1000  # repeats for each line
@@ -67,7 +66,7 @@ class FileReads(Instrument):
             self._opened.pop(path, None)  # the next read finds something new
             return
         walk = self._stacks.walk(sys._getframe(2))
-        if walk.role is roles.IMPORTS or path.startswith(("/proc/", "/sys/", "/dev/")):
+        if walk.role is IMPORTS or path.startswith(("/proc/", "/sys/", "/dev/")):
             return
         # To load a file once, a library may open it from several places: to sniff it, for its
         # header, for its data. Only the place that opened it first, for that line, is counted.

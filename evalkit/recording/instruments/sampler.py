@@ -10,9 +10,9 @@ from types import FrameType
 
 import numpy as np
 
+from evalkit.base.frames import no_collection
 from evalkit.recording.instrument import Draft, Instrument
 from evalkit.recording.stacks import StackTable
-from evalkit.timing.frames import no_collection
 from evalkit.timing.labels import LABELS, code_of, printable
 from evalkit.timing.record import (
     CALLER,

@@ -20,9 +20,9 @@ from torch.utils.data import DataLoader
 
 from evalkit.base import torch_private
 from evalkit.base.patches import wrapped
+from evalkit.recording import roles
 from evalkit.recording.instrument import Draft, Instrument
 from evalkit.recording.repeated_inputs import LastInputs, first_tensors
-from evalkit.timing import roles
 from evalkit.timing.labels import code_of
 from evalkit.timing.record import Label, ModelCalls, Stack
 from evalkit.timing.recorder import Active

@@ -1,0 +1,156 @@
+"""One stretch of shared memory whose blocks are reused, batch after batch.
+
+It has no name, so it cannot outlive the processes that hold it, and it costs one descriptor
+however many batches pass through. On Linux it is not limited by the size of /dev/shm.
+"""
+
+import bisect
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from evalkit.base.descriptors import nameless_file
+from evalkit.base.interrupts import Lock
+from evalkit.batches.packing import Array, Packed, dense, is_array, is_plain
+
+_ALIGN = 64
+_LARGEST = 8 << 30
+
+
+class Slot(NamedTuple):
+    """Where an array lies in the arena. It stands in for the array among a batch's leaves."""
+
+    offset: int
+    nbytes: int
+    dtype: Any  # torch's or NumPy's, which also says which kind of array it was
+    shape: tuple[int, ...]
+
+
+class Arena:
+    """The owner's side. Raises OSError wherever the system has no memory to share."""
+
+    def __init__(self, size: int) -> None:
+        if sys.platform == "win32":
+            raise OSError("descriptors cannot be handed to a child process on Windows")
+        self._size = min(size, _LARGEST)
+        self._file = nameless_file()
+        try:
+            self._file.truncate(self._size)
+            self._memory: mmap.mmap | None = mmap.mmap(self.descriptor, self._size)
+        except OSError:
+            self._file.close()
+            raise
+        self._address = np.frombuffer(self._memory, np.uint8).ctypes.data
+        self._taken: list[tuple[int, int]] = []  # (start, end), in order
+        self._backed = 0
+        self._lock = Lock()
+        _arenas.add(self)
+
+    @property
+    def descriptor(self) -> int:
+        return self._file.fileno()
+
+    def put(self, packed: Packed) -> tuple[Packed, int] | None:
+        """Copy the arrays in. Gives the batch with slots for leaves and its block, if it fits."""
+        leaves = list(packed.leaves)
+        arrays = {at: x for at, x in enumerate(leaves) if is_array(x) and is_plain(x) and x.nbytes}
+        block = offset = self._allocate(sum(_aligned(x.nbytes) for x in arrays.values()) or _ALIGN)
+        if block is None or offset is None:
+            return None
+        try:
+            for at, array in arrays.items():
+                self._write(array, offset)
+                leaves[at] = Slot(offset, array.nbytes, array.dtype, tuple(array.shape))
+                offset += _aligned(array.nbytes)
+        except BaseException:
+            self.free(block)
+            raise
+        return Packed(packed.skeleton, leaves), block
+
+    def _write(self, array: Array, offset: int) -> None:
+        memory = self._memory  # stays mapped meanwhile, if another thread closes the arena
+        try:
+            if memory is None:
+                raise OSError("the arena is closed")
+            if isinstance(array, torch.Tensor):
+                source = dense(array)
+                ctypes.memmove(self._address + offset, source.data_ptr(), source.nbytes)
+            else:
+                np.ndarray(array.shape, array.dtype, memory, offset)[...] = array
+        finally:
+            del memory  # or a traceback that a notebook keeps would keep all of it
+
+    def _allocate(self, size: int) -> int | None:
+        """The lowest gap that fits: its pages are the likeliest to be mapped and in the cache."""
+        with self._lock:
+            start = self._taken[-1][1] if self._taken else 0
+            # Searching a long backlog of small batches would cost more than it saves.
+            if len(self._taken) < 64 or self._taken[0][0] >= size or start + size > self._size:
+                start = 0
+                for begin, end in self._taken:
+                    if begin - start >= size:
+                        break
+                    start = end
+            if start + size > self._size:
+                return None
+            if start + size > self._backed and hasattr(os, "posix_fallocate"):
+                # A shortage shows here as an error, and not later as a bus error.
+                os.posix_fallocate(self.descriptor, self._backed, start + size - self._backed)
+                self._backed = start + size
+            bisect.insort(self._taken, (start, start + size))
+            return start
+
+    def free(self, block: int) -> None:
+        with self._lock:
+            del self._taken[bisect.bisect_left(self._taken, (block, 0))]
+
+    def close(self) -> None:
+        self._file.close()
+        self._memory = None  # the mapping goes with its last reference
+
+
+_arenas: "weakref.WeakSet[Arena]" = weakref.WeakSet()
+
+
+def _close_in_fork() -> None:
+    """A DataLoader's worker may outlive the pool, and would keep all of this memory."""
+    for arena in list(_arenas):
+        arena.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_in_fork)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGN) * _ALIGN
+
+
+class ArenaReader:
+    """A worker's side. It gives out views, and notices when a metric keeps one."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._memory = mmap.mmap(descriptor, 0)
+        self._views: list[weakref.ref[Any]] = []
+
+    def open(self, packed: Packed) -> Packed:
+        leaves = [self._view(leaf) if type(leaf) is Slot else leaf for leaf in packed.leaves]
+        return Packed(packed.skeleton, leaves)
+
+    def _view(self, slot: Slot) -> Array:
+        window = np.frombuffer(self._memory, np.uint8, slot.nbytes, slot.offset)
+        self._views.append(weakref.ref(window))  # every view of it, in either library, holds it
+        if isinstance(slot.dtype, torch.dtype):
+            return torch.frombuffer(window, dtype=slot.dtype).view(slot.shape)
+        return window.view(slot.dtype).reshape(slot.shape)
+
+    def still_in_use(self) -> bool:
+        """Whether anything that `open` gave out since the last call has been kept."""
+        views, self._views = self._views, []
+        return any(window() is not None for window in views)

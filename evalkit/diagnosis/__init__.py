@@ -1,0 +1,1 @@
+"""What a `Record` says: its sums, its hotspots, a forecast, findings and a verdict."""

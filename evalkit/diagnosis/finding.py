@@ -1,0 +1,75 @@
+"""A finding, and how a rule makes one."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
+
+from evalkit.base.plugins import modules_in
+from evalkit.diagnosis.analysis import Analysis
+from evalkit.timing.record import Frame
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something to change. `seconds` is about the most that the change can win."""
+
+    kind: str
+    seconds: float
+    message: str  # all of it, in words
+    file: str | None = None
+    line: int | None = None
+    function: str | None = None
+    evidence: dict[str, Any] = field(default_factory=dict, hash=False)  # the figures behind it
+    fix: str = ""  # code or a setting, where there is one
+    basis: Literal["measured", "estimated"] = "estimated"  # of `seconds`
+    changes_score: bool = False
+    _advice: str = field(default="", repr=False)  # one sentence of `message`, for the verdict
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"evidence": {}, **state})  # an earlier release's pickle has none
+
+
+def found(
+    seconds: float,
+    observation: str,
+    advice: str,
+    more: str = "",
+    *,
+    at: Frame | None = None,
+    fix: str = "",
+    changes_score: bool = False,
+    **evidence: Any,
+) -> Finding:
+    """For a rule to yield. `advice` is one short sentence that says what to do."""
+    message = " ".join(filter(None, (observation, advice, more)))
+    finding = Finding(
+        "",
+        seconds,
+        message,
+        evidence=evidence,
+        fix=fix,
+        changes_score=changes_score,
+        _advice=advice,
+    )
+    return replace(finding, file=at.file, line=at.line, function=at.function) if at else finding
+
+
+Rule: TypeAlias = Callable[[Analysis], Iterator[Finding]]
+_rules: dict[str, Rule] = {}
+
+
+def rule(kind: str) -> Callable[[Rule], Rule]:
+    """Marks a function in `rules/` that looks at a run, and yields findings of this kind."""
+    return lambda function: _rules.setdefault(kind, function)
+
+
+def all_rules() -> dict[str, Rule]:
+    modules_in("evalkit.diagnosis.rules")
+    return _rules
+
+
+def findings_of(run: Analysis) -> list[Finding]:
+    """The one that can win the most comes first."""
+    rules = all_rules().items()
+    findings = [replace(it, kind=kind) for kind, check in rules for it in check(run)]
+    return sorted(findings, key=lambda it: (-it.seconds, it.kind))

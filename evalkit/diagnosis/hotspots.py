@@ -1,0 +1,120 @@
+"""Blames each stack sample on one line that the user can act on.
+
+That is the line which calls a recognised scorer or model. Failing that, it is the deepest line
+of the functions that organise the run: those under which more than one phase occurs. What lies
+below it is folded into it.
+"""
+
+import os
+from collections import Counter, defaultdict
+from functools import cached_property
+from pathlib import PurePath
+from typing import NamedTuple
+
+from evalkit.base.text import shortened
+from evalkit.timing.record import IMPORTS, Frame, Record, Stack
+
+
+class Hotspot(NamedTuple):
+    frame: Frame
+    phase: str
+    seconds: float
+    below: str  # the busiest path under this line
+
+
+def location(file: str, line: int) -> str:
+    return f"{shortened(PurePath(file).name if os.path.isabs(file) else file, 60)}:{line}"
+
+
+def quoted(frame: Frame) -> str:
+    source = f" `{shortened(frame.source, 70)}`" if frame.source else ""
+    return location(frame.file, frame.line) + source
+
+
+def mostly_at(frame: Frame | None) -> str:
+    return f", mostly at {quoted(frame)}" if frame else ""
+
+
+class Blame:
+    def __init__(self, record: Record) -> None:
+        self._record, self._frames = record, record.frames
+        self._phases: defaultdict[object, set[str]] = defaultdict(set)
+        self._lines: defaultdict[object, set[int]] = defaultdict(set)
+        stacks = [(sample.stack, sample.phase) for sample in record.samples]
+        for stack, phase in stacks + [(calls.stack, "predict") for calls in record.model_calls]:
+            for depth in self._editable(stack) if phase != IMPORTS.phase else ():
+                self._phases[self._call(stack, depth)].add(phase)
+                self._lines[self._call(stack, depth)].add(self._frames[stack[depth]].line)
+
+    def _call(self, stack: Stack, depth: int) -> object:
+        frame = self._frames[stack[depth]]
+        return stack[:depth], frame.file, frame.function
+
+    def _editable(self, stack: Stack) -> list[int]:
+        """The depths of the user's frames, down to the first recognised one."""
+        depths = []
+        for depth, index in enumerate(stack):
+            if self._frames[index].role:
+                break
+            if not self._frames[index].library:
+                depths.append(depth)
+        return depths
+
+    def _depth(self, stack: Stack) -> int | None:
+        depths = self._editable(stack)
+        if not depths:
+            return None
+        if any(self._frames[index].role for index in stack):
+            return depths[-1]
+        chosen = depths[0]
+        for depth in depths[1:]:
+            caller = self._call(stack, chosen)
+            only_calls_it = len(self._lines[caller]) == 1 and len(self._phases[caller]) == 1
+            if len(self._phases[self._call(stack, depth)]) < 2 and not only_calls_it:
+                break
+            chosen = depth
+        return chosen
+
+    def frame(self, stack: Stack) -> Frame | None:
+        depth = self._depth(stack)
+        return None if depth is None else self._frames[stack[depth]]
+
+    @cached_property
+    def hotspots(self) -> list[Hotspot]:
+        paths: defaultdict[tuple[Frame, str], Counter[str]] = defaultdict(Counter)
+        for sample in self._record.samples:
+            if (depth := self._depth(sample.stack)) is not None:
+                inside = () if sample.phase == "wait" else sample.stack[depth + 1 :]  # our own code
+                below = [self._frames[index] for index in inside]
+                key = self._frames[sample.stack[depth]], sample.phase
+                paths[key][_folded(below)] += sample.seconds  # type: ignore[assignment]
+        found = [
+            Hotspot(frame, phase, sum(below.values()), below.most_common(1)[0][0])
+            for (frame, phase), below in paths.items()
+        ]
+        return sorted(found, key=lambda hotspot: -hotspot.seconds)
+
+    def top(self, *phases: str) -> Hotspot | None:
+        return next((hotspot for hotspot in self.hotspots if hotspot.phase in phases), None)
+
+    def seconds_at(self, frame: Frame) -> float:
+        return sum(hotspot.seconds for hotspot in self.hotspots if hotspot.frame == frame)
+
+
+_OURS = ("Phase.", "Track.", "Probes.", "ModelWatcher", "FileReads", "CpuTime", "GpuTime")
+_OURS_IN_SAVED_PROFILES = ("TorchWatcher", "ReadWatcher", "CallerProbe")
+
+
+def _folded(frames: list[Frame]) -> str:
+    """The user's own functions if there are any, or else where the library was entered."""
+    own = [f.function for f in frames if not f.library and not f.function.endswith(">")]
+    entered = [frame.function for frame in frames if _is_public(frame.function)][:1]
+    names = list(dict.fromkeys(own or entered))
+    return " > ".join(names if len(names) <= 3 else [*names[:2], "...", names[-1]])
+
+
+def _is_public(function: str) -> bool:
+    hidden = function.rpartition(".")[2].startswith(("_", "<")) or function.startswith(
+        _OURS + _OURS_IN_SAVED_PROFILES
+    )
+    return not hidden and "<locals>" not in function  # such as a decorator's wrapper

@@ -1,0 +1,98 @@
+"""How the model is called."""
+
+import re
+from collections.abc import Iterator
+
+from evalkit.base.text import counted, seconds
+from evalkit.diagnosis.analysis import Analysis
+from evalkit.diagnosis.finding import Finding, found, rule
+from evalkit.diagnosis.hotspots import quoted
+from evalkit.timing.phases import Wait
+from evalkit.timing.record import UNACCOUNTED, Frame, ModelCalls
+
+_READS_THE_DEVICE = re.compile(r"\.(item|cpu|tolist|numpy)\(|synchronize\(")  # in users' source
+
+
+def _first_line(run: Analysis, calls: list[ModelCalls]) -> tuple[Frame | None, str]:
+    """The line of the first of these calls, and a clause that names it."""
+    line = next(filter(None, (run.blame.frame(it.stack) for it in calls)), None)
+    return line, f" at {quoted(line)}" if line else ""
+
+
+@rule("double-forward")
+def double_forward(run: Analysis) -> Iterator[Finding]:
+    calls, blame, predict = run.record.model_calls, run.blame, run.ledger.seconds["predict"]
+    twice = [it for it in calls if it.repeats * 2 >= it.calls]
+    lines = {blame.frame(it.stack) for it in twice}
+    sampled = sum(
+        it.seconds for it in blame.hotspots if it.frame in lines and it.phase == "predict"
+    )
+    timed = sum(it.seconds for it in calls if blame.frame(it.stack) in lines)
+    if (wasted := min(max(sampled, timed), predict / 2)) >= max(0.2 * predict, 0.01):
+        (line, where), repeats = _first_line(run, twice), max(it.repeats for it in twice)
+        yield found(
+            wasted,
+            f"The model runs a second time on the same input{where}. That happens "
+            f"{counted(repeats, 'time')}, and takes {seconds(wasted)}.",
+            "Run the model once, and take the loss and the predictions from that output.",
+            at=line,
+            repeats=repeats,
+        )
+
+
+@rule("gradients")
+def gradients(run: Analysis) -> Iterator[Finding]:
+    if calls := [it for it in run.record.model_calls if it.with_grad]:
+        line, where = _first_line(run, calls)
+        yield found(
+            0.1 * sum(it.seconds for it in calls),
+            f"Gradients are on{where}, but no backward pass follows. That keeps every activation "
+            "in memory.",
+            "Call the model under `with torch.no_grad():`.",
+            "The 10% saving is an estimate.",
+            at=line,
+            fix="with torch.no_grad():",
+            calls=sum(it.calls for it in calls),
+        )
+
+
+@rule("train-mode")
+def train_mode(run: Analysis) -> Iterator[Finding]:
+    if calls := [it for it in run.record.model_calls if it.train_mode]:
+        line, where = _first_line(run, calls)
+        yield found(
+            0.0,
+            f"The model is in train mode{where}, so dropout and batch statistics change the score.",
+            "Call model.eval() first.",
+            at=line,
+            fix="model.eval()",
+            changes_score=True,
+            calls=sum(it.calls for it in calls),
+        )
+
+
+@rule("host-sync")
+def host_sync(run: Analysis) -> Iterator[Finding]:
+    ledger, lanes = run.ledger, enumerate(run.record.lanes)
+    devices = [at for at, lane in lanes if lane.kind == "gpu" and lane.rank is None]
+    if not devices or ledger.loop is None:
+        return
+    untimed = (it for it in run.blame.hotspots if it.phase == UNACCOUNTED)
+    reads = [it for it in untimed if _READS_THE_DEVICE.search(it.frame.source)]
+    waited = ledger.time_in(Wait.device) + sum(it.seconds for it in reads)
+    # Without the waits the host could run ahead, but only into time that the device is idle for.
+    idle = ledger.stages()["in"] - sum(ledger.lane_seconds(devices[0]).values())
+    if run.matters(gain := min(waited, idle)):
+        line = reads[0].frame if reads else None
+        where = f", as at {quoted(line)}" if line else ""
+        yield found(
+            gain,
+            f"The host waits {seconds(waited)} for the GPU{where}. The GPU is then idle for "
+            f"{seconds(idle)}.",
+            "Keep .item() and .cpu() out of the loop.",
+            "The strategies 'gpu', 'thread' and 'process' all take outputs without waiting.",
+            at=line,
+            fix="strategy='gpu'",
+            waited=waited,
+            idle=idle,
+        )

@@ -1,0 +1,121 @@
+"""Workers and ranks that keep the loop waiting."""
+
+import statistics
+from collections.abc import Iterator
+
+from evalkit.base.libraries import METRIC_LIBRARIES, within
+from evalkit.base.text import seconds, shortened
+from evalkit.diagnosis.analysis import Analysis
+from evalkit.diagnosis.finding import Finding, found, rule
+from evalkit.timing.phases import Wait
+from evalkit.timing.record import CALLER, Scoring
+
+STRAGGLER = 1.25  # times the mean of the ranks' working time
+
+
+def _working(run: Analysis) -> float:
+    """The workers' seconds, summed."""
+    entries = run.ledger.entries
+    return sum(it.seconds for it in entries if it.lane != CALLER and it.label.phase == "accumulate")
+
+
+def _gil_contention(run: Analysis) -> tuple[float, float] | None:
+    """If it matters: how long worker threads hold the GIL, and what processes could save."""
+    ledger, scoring = run.ledger, run.record.scoring
+    if scoring is None or not scoring.workers or scoring.strategy != "thread":
+        return None
+    waiting = [*ledger.entries_in(Wait.full, Wait.drain), *ledger.of("predict")]
+    loads = [(it.seconds, ledger.loads[it.code]) for it in waiting if it.code in ledger.loads]
+    held = sum(spent * (load.gil or 0.0) for spent, load in loads if load.cores < 1.3)
+    gain = min(_working(run), held) / 2
+    mostly = held > 0.6 * min(_working(run), ledger.validation)
+    return (held, gain) if mostly and run.matters(gain) else None
+
+
+@rule("gil")
+def gil(run: Analysis) -> Iterator[Finding]:
+    if contention := _gil_contention(run):
+        held, gain = contention
+        yield found(
+            gain,
+            f"The worker threads hold the GIL for about {seconds(held)}, so they take turns with "
+            "each other and with the model.",
+            "Use strategy='process'.",
+            fix="strategy='process'",
+            held=held,
+        )
+
+
+@rule("backlog")
+def backlog(run: Analysis) -> Iterator[Finding]:
+    ledger, scoring = run.ledger, run.record.scoring
+    if scoring is None or not scoring.workers or _gil_contention(run):
+        return
+    full, at_the_end = ledger.time_in(Wait.full), ledger.time_in(Wait.drain)
+    last_batch = _working(run) / max(ledger.batches, 1)  # which is always waited for
+    if run.matters(waited := full + at_the_end - last_batch):
+        fix, advice, more = _remedy(scoring, run.record.machine.cores)
+        yield found(
+            waited,
+            f"The workers fall behind. The loop waits {seconds(full)} for room in the backlog, and "
+            f"{seconds(at_the_end)} at the end.",
+            advice,
+            f"{more} A larger max_bytes only moves the wait.".strip(),
+            fix=fix,
+            waited_for_room=full,
+            waited_at_end=at_the_end,
+        )
+
+
+def _remedy(scoring: Scoring, cores: int) -> tuple[str, str, str]:
+    """The fix, the advice and a remark."""
+    if scoring.in_order and not scoring.mergeable:
+        if all(within(scoring.kinds.get(it, ""), METRIC_LIBRARIES) for it in scoring.in_order):
+            advice = "Pass the members of a collection as separate metrics, or use a built-in one."
+            return "", advice, "A library's metric that cannot merge gets one worker."
+        advice = "Give the metric a merge() method, so that it can use several workers."
+        return "def merge(self, other):", advice, ""
+    # Brief holds of the GIL are too short for the sampler to see.
+    threads = scoring.strategy == "thread"
+    more = "If the metric makes many small calls, try strategy='process' first." * threads
+    if scoring.workers < cores:
+        return f"workers={cores}", f"Raise workers from {scoring.workers} towards {cores}.", more
+    fix = "strategy='process'" * threads
+    return fix, "Every core has a worker, so use a faster metric or more cores.", more
+
+
+@rule("worker-startup")
+def worker_startup(run: Analysis) -> Iterator[Finding]:
+    if run.matters(waited := run.ledger.time_in(Wait.start)) and waited > 0.5:
+        yield found(
+            waited,
+            f"Starting processes takes {seconds(waited)}, mostly to import libraries. On Linux, "
+            "only the first start is this slow.",
+            "If you validate only once, stay in this process.",
+        )
+
+
+@rule("straggler")
+def straggler(run: Analysis) -> Iterator[Finding]:
+    ranks = {
+        lane.rank: {p: s for p, s in run.ledger.lane_seconds(at).items() if p != "wait"}
+        for at, lane in enumerate(run.record.lanes)
+        if lane.kind in ("rank", "caller") and lane.rank is not None
+    }
+    if len(ranks) < 2:
+        return
+    busy = {rank: sum(phases.values()) for rank, phases in ranks.items()}
+    slowest, mean = max(busy, key=lambda rank: busy[rank]), statistics.mean(busy.values())
+    if busy[slowest] >= max(mean + 0.02, STRAGGLER * mean):
+        phases = ranks[slowest]
+        usual = {p: statistics.mean(other.get(p, 0.0) for other in ranks.values()) for p in phases}
+        phase = max(phases, key=lambda name: phases[name] - usual[name])
+        yield found(
+            busy[slowest] - mean,
+            f"Rank {slowest} works for {seconds(busy[slowest])}, and the mean is {seconds(mean)}. "
+            f"Its extra time is mostly in {shortened(phase, 40)}, and the others wait for it.",
+            "Use smaller batches, or sort the samples by cost, so that the ranks get equal work.",
+            rank=slowest,
+            phase=phase,
+            mean=mean,
+        )

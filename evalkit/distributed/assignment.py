@@ -1,0 +1,128 @@
+"""Decides which rank loads which batches, so that every sample is loaded once.
+
+    The ranks' plans                     Each rank gets
+    hold the same samples                every n-th batch of the first rank's plan
+    hold different samples               its own batches, without samples that another rank has
+
+Indices only mean the same samples on ranks that hold the same dataset, so this is done for each
+group of such ranks. More than one group needs `presharded`.
+"""
+
+import itertools
+import zlib
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from evalkit.base.errors import InputError
+from evalkit.base.text import counted
+from evalkit.batches.fingerprints import fingerprint
+from evalkit.distributed.indexed import Indexed, warn
+from evalkit.distributed.mailbox import Mailbox
+from evalkit.distributed.rounds import Rounds
+from evalkit.distributed.same_data import group_ranks, spread_out
+
+
+class Share(NamedTuple):
+    """What one rank is to load."""
+
+    plan: list[Any]
+    total: int  # batches on all ranks together
+    most: int  # batches on the rank that has the most
+    spare: list[Any]  # a batch that this rank can load, if a framework needs a filler
+
+
+class _Offer(NamedTuple):
+    population: int
+    plan: list[Any]
+    keys: list[list[Hashable]]
+
+
+def assign(source: Indexed, presharded: bool) -> Share:
+    """Every rank must call this. It waits for the others."""
+    with Rounds(Mailbox.next("plan")) as rounds:
+        plan = source.plan()
+        keys = list(source.population(plan))
+        population = _unordered_hash(keys) ^ fingerprint(source.subsets)
+        alike = rounds.agree(population, lambda all_: len(set(all_)) == 1)
+        offers = None if alike else rounds.gather(_offer(source, population, plan))
+        if alike:
+            repeated = list(dict.fromkeys(keys)) if rounds.on_rank_zero else []
+        else:
+            repeated = _on_several_ranks(offers or [])
+        groups = group_ranks(rounds, source, rounds.broadcast(spread_out(repeated)), presharded)
+        if len(set(groups)) > 1 and not presharded:
+            raise InputError(
+                "The ranks hold different data, so sharing out one rank's batches would leave "
+                "samples unscored. If each rank has its own part, pass presharded=True. Otherwise "
+                "give every rank the same dataset, in the same order."
+            )
+        if alike and len(set(groups)) > 1:
+            offers = rounds.gather(_Offer(population, plan, []))
+        elif alike and rounds.on_rank_zero:
+            offers = [_Offer(population, plan, [])] * len(groups)
+        own, total, most, dropped = rounds.scatter(offers and _shares(offers, groups, source))
+    source.warn_of_changes()
+    if presharded and alike and total and not any(groups) and not source.is_split_by_torch():
+        warn(
+            "presharded=True was passed, but every rank holds the same samples. They are shared "
+            "out, so each is scored once. Leave out presharded=True to silence this."
+        )
+    if dropped:
+        warn(
+            f"The ranks' samplers repeat {counted(dropped, 'sample')}, as when they pad the data. "
+            "The repeats are left out, so every sample is scored once."
+        )
+    return Share(own, total, most, plan[:1])
+
+
+def _offer(source: Indexed, population: int, plan: list[Any]) -> _Offer:
+    return _Offer(population, plan, [source.keys(entry) for entry in plan])
+
+
+def _unordered_hash(keys: list[Any]) -> int:
+    try:
+        return zlib.crc32(array("q", sorted(keys)))
+    except TypeError:  # they are not all numbers
+        return zlib.crc32(ascii(sorted(map(ascii, keys))).encode())
+
+
+def _on_several_ranks(offers: list[_Offer]) -> list[Hashable]:
+    each = (dict.fromkeys(itertools.chain.from_iterable(offer.keys)) for offer in offers)
+    return [key for key, ranks in Counter(itertools.chain.from_iterable(each)).items() if ranks > 1]
+
+
+def _shares(offers: list[_Offer], groups: list[int], source: Indexed) -> list[Any]:
+    members = defaultdict(list)
+    for rank, group in enumerate(groups):
+        members[group].append(rank)
+    plans: list[list[Any]] = [[] for _ in offers]
+    dropped = 0
+    for ranks in members.values():
+        if len({offers[rank].population for rank in ranks}) == 1:
+            for turn, rank in enumerate(ranks):
+                plans[rank] = offers[ranks[0]].plan[turn :: len(ranks)]
+        else:
+            dropped += _keep_each_once(offers, ranks, source, plans)
+    total, most = sum(map(len, plans)), max(map(len, plans))
+    return [(plan, total, most, dropped) for plan in plans]
+
+
+def _keep_each_once(
+    offers: list[_Offer], ranks: list[int], source: Indexed, plans: list[list[Any]]
+) -> int:
+    """Fill the `plans` of `ranks`, and count the repeats that were left out."""
+    seen: set[Hashable] = set()
+    dropped = 0
+    for step in range(max(len(offers[rank].plan) for rank in ranks)):
+        for rank in (rank for rank in ranks if step < len(offers[rank].plan)):
+            entry, keys, kept = offers[rank].plan[step], offers[rank].keys[step], []
+            for index, key in zip(source.indices(entry), keys, strict=True):
+                if key not in seen:
+                    seen.add(key)
+                    kept.append(index)
+            if kept:
+                plans[rank].append(entry if len(kept) == len(keys) else kept)
+            dropped += len(keys) - len(kept)
+    return dropped

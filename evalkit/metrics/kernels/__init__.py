@@ -1,0 +1,48 @@
+"""The built-in metrics' arithmetic, and the one place that chooses NumPy or torch for it.
+
+Labels on the CPU become NumPy arrays. Others stay tensors, and their kernels never make the host
+wait for the device.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from evalkit.metrics.faults import LabelFaults
+from evalkit.metrics.kernels import counts_numpy, counts_torch, surface_numpy, surface_torch
+
+
+def uses_numpy(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def class_counts(
+    predicted: Any, truth: Any, classes: int, faults: LabelFaults, ignore: int | None = None
+) -> Any:
+    """For each class, its hits, how often it was predicted and how often true: (3, classes)."""
+    if isinstance(truth, np.ndarray):
+        return counts_numpy.count(predicted, truth, classes, ignore)
+    flat = predicted.reshape(1, -1), truth.reshape(1, -1)
+    return counts_torch.count(*flat, classes, faults, ignore)[0]
+
+
+def case_counts(predicted: Any, truth: Any, classes: int, faults: LabelFaults) -> torch.Tensor:
+    """`class_counts` of each case: (cases, 3, classes)."""
+    if isinstance(truth, np.ndarray):
+        cases = zip(predicted, truth, strict=True)
+        return torch.from_numpy(np.stack([counts_numpy.count(*case, classes) for case in cases]))
+    flat = predicted.reshape(len(truth), -1), truth.reshape(len(truth), -1)
+    return counts_torch.count(*flat, classes, faults)
+
+
+def surface_distances(
+    predicted: Any, truth: Any, classes: int, spacing: tuple[float, ...], faults: LabelFaults
+) -> torch.Tensor:
+    """Hausdorff, hd95 and the mean distance, of each class but 0: (3, cases, classes - 1)."""
+    if isinstance(truth, np.ndarray):
+        pairs = zip(predicted, truth, strict=True)
+        cases = [surface_numpy.distances(*pair, classes, spacing) for pair in pairs]
+        return torch.from_numpy(np.stack(cases, 1))
+    faults.note(predicted, truth)
+    return surface_torch.distances(predicted, truth, classes, spacing)

@@ -1,0 +1,231 @@
+"""The pool behind `AsyncEvaluator`. `evaluate` and the integrations use more of it than users."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from evalkit.base.checks import duration, whole_number
+from evalkit.base.errors import InputError
+from evalkit.batches.counting import count_samples
+from evalkit.batches.packing import pack
+from evalkit.metrics.contract import accepts
+from evalkit.pool.messages import Batch, BatchInterrupted, Purpose
+from evalkit.pool.metric_set import Metrics, MetricSet
+from evalkit.pool.peeking import RunningScore, Snapshot
+from evalkit.pool.ranks.backend import AcrossRanks
+from evalkit.pool.strategies.strategy import Options, Strategy, checked_strategy
+from evalkit.timing.labels import printable
+from evalkit.timing.phases import PACKING, Phase, timed
+from evalkit.timing.record import Scoring
+from evalkit.timing.recorder import Active
+from evalkit.workers.failure import describe
+from evalkit.workers.threads import GRACE, Modes
+
+T = TypeVar("T")
+
+_PEEK = Phase("peek")
+
+
+class Pool:
+    """Nothing runs until `start`, so an owner can arrange for `abort` before that."""
+
+    def __init__(
+        self,
+        metrics: Metrics,
+        *,
+        strategy: str,
+        workers: int | None,
+        distributed: bool,
+        max_bytes: int = 2**29,
+        on_batch: Callable[[int, dict[str, Any]], object] | None = None,
+        stall_after: float | None = 60.0,
+    ) -> None:
+        self.strategy = checked_strategy(strategy, workers)
+        if on_batch is not None and not callable(on_batch):
+            raise InputError(f"on_batch must be a function of (index, values), not {on_batch!r}.")
+        max_bytes = whole_number("max_bytes", max_bytes)
+        options = Options(workers, max_bytes, duration("stall_after", stall_after), on_batch)
+        with timed.scorer_init:
+            self.metrics = MetricSet.of(metrics)
+            if distributed or self.strategy.has_workers:
+                self.metrics = self.metrics.checked_for_merging()
+        self.ranks = AcrossRanks(self.metrics, options, self.strategy) if distributed else None
+        self.backend: Strategy = self.ranks or self.strategy(self.metrics, options)
+        self.is_open = True
+        self._in_order = bool(self.metrics.in_order) and not distributed
+        self._process = os.getpid()
+        self._keywords: set[str] = set()  # that some metric is known to take
+        self._reported: BaseException | None = None
+        self._begin_epoch()
+
+    def start(self) -> None:
+        self.backend.start()
+
+    def _begin_epoch(self) -> None:
+        self._running = RunningScore(tuple(self.metrics.templates))
+        self._updates = 0
+        self._given: set[int] = set()  # as index=
+        self._last_index = -1
+        self._described_to: tuple[int, ...] = ()
+
+    def update(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], samples: int | None, index: int | None
+    ) -> None:
+        self._poll()
+        if samples is None:
+            samples = count_samples(*(args or kwargs.values()))
+        else:
+            samples = whole_number("samples", samples, 0)
+        if kwargs:
+            self._check_keywords(kwargs)
+            args = (*args, *kwargs.values())
+        with PACKING:
+            packed = pack(args)
+        autocast = Modes.current().cpu_autocast
+        batch = Batch(self._checked_index(index), packed, samples, autocast, tuple(kwargs))
+        if Active.recorders:
+            self._describe(batch)
+        self._reporting(self.backend.submit, batch)
+        self._updates += 1
+        self._last_index = batch.number
+        if index is not None:
+            self._given.add(batch.number)
+
+    def _check_keywords(self, kwargs: dict[str, Any]) -> None:
+        for keyword in kwargs.keys() - self._keywords:
+            if not any(accepts(metric, keyword) for metric in self.metrics.templates.values()):
+                raise InputError(f"No metric's update() takes {keyword}=. Check its spelling.")
+            self._keywords.add(keyword)
+
+    def _checked_index(self, index: int | None) -> int:
+        if self._updates and (index is not None) != bool(self._given):
+            raise InputError("Give index= with every batch of an epoch, or with none.")
+        if index is None:
+            return self.ranks.next_index() if self.ranks else self._updates
+        index = whole_number("index", index, 0)
+        if index in self._given:
+            raise InputError(f"Batch {index} was given twice. Each index= must occur once.")
+        if self._in_order and index < self._last_index:
+            raise InputError(
+                f"Batch {index} came after batch {self._last_index}, but the metric "
+                f"{self.metrics.in_order[0]!r} has no merge() and needs its batches in order."
+            )
+        if self.ranks:
+            self.ranks.expect_given_indices()
+        return index
+
+    def _describe(self, batch: Batch) -> None:
+        """Tell the running profiles what their findings and forecasts need to know."""
+        listeners = tuple(recorder.start for recorder in Active.recorders)
+        if listeners != self._described_to:
+            self._described_to, metrics = listeners, self.metrics
+            scoring = Scoring(
+                self.strategy.name,
+                self.backend.workers,
+                tuple(map(printable, metrics.mergeable)),
+                tuple(map(printable, metrics.in_order)),
+                {printable(name): kind for name, kind in metrics.kinds.items()},
+                batch.packed.nbytes,
+            )
+            for recorder in Active.recorders:
+                recorder.scoring = scoring
+
+    def skip(self) -> None:
+        """A batch gets no update, and the other ranks' later batches must keep their order."""
+        if self.ranks:
+            self.ranks.skip()
+
+    def peek(self) -> Snapshot:
+        running = self._running
+        if self.is_open:
+            self._poll()
+            stale = self.ranks.in_epoch if self.ranks else running.snapshot.batches < self._updates
+            if stale and not running.refreshing and time.monotonic() >= running.next_at:
+                with _PEEK:
+                    running.refresh(self.backend.peek)
+        return running.snapshot
+
+    def compute(self, purpose: Purpose = "compute", *, allow_empty: bool = False) -> Snapshot:
+        self._poll()
+        part = self._reporting(self.backend.collect, purpose).finished(purpose)
+        if not part.batches and allow_empty:
+            return Snapshot()
+        if not part.batches:
+            raise InputError(
+                "There are no batches to score. Check that the loader is not empty or used up."
+            )
+        for name, failure in part.failures.items():
+            raise failure.error(f"The metric {name!r} failed to compute")
+        self._running.accept(part)
+        return Snapshot(
+            {n: part.scores[n] for n in self._running.names}, part.samples, part.batches
+        )
+
+    def reset(self) -> None:
+        self._check_open()
+        self.backend = self.backend.reset()
+        self._begin_epoch()
+        self.backend.start()
+
+    def give_up_epoch(self, error: BaseException | None) -> None:
+        """After an `error` in the loop, the other ranks must not wait for this one's batches."""
+        if self.ranks and self.is_open and error is not None:
+            self.ranks.end_exchange(describe(error))
+
+    def close(self, timeout: float | None) -> bool:
+        if not self.is_open or self._is_inherited():
+            return True
+        finished = True
+        try:
+            finished = self.backend.drain(timeout)
+        finally:
+            ended = self._stop(GRACE if finished else 0.25)
+        if (failure := self._unreported()) is not None:
+            raise failure
+        return finished and ended
+
+    def abort(self, error: BaseException | None = None, reason: str = "") -> None:
+        """Close it without waiting for the backlog. A metric's failure becomes a note."""
+        if self.is_open and not self._is_inherited():
+            self._stop(GRACE, reason if error is None else describe(error))
+            if error is not None and (failure := self._unreported()) not in (None, error):
+                error.add_note(f"Meanwhile, in the background: {failure}")
+
+    def _stop(self, grace: float, reason: str = "") -> bool:
+        ended = self.backend.stop(grace, reason)
+        self.is_open = False  # only now, so that an interrupted stop is tried again
+        return ended
+
+    def _unreported(self) -> BaseException | None:
+        failure = self.backend.failure
+        known = failure is self._reported or isinstance(failure, BatchInterrupted)
+        return None if known else failure
+
+    def _is_inherited(self) -> bool:
+        """A serial pool works in a fork, as a copy. Any other has left its threads behind."""
+        return os.getpid() != self._process and self.backend.has_workers
+
+    def _check_open(self) -> None:
+        if self._is_inherited():
+            raise InputError(
+                "This AsyncEvaluator belongs to the parent process, and a forked child cannot use "
+                "its workers. Create one in the child."
+            )
+        if not self.is_open:
+            raise InputError(
+                "This AsyncEvaluator is closed. Call compute() inside its `with` block, or create "
+                "a new one."
+            )
+
+    def _poll(self) -> None:
+        self._check_open()
+        self._reporting(self.backend.poll)
+
+    def _reporting(self, step: Callable[..., T], *args: Any) -> T:
+        """Remember the error that the caller gets, so that `close` does not raise it again."""
+        try:
+            return step(*args)
+        except BaseException as error:
+            self._reported = error
+            raise

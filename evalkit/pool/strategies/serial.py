@@ -1,0 +1,64 @@
+"""The reference strategy: metrics run on the calling thread, on the CPU."""
+
+from typing import Self
+
+import torch
+
+from evalkit.base.interrupts import Lock
+from evalkit.batches.transfer import move_array, off_host
+from evalkit.pool.messages import Batch, BatchInterrupted, Purpose
+from evalkit.pool.metric_set import MetricSet
+from evalkit.pool.partial_result import PartialResult, add_samples
+from evalkit.pool.scorer import Scorer
+from evalkit.pool.strategies.strategy import Options, Strategy
+from evalkit.timing.phases import HAND_OVER, timed
+
+CPU = torch.device("cpu")
+
+
+class Serial(Strategy):
+    name, position = "serial", 0
+
+    def __init__(self, metrics: MetricSet, options: Options) -> None:
+        super().__init__(metrics, options)
+        self._names = tuple(metrics.templates)
+        self._lock = Lock()  # another rank's peek is answered from another thread
+        self._samples: int | None = 0
+        self._batches = 0
+        with timed.scorer_init:
+            self._scorer = Scorer(metrics.templates if metrics.built else metrics.copies())
+
+    def submit(self, batch: Batch) -> None:
+        with self._lock:
+            batch = self._moved(batch)
+            try:
+                values = self._score(batch)
+                self._samples = add_samples(self._samples, batch.samples)
+                self._batches += 1
+            except BaseException as error:
+                interrupted = not isinstance(error, Exception)
+                self.failure = BatchInterrupted.at(batch.number) if interrupted else error
+                raise
+        if self.options.on_batch is not None:
+            self.options.on_batch(batch.number, values)
+
+    def _moved(self, batch: Batch) -> Batch:
+        if not off_host(batch.packed):
+            return batch
+        with HAND_OVER:
+            return batch._replace(packed=batch.packed.map(lambda array: move_array(array, CPU)))
+
+    def _score(self, batch: Batch) -> dict[str, object]:
+        return self._scorer.score(self._names, batch, may_keep=False)
+
+    def collect(self, purpose: Purpose) -> PartialResult:
+        with self._lock:
+            part = self._scorer.report(purpose)
+            part.samples, part.batches = self._samples, self._batches
+        return part
+
+    def reset(self) -> Self:
+        with self._lock:
+            self._scorer.reset()
+            self.failure, self._samples, self._batches = None, 0, 0
+        return self

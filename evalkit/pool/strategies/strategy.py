@@ -1,0 +1,89 @@
+"""What a pool asks of a strategy, and how it finds one by name."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+from evalkit.base.checks import one_of, whole_number
+from evalkit.base.plugins import subclasses_in
+from evalkit.pool.messages import Batch, Purpose
+from evalkit.pool.metric_set import MetricSet
+from evalkit.pool.partial_result import PartialResult
+
+Deliver: TypeAlias = Callable[[PartialResult], object]
+
+
+@dataclass(frozen=True)
+class Options:
+    workers: int | None
+    max_bytes: int
+    stall_after: float | None
+    on_batch: Callable[[int, dict[str, Any]], object] | None
+    lane: str = "worker"
+
+
+class Strategy(ABC):
+    """Creating one takes no thread, process or descriptor. Only `start` does."""
+
+    name: ClassVar[str]
+    position: ClassVar[int] = 99  # in lists of strategies
+    has_workers: ClassVar[bool] = False
+    on_device: ClassVar[bool] = False  # whether the metrics' state is on an accelerator
+
+    def __init__(self, metrics: MetricSet, options: Options) -> None:
+        self.metrics, self.options = metrics, options
+        self.workers = 0
+        self.failure: BaseException | None = None  # the first one, until `reset`
+
+    @classmethod  # noqa: B027
+    def check_available(cls) -> None:
+        """Raise `UnavailableError` if this machine cannot run it."""
+
+    def start(self) -> None:  # noqa: B027
+        """Start the workers, unless they are running."""
+
+    @abstractmethod
+    def submit(self, batch: Batch) -> None:
+        """Score it, now or later. Its arrays are the caller's again when this returns."""
+
+    @abstractmethod
+    def collect(self, purpose: Purpose) -> PartialResult:
+        """Wait for the state after all batches so far."""
+
+    def peek(self, deliver: Deliver) -> None:
+        """Have the state after the batches so far delivered, on any thread. Any thread may ask."""
+        deliver(self.collect("peek"))
+
+    def poll(self) -> None:
+        """Do what is due on the calling thread: show output, deliver values, raise a failure."""
+        if self.failure is not None:
+            raise self.failure
+
+    @abstractmethod
+    def reset(self) -> "Strategy":
+        """Begin a new epoch. Gives itself, or a replacement that has yet to be started."""
+
+    def drain(self, timeout: float | None) -> bool:
+        """Wait for the batches so far, and say whether they were scored in time."""
+        return True
+
+    def stop(self, grace: float, reason: str = "") -> bool:
+        """End the workers, and say whether all ended within `grace` seconds."""
+        return True
+
+
+@functools.cache
+def strategies() -> dict[str, type[Strategy]]:
+    found = subclasses_in(__name__.rpartition(".")[0], Strategy)  # type: ignore[type-abstract]
+    return {kind.name: kind for kind in sorted(found, key=lambda kind: kind.position)}
+
+
+def checked_strategy(name: str, workers: int | None) -> type[Strategy]:
+    """Refuse what cannot work, before any time goes into building metrics."""
+    if workers is not None:
+        whole_number("workers", workers)
+    kind = strategies()[one_of("strategy", name, strategies())]
+    kind.check_available()
+    return kind

@@ -1,0 +1,44 @@
+"""A profile as a `Page`, for the terminal and HTML alike."""
+
+from evalkit.base.text import counted, seconds, shortened, visible
+from evalkit.diagnosis.analysis import Analysis
+from evalkit.diagnosis.finding import findings_of
+from evalkit.diagnosis.verdict import verdict_of, what_would_not_help
+from evalkit.report import breakdown
+from evalkit.report.table import Page
+from evalkit.timing.record import IMPORTS, SAMPLE_SECONDS, Record
+
+
+def page_of(record: Record) -> Page:
+    findings = findings_of(run := Analysis(record))
+    advice = [(seconds(it.seconds) if it.seconds else "", it.message) for it in findings]
+    tables, remark = breakdown.tables(run.ledger, run.blame), what_would_not_help(run, findings)
+    return Page(verdict_of(run, findings), tables, advice, remark, _footnotes(run))
+
+
+def _footnotes(run: Analysis) -> list[str]:
+    record, stages, notes = run.record, run.ledger.stages(), []
+    if run.ledger.loop:
+        imports = " (with imports)" * (IMPORTS.phase in run.ledger.seconds)
+        notes.append(
+            f"The loop took {seconds(stages['in'])}, with {seconds(stages['before'])} before "
+            f"it{imports} and {seconds(stages['after'])} after."
+        )
+    if run.gains:
+        times = (f"{name} {seconds(record.wall - gain)}" for name, gain in run.gains.items())
+        notes.append(f"Forecast: {', '.join(times)}.")
+    notes += [
+        f"{shortened(feed.name, 40)} gave {feed.samples / (feed.seconds or 1):,.0f} samples/s. It "
+        f"waited {seconds(feed.blocked_full)} for the loop, and the loop waited "
+        f"{seconds(feed.blocked_empty)} for it."
+        for feed in record.feeds[-3:]
+    ]
+    if record.samples and record.frames:
+        notes.append(f"~ marks an estimate from a stack sample every {seconds(SAMPLE_SECONDS)}.")
+    if record.lines:
+        notes.append("Line timing slows the traced functions, so their phases look longer.")
+    if folded := sum(total.count for total in record.folded):
+        notes.append(f"The {folded:,} shortest spans are in the totals but not in the timeline.")
+    machine = record.machine
+    hardware = [machine.gpu, machine.cpu, counted(machine.cores, "core")]
+    return [*notes, visible(", ".join(filter(None, hardware))) + "."]

@@ -1,0 +1,143 @@
+"""`Profile`: the record of one run, and the ways to look at it.
+
+The text and HTML views load on first use, as rich and jinja2 are slow to import.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from evalkit.base.errors import InputError
+from evalkit.base.files import StrPath, write_atomically
+from evalkit.diagnosis.analysis import Analysis
+from evalkit.diagnosis.finding import Finding, findings_of
+from evalkit.diagnosis.forecast import forecast
+from evalkit.diagnosis.ledger import Ledger
+from evalkit.diagnosis.verdict import verdict_of
+from evalkit.report import frames, plots, trace
+from evalkit.report.diff import Diff
+from evalkit.timing import storage
+from evalkit.timing.record import Record
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+
+
+class Profile:
+    """Where the time of one run went. Show it in a notebook, or print it."""
+
+    def __init__(self, record: Record | None = None) -> None:
+        self._finished = record
+
+    @property
+    def _record(self) -> Record:
+        if self._finished is None:
+            raise InputError("This profile is still recording. Read it after the `with` block.")
+        return self._finished
+
+    @property
+    def wall(self) -> float:
+        """The length of the run, in seconds."""
+        return self._record.wall
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """The ledger: the calling thread's seconds in each phase. They sum to `wall`."""
+        return Ledger(self._record).seconds
+
+    @property
+    def stages(self) -> dict[str, float]:
+        """Seconds `before`, `in` and `after` the validation loop, and in `training`."""
+        return Ledger(self._record).stages()
+
+    @property
+    def verdict(self) -> str:
+        """What took the time, what to do, and what that wins."""
+        run = Analysis(self._record)
+        return verdict_of(run, findings_of(run))
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What to change, with the most recoverable time first."""
+        return findings_of(Analysis(self._record))
+
+    def forecast(self, workers: int | None = None, *, cores: int | None = None) -> dict[str, float]:
+        """The wall seconds that each strategy, and prefetching, would take.
+
+        The profile must be of a serial run. It is for that run's machine, unless `cores` says
+        how many another one has.
+        """
+        return forecast(self._record, workers, cores)
+
+    def diff(self, after: "Profile") -> Diff:
+        """How `after` differs from this profile, phase by phase."""
+        return Diff(self._record, after._record)
+
+    def summary(self) -> "DataFrame":
+        """A row per phase, largest first."""
+        return frames.summary(self._record)
+
+    def spans(self) -> "DataFrame":
+        """A row per span, on every lane."""
+        return frames.spans(self._record)
+
+    def hotspots(self) -> "DataFrame":
+        """The lines of your code that the sampler blames, largest first."""
+        return frames.hotspots(self._record)
+
+    def lines(self) -> "DataFrame":
+        """The lines of the functions given as `lines=`, largest first."""
+        return frames.lines(self._record)
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """The ledger as bars."""
+        return plots.ledger(self._record, ax)
+
+    def plot_timeline(self, ax: "Axes | None" = None) -> "Axes":
+        """A lane for each thread, worker, rank and GPU, on one time axis."""
+        return plots.timeline(self._record, ax)
+
+    def save(self, path: StrPath) -> None:
+        """Write versioned JSON."""
+        storage.save(self._record, path)
+
+    @classmethod
+    def load(cls, path: StrPath) -> "Profile":
+        """Read what `save` wrote."""
+        return cls(storage.load(path))
+
+    def to_html(self, path: StrPath) -> None:
+        """Write one self-contained page."""
+        from evalkit.report import html
+
+        write_atomically(path, html.page(self._record).encode())
+
+    def to_trace(self, path: StrPath) -> None:
+        """Write a Chrome trace, which Perfetto opens."""
+        write_atomically(path, trace.encode(self._record))
+
+    def __repr__(self) -> str:
+        from evalkit.report import text
+
+        return (
+            text.plain(text.profile(self._finished)) if self._finished else "<Profile: recording>"
+        )
+
+    def __rich__(self) -> Any:
+        from evalkit.report import text
+
+        return text.profile(self._record)
+
+    def _repr_html_(self) -> str | None:
+        from evalkit.report import html
+
+        return html.fragment(self._finished) if self._finished else None
+
+
+def record_of(profile: Profile) -> Record:
+    """For evalkit's other packages. A `Record` is not part of the public API."""
+    return profile._record
+
+
+def finish(profile: Profile, record: Record) -> None:
+    """Give a profile that was still recording its record."""
+    profile._finished = record

@@ -1,0 +1,213 @@
+"""Pickling between processes, such that both sides run the code that the user has now.
+
+To a child, the user's functions and classes travel by value, from cells and from their own
+modules alike, so a child never imports a file that has changed since. Back to the owner they travel
+as tokens: unpickling a class by value would overwrite the user's own with a stale copy.
+"""
+
+import contextlib
+import functools
+import importlib
+import io
+import linecache
+import marshal
+import os
+import pickle
+import site
+import sys
+import sysconfig
+import uuid
+import weakref
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import cloudpickle
+import torch
+from torch.nn.utils import parametrize
+from torch.utils.data import DataLoader
+
+from evalkit.base import torch_private
+from evalkit.base.errors import InputError
+from evalkit.base.interrupts import Lock
+from evalkit.base.libraries import within
+from evalkit.batches.packing import Uncopyable, dense, is_plain, reduce_subclass
+from evalkit.workers import unpickling
+
+# Slow to import, and safe to have imported in a process that forks.
+PRELOADABLE = (
+    *("evalkit", "torch", "torchvision", "timm", "transformers", "numpy", "scipy", "pandas"),
+    *("sklearn", "skimage", "torchmetrics", "torcheval", "ignite", "monai", "pycocotools"),
+    *("lightning", "pytorch_lightning"),
+)
+
+_CACHED = type(functools.cache(len))
+_by_token: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
+_token_of: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+_received: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_lock = Lock()  # cloudpickle's list of modules to send by value is global
+
+
+class Pickled(NamedTuple):
+    data: bytes
+    libraries: frozenset[str]  # modules that opening it will import, and that may be preloaded
+
+
+def for_child(value: object, what: str) -> Pickled:
+    """Pickle `value` for a child process, or say which part of `what` cannot go."""
+    with _lock:
+        try:
+            return _Pickler(to_child=True, user_modules=True).run(value)
+        except Uncopyable:  # perhaps a global of the user's module, which importing would rebuild
+            pass
+        try:
+            return _Pickler(to_child=True).run(value)
+        except Uncopyable as error:
+            raise InputError(
+                f"{what} cannot be sent to another process, because it holds {error}. Make that "
+                "object where it is used, or stay in this process with threads."
+            ) from error.__cause__
+
+
+def dumps(value: object) -> bytes:
+    """Pickle `value` for the owner of this process, or for another rank."""
+    return _Pickler(to_child=False).run(value).data
+
+
+def loads(data: bytes | bytearray) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    value = unpickler.load()
+    for token, definition in unpickler.load():
+        if token not in _by_token:
+            _by_token[token], _token_of[definition] = definition, token
+            _received.add(definition)
+    return value
+
+
+def reduce_received(value: object) -> Any:
+    """Let multiprocessing, and so a DataLoader's workers, pickle code that came by value."""
+    if isinstance(value, type | FunctionType) and value in _received:
+        return _known_or_loads, (_token_of[value], for_child(value, repr(value)).data)
+    return NotImplemented
+
+
+def _known(token: str) -> Any:
+    return _by_token[token]
+
+
+def _known_or_loads(token: str, data: bytes) -> Any:
+    return _by_token.get(token) or loads(data)
+
+
+@functools.cache
+def _installed_roots() -> tuple[Path, ...]:
+    roots = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    return tuple(Path(root) for root in (*roots, *site.getsitepackages()))
+
+
+@functools.cache
+def _is_users_file(file: str) -> bool:
+    path = Path(file)
+    installed = {"site-packages", "dist-packages"} & set(path.parts)
+    return path.suffix == ".py" and not (
+        installed or any(map(path.is_relative_to, _installed_roots()))
+    )
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, to_child: bool, user_modules: bool = False) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, protocol=5)
+        self._to_child, self._user_modules = to_child, user_modules
+        self._libraries: set[str] = set()
+        self._definitions: list[tuple[str, Any]] = []
+        self._registered = contextlib.ExitStack()
+        self._last: object = None
+
+    def run(self, value: object) -> Pickled:
+        with self._registered:
+            try:
+                self.dump(value)
+                self.dump(self._definitions[:])  # the memo makes these the same objects
+            except Exception as error:
+                raise Uncopyable(self._last) from error
+        return Pickled(self._file.getvalue(), frozenset(self._libraries))
+
+    def reducer_override(self, value: Any) -> Any:
+        self._last = value
+        if isinstance(value, torch.Tensor):
+            return reduce_subclass(value) or self._reduce_tensor(value)
+        if isinstance(value, CodeType):  # cloudpickle would drop its file's name
+            file = value.co_filename
+            cell = None if os.path.exists(file) else linecache.getlines(file)
+            return unpickling.code_object, (marshal.dumps(value), cell)
+        if isinstance(value, ModuleType):
+            self._note_module(value.__name__)
+            if type(value) is not ModuleType:  # such as torch.backends.cudnn
+                return importlib.import_module, (value.__name__,)
+        if not isinstance(value, type | FunctionType):
+            return self._reduce_awkward(value)
+        self._note_module(str(value.__module__))
+        if not self._to_child:
+            if value in _received:
+                return _known, (_token_of[value],)
+            # Ranks under torchrun run the same script.
+            if value.__module__ == "__main__" and unpickling.named(value.__qualname__) is value:
+                return unpickling.named, (value.__qualname__,)
+        reduced = super().reducer_override(value)
+        if self._to_child and reduced is not NotImplemented and value.__module__ != "builtins":
+            token = _token_of.setdefault(value, uuid.uuid4().hex)
+            _by_token[token] = value
+            self._definitions.append((token, value))
+        return reduced
+
+    def _reduce_awkward(self, value: Any) -> Any:
+        """Everyday objects that refuse to be pickled, or that go by a name the child lacks."""
+        if isinstance(value, functools.cached_property):
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
+        if isinstance(value, _CACHED):
+            if not within(str(value.__module__), PRELOADABLE):
+                parameters, function = value.cache_parameters(), value.__wrapped__
+                return unpickling.cached, (parameters,), function, None, None, unpickling.wrap
+        elif issubclass(type(value), DataLoader):
+            if vars(value).get(torch_private.LOADER_ITERATOR) is not None:  # its workers stay here
+                return object.__new__, (type(value),), vars(torch_private.loader_copy(value))
+        elif isinstance(value, torch.jit.ScriptModule):
+            torch.jit.save(value, file := io.BytesIO())
+            return unpickling.scripted, (file.getvalue(),)
+        elif isinstance(value, torch.jit.ScriptFunction):
+            return unpickling.scripted, (value.save_to_buffer(),)  # type: ignore[call-arg]
+        elif isinstance(value, torch.nn.Module) and (parts := torch_private.exported_parts(value)):
+            return unpickling.module_with, (parts[0],), parts[1]
+        elif isinstance(value, torch.nn.Module) and parametrize.is_parametrized(value):
+            return object.__new__, (type(value),), vars(value)
+        return NotImplemented
+
+    def _note_module(self, name: str) -> None:
+        module = sys.modules.get(name)
+        if within(name, PRELOADABLE):
+            self._libraries.add(name)
+        elif (
+            self._user_modules
+            and _is_users_file(getattr(module, "__file__", None) or "")
+            and name not in cloudpickle.list_registry_pickle_by_value()
+        ):
+            cloudpickle.register_pickle_by_value(module)
+            self._registered.callback(cloudpickle.unregister_pickle_by_value, module)
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        """Only the elements in view, by way of the CPU. torch would send the whole storage."""
+        if not is_plain(tensor):
+            return (
+                NotImplemented if tensor.is_cpu or tensor.is_meta else tensor.cpu().__reduce_ex__(5)
+            )
+        layout = {4: "channels_last", 5: "channels_last_3d"}.get(tensor.ndim, "contiguous_format")
+        if not tensor.is_contiguous() and tensor.is_contiguous(
+            memory_format=getattr(torch, layout)
+        ):
+            return unpickling.channels_last, (tensor.contiguous(), layout)
+        flat = dense(tensor.detach().cpu()).as_strided((tensor.numel(),), (1,))
+        data = (
+            pickle.PickleBuffer(flat.view(torch.uint8).numpy().data) if len(flat) else bytearray()
+        )
+        return unpickling.plain_tensor, (data, tensor.dtype, tuple(tensor.shape))

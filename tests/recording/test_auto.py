@@ -1,0 +1,343 @@
+"""Unedited code. A sleep here is the work being measured, and is long beside the sampler's step."""
+
+import builtins
+import contextlib
+import copy
+import io
+import linecache
+import os
+import subprocess
+import sys
+import time
+import warnings
+
+import pytest
+import torch
+import torchmetrics
+from helpers import python, script
+from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks
+from torch.utils.data import DataLoader, dataloader
+
+from evalkit import profiling, timed
+from evalkit.base.machine import queued_seconds
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
+
+
+class Net(nn.Module):
+    def __init__(self, seconds=0.0):
+        super().__init__()
+        self.seconds, self.layer, self.dropout = seconds, nn.Linear(4, 2), nn.Dropout(0.5)
+
+    def forward(self, inputs):
+        time.sleep(self.seconds)
+        return self.dropout(self.layer(inputs))
+
+    def predict(self, inputs):
+        return self.forward(inputs.clone()).argmax(1)
+
+
+def loader(batches=4, wait=0.0):
+    def collate(rows):
+        time.sleep(wait)
+        return torch.stack(rows), torch.zeros(len(rows), dtype=torch.long)
+
+    return DataLoader(list(torch.randn(batches * 2, 4)), batch_size=2, collate_fn=collate)
+
+
+def parse(path):
+    with open(path) as file:
+        time.sleep(0.08)
+        return file.read()
+
+
+class Scorer:
+    def __init__(self, path=None):
+        self.text = parse(path) if path else time.sleep(0.08)
+
+    def update(self, output):
+        time.sleep(0.04)
+
+    def compute(self):
+        time.sleep(0.15)
+
+
+def kinds(profile):
+    return [finding.kind for finding in profile.findings]
+
+
+@pytest.mark.slow
+def test_every_phase_is_recognised_and_the_constructing_line_is_blamed(tmp_path):
+    (path := tmp_path / "train.txt").write_text("words")
+
+    @torch.no_grad()
+    def validate(model):
+        scorers = {}
+        for task in range(8):
+            scorers[task] = Scorer(path)
+        for inputs, _ in loader(wait=0.03):
+            scorers[0].update(model(inputs))
+        return scorers[0].compute()
+
+    began = time.perf_counter()
+    with profiling() as profile:
+        validate(Net(0.03).eval())
+    elapsed = time.perf_counter() - began
+    least = {"scorer-init": 0.5, "data": 0.12, "predict": 0.12, "accumulate": 0.08, "compute": 0.08}
+    assert all(profile.seconds[phase] >= seconds for phase, seconds in least.items()), profile
+    # The sleeps take 1.19 s. No time is counted twice, and little is left over.
+    assert 1.19 <= profile.wall <= elapsed
+    assert 0.9 * profile.wall <= profile.spans().seconds.sum() <= profile.wall
+    top = profile.hotspots().iloc[0]
+    assert (top.source, top.phase, top.file) == (
+        "scorers[task] = Scorer(path)",
+        "scorer-init",
+        __file__,
+    )
+    assert top.below == "Scorer.__init__ > parse"
+    assert kinds(profile)[:2] == ["setup", "repeated-read"]
+    setup, read = profile.findings[:2]
+    assert (setup.file, setup.line) == (read.file, read.line) == (top.file, top.line)
+    assert read.evidence == {"opens": 8, "repeats": 7, "example": str(path)}
+
+
+def test_set_up_that_is_no_scorer_is_blamed_on_the_validation_line(tmp_path):
+    (path := tmp_path / "a").touch()
+
+    def vocabulary():
+        first = parse(path)
+        return first + parse(path)
+
+    def validate(model):
+        words = vocabulary()
+        return words, [model(inputs) for inputs, _ in loader()]
+
+    def main():
+        return validate(Net().eval())
+
+    with profiling() as profile, torch.no_grad():
+        main()
+    assert profile.hotspots().source[0] == "words = vocabulary()"
+
+
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_a_library_that_opens_a_file_several_times_reads_it_once(tmp_path, epochs):
+    import nibabel
+
+    for name in "abc":
+        nibabel.Nifti1Image(torch.ones(2, 2, 2).numpy(), None).to_filename(
+            tmp_path / f"{name}.nii.gz"
+        )
+    with profiling() as profile:
+        for path in sorted(tmp_path.iterdir()) * epochs:
+            nibabel.load(path).get_fdata(), time.sleep(0.03)
+    found = [it.evidence for it in profile.findings if it.kind == "repeated-read"]
+    assert [(it["opens"], it["repeats"]) for it in found] == [(9, 6)] * (epochs > 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reads", [2, 40])
+def test_a_line_of_the_loop_is_blamed_only_for_the_batches_in_which_it_reads(tmp_path, reads):
+    (path := tmp_path / "a").touch()
+
+    def score(step):
+        if step < reads:
+            path.read_text()
+        time.sleep(0.02)
+
+    model = Net().eval()
+    with profiling() as profile, torch.no_grad():
+        for step, (inputs, _) in enumerate(loader(40)):
+            model(inputs)
+            score(step)
+    assert ("repeated-read" in kinds(profile)) == (reads == 40)
+
+
+def test_an_unrecognised_scorer_is_no_reason_to_stay_serial():
+    model = Net().eval()
+    with profiling() as profile, torch.no_grad():
+        for inputs, _ in loader(10):
+            model(inputs)
+            time.sleep(0.05)
+    assert "untimed code" in profile.verdict and "stay serial" not in profile.verdict
+    (unknown,) = (it for it in profile.findings if it.kind == "unaccounted")
+    assert "timed.accumulate" in unknown.fix
+    assert linecache.getline(unknown.file, unknown.line).strip() == "time.sleep(0.05)"
+
+
+def test_a_scorer_rebuilt_every_epoch_is_found():
+    model = Net().eval()
+    with profiling() as profile, torch.no_grad():
+        for _ in range(4):
+            Scorer()
+            [model(inputs) for inputs, _ in loader()]
+    assert "repeated-build" in kinds(profile)
+    assert profile.stages["before"] > profile.stages["in"]
+
+
+def test_library_metrics_are_recognised_by_name():
+    class Slow(torchmetrics.SumMetric):
+        def __init__(self):
+            super().__init__()
+            time.sleep(0.1)
+
+        def update(self, value):
+            time.sleep(0.05)
+
+        def compute(self):
+            time.sleep(0.1)
+            return self.sum_value
+
+    with profiling() as profile:
+        metric = Slow()
+        for _ in range(3):
+            metric.update(1.0)
+        metric.compute()
+    named = profile.spans().query("name == 'Slow'")
+    assert set(named.phase) == {"scorer-init", "accumulate", "compute"}
+
+
+def test_predict_methods_and_second_passes_are_found_without_a_loader():
+    model = Net(0.03).eval()
+    with profiling() as profile, torch.no_grad():
+        for inputs in torch.randn(8, 2, 4):
+            model(inputs)
+            model.predict(inputs)
+    assert profile.seconds["predict"] > 0.36
+    (finding,) = (it for it in profile.findings if it.kind == "double-forward")
+    assert linecache.getline(finding.file, finding.line).strip() == "model.predict(inputs)"
+    assert finding.seconds > 0.1
+
+
+def test_a_healthy_loop_gets_no_finding():
+    model, batches = (
+        Net(0.05).eval(),
+        [torch.ones(2, 4)] * 6,
+    )  # the same input, but only once a step
+    with profiling() as profile, torch.no_grad():
+        for inputs in batches:
+            model(inputs)
+            model(-inputs)
+    assert profile.findings == []
+    assert "stay serial" in profile.verdict
+    assert "Background metrics would save at most" in str(profile)
+
+
+@pytest.mark.parametrize(("training", "grad"), [(True, False), (False, True)])
+def test_modes_left_on_are_found(training, grad):
+    model = Net(0.01).train(training)
+    with profiling() as profile, torch.set_grad_enabled(grad):
+        [model(inputs) for inputs, _ in loader()]
+    assert ("train-mode" in kinds(profile), "gradients" in kinds(profile)) == (training, grad)
+    assert any(finding.changes_score for finding in profile.findings) == training
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("with_loader", [True, False])
+def test_validation_is_told_from_training(with_loader):
+    model = Net(0.04)
+    optimiser = torch.optim.SGD(model.parameters(), 0.1)
+    source = loader if with_loader else lambda count: [(torch.randn(2, 4), 0)] * count
+    with profiling() as profile:
+        for _ in range(2):
+            for inputs, _ in source(6):
+                model.train()(inputs).sum().backward()
+                optimiser.step()
+            with torch.no_grad():
+                [model.eval()(inputs) for inputs, _ in source(2)]
+    spans = profile.spans().query("source == 'recognised'")
+    fetches = 2 * (1 + 6 + 1) * with_loader  # an epoch's start, its batches and its end
+    assert spans.phase.value_counts()[["training", "predict"]].tolist() == [12 + fetches, 4]
+    assert len(spans.query("phase == 'training' and seconds >= 0.04")) >= 12  # a fetch may be too
+    assert profile.verdict.startswith("Validation took")
+    assert not {"gradients", "train-mode"} & set(kinds(profile))
+
+
+@pytest.mark.skipif(not any(queued_seconds().values()), reason="the system does not count it")
+def test_time_without_a_core_is_recorded():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})  # the rival inherits it
+    try:
+        spin = [sys.executable, "-uc", "print()\nwhile True: pass"]
+        with subprocess.Popen(spin, stdout=subprocess.PIPE) as rival, contextlib.ExitStack() as end:
+            end.callback(rival.kill)
+            rival.stdout.readline()
+            with profiling(auto=False) as profile:
+                until = time.thread_time() + 0.2
+                while time.thread_time() < until:
+                    pass
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert profile._record.queued > 0.05  # at even shares of the core, 0.2
+
+
+def test_explicit_phases_win():
+    with profiling() as profile, timed.phase("mine"):
+        [Net(0.02)(inputs) for inputs, _ in loader()]
+    assert set(profile.spans().query("source != 'sampled'").phase) == {"mine"}
+
+
+def test_nothing_is_changed_or_left_installed():
+    def installed():
+        return [
+            *(builtins.open, io.open, nn.Module._compiled_call_impl, DataLoader.__iter__),
+            *(dataloader._BaseDataLoaderIter.__next__, sys.getswitchinterval(), sys.gettrace()),
+            *(sys.meta_path[:], dict(_global_optimizer_post_hooks)),
+        ]
+
+    def run():
+        torch.manual_seed(0)
+        model = copy.deepcopy(Net(0.01))
+        outputs = [model(inputs) for inputs, _ in loader()]
+        return torch.cat([*outputs, torch.jit.script(nn.Linear(2, 2))(outputs[0])])
+
+    before, expected = installed(), run()
+    with profiling(), profiling():
+        assert torch.equal(run(), expected)
+    assert installed() == before
+
+
+@pytest.mark.parametrize("form", ["module", "function", "graph break"])
+@pytest.mark.parametrize("warm", [True, False])
+def test_a_compiled_model_neither_recompiles_nor_warns(form, warm):
+    class Breaks(nn.Linear):
+        def forward(self, inputs):
+            hidden = super().forward(inputs)
+            torch._dynamo.graph_break()
+            return hidden.relu()
+
+    def compilations(profiled):
+        torch._dynamo.reset()
+        graphs = []
+        net = nn.Sequential(nn.Linear(4, 4), (Breaks if form == "graph break" else nn.Linear)(4, 2))
+        target = net if form == "module" else lambda inputs: net(inputs) + 1
+        model = torch.compile(target, backend=lambda graph, _: graphs.append(graph) or graph)
+        if warm:
+            model(torch.ones(2, 4))
+        with (
+            warnings.catch_warnings(action="error", category=UserWarning),
+            profiling(auto=profiled),
+        ):
+            [model(inputs) for inputs, _ in loader()]
+        model(torch.ones(2, 4))
+        return len(graphs)
+
+    with torch.no_grad():
+        assert compilations(profiled=True) == compilations(profiled=False) > 0
+
+
+def test_validation_code_in_site_packages_is_still_blamed(tmp_path):
+    (site := tmp_path / "site-packages").mkdir()
+    source = """
+        import time
+        class TagScorer:
+            def __init__(self): time.sleep(0.3)
+        def validate():
+            scorer = TagScorer()
+    """
+    script(site, source, "their_package.py")
+    code = (
+        "import evalkit, their_package as p\nwith evalkit.profiling() as r: p.validate()\nprint(r)"
+    )
+    assert "at their_package.py:6" in python("-c", code, PYTHONPATH=str(site)).stdout

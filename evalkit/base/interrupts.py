@@ -80,7 +80,7 @@ class _Gate:
 
     @classmethod
     def forget(cls) -> None:
-        """In a fork, the block that would open the gate may never end."""
+        """Stop holding Ctrl-C back in a forked child, which may never leave the block."""
         if (gate := cls.current) is not None:
             cls.current, gate.shut, gate._holding = None, False, False
 
@@ -132,7 +132,8 @@ class Lock(_thread.RLock):  # type: ignore[misc]
             try:
                 return self.acquire()
             except BaseException:
-                with contextlib.suppress(RuntimeError):  # it was still waiting
+                # release() fails if acquire() was interrupted before it got the lock.
+                with contextlib.suppress(RuntimeError):
                     self.release()
                 raise
 

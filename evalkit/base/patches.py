@@ -75,7 +75,8 @@ class _Finder:
             execute = loader.exec_module
 
             def execute_and_tell(module: ModuleType) -> None:
-                vars(loader).pop("exec_module", None)  # another finder's may be beneath ours
+                # Another import hook may already have removed the wrapper.
+                vars(loader).pop("exec_module", None)
                 execute(module)
                 if self in sys.meta_path:
                     self._callback()

@@ -38,7 +38,8 @@ class Progress:
             class Bar(tqdm):  # type: ignore[type-arg]
                 monitor_interval = 0  # its thread would outlive us
 
-            Bar.set_lock(threading.RLock())  # its own is a semaphore with a tracker
+            # tqdm's default lock is a semaphore, which can start a resource tracker.
+            Bar.set_lock(threading.RLock())
             self._bar = Progress._drawn = Bar(
                 **self._options,
                 file=sys.stdout if notebook else sys.stderr,  # a notebook paints stderr red

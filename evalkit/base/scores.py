@@ -20,7 +20,8 @@ def headline(scores: Mapping[str, Any], most: int = 3) -> str:
         (position, name.removeprefix(f"{key}.") if name == f"{key}.{key}" else name, value)
         for key, own in scores.items()
         for position, (name, value) in enumerate(numbers({key: own}, "."))
-        if not position or not isinstance(value, int)  # a count beside a score is no headline
+        # Integers are counts, and are skipped unless they come first.
+        if not position or not isinstance(value, int)
     ]
     shown = sorted(range(len(ranked)), key=lambda at: ranked[at][0])[:most]
     parts = [f"{ranked[at][1]}={float(ranked[at][2]):.4g}" for at in sorted(shown)]

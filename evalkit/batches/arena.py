@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from evalkit.base.descriptors import nameless_file
+from evalkit.base.file_descriptors import nameless_file
 from evalkit.base.interrupts import Lock
 from evalkit.batches.packing import Array, Packed, dense, is_array, is_plain
 
@@ -57,7 +57,7 @@ class Arena:
         return self._file.fileno()
 
     def put(self, packed: Packed) -> tuple[Packed, int] | None:
-        """Copy the arrays in. Gives the batch with slots for leaves and its block, if it fits."""
+        """Give the batch with a `Slot` for each array, and its block. None if there is no room."""
         leaves = list(packed.leaves)
         arrays = {at: x for at, x in enumerate(leaves) if is_array(x) and is_plain(x) and x.nbytes}
         block = offset = self._allocate(sum(_aligned(x.nbytes) for x in arrays.values()) or _ALIGN)
@@ -84,7 +84,8 @@ class Arena:
             else:
                 np.ndarray(array.shape, array.dtype, memory, offset)[...] = array
         finally:
-            del memory  # or a traceback that a notebook keeps would keep all of it
+            # Otherwise a stored traceback would keep the whole arena mapped.
+            del memory
 
     def _allocate(self, size: int) -> int | None:
         """The lowest gap that fits: its pages are the likeliest to be mapped and in the cache."""
@@ -145,7 +146,8 @@ class ArenaReader:
 
     def _view(self, slot: Slot) -> Array:
         window = np.frombuffer(self._memory, np.uint8, slot.nbytes, slot.offset)
-        self._views.append(weakref.ref(window))  # every view of it, in either library, holds it
+        # Every torch or NumPy view of `window` keeps it alive.
+        self._views.append(weakref.ref(window))
         if isinstance(slot.dtype, torch.dtype):
             return torch.frombuffer(window, dtype=slot.dtype).view(slot.shape)
         return window.view(slot.dtype).reshape(slot.shape)

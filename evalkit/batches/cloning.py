@@ -23,7 +23,8 @@ def clone(value: T, *, strict: bool = True) -> T:
     cloner = _Cloner(strict, {})
     packed = cloner.run(value)
     closures = [f for f in packed.leaves if type(f) is FunctionType and any(_captured(f))]
-    if closures:  # one that holds a part of the original must hold the copy's instead
+    # A closure over part of the original must refer to the copy instead.
+    if closures:
         copied = cloner.memo.copy()
         if any(_reaches(function, copied) for function in closures):
             packed = _Cloner(strict, copied).run(value)

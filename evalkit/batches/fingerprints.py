@@ -18,8 +18,10 @@ from numpy.typing import NDArray
 
 from evalkit.batches.walking import children, leaves
 
-_ELEMENTS = 4096  # that are read of an array
-_ITEMS, _INNER_ITEMS = 256, 32  # that are read of a long container, and of one inside it
+# The most elements to read from one array.
+_ELEMENTS = 4096
+# The most items to read from a long container, and from one inside it.
+_ITEMS, _INNER_ITEMS = 256, 32
 _MOST_VALUES, _DEEPEST = 50_000, 12
 _ROW_ELEMENTS = 64
 

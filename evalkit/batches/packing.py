@@ -90,7 +90,7 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def outside_inference() -> AbstractContextManager[Any]:
-    """Only if need be: cut short by Ctrl-C, torch's block may restore a stale grad mode later."""
+    """Leave inference mode only if it is on: after Ctrl-C, torch may restore a stale grad mode."""
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 

@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from evalkit.base.errors import InputError
 from evalkit.base.loaders import length_of, unwrap
-from evalkit.distributed.assignment import Share
 from evalkit.distributed.audit import Pass
+from evalkit.distributed.shard_assignment import Share
 from evalkit.distributed.sharding import Shard, position
 
 

@@ -172,7 +172,8 @@ class IndexedLoader(Indexed):
         if self.is_split_by_torch():
             warn(
                 "shard() replaced this loader's DistributedSampler, which repeats or drops samples "
-                "to even out the ranks. Every sample is now scored once. Remove it to silence this."
+                "to even out the ranks. Every sample is now scored once. To silence this warning, "
+                "remove the sampler."
             )
         if getattr(self._samplers()[0], "drop_last", False):
             warn(

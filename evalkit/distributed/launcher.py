@@ -10,8 +10,8 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 import torch.distributed as dist
 
-from evalkit.base.descriptors import require_descriptors
 from evalkit.base.errors import BackgroundError, InputError, UnavailableError
+from evalkit.base.file_descriptors import require_descriptors
 from evalkit.base.interrupts import interruptible, uninterrupted
 from evalkit.base.libraries import within
 from evalkit.batches.transfer import checked_device, existing_devices

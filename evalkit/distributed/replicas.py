@@ -8,8 +8,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from evalkit.base.errors import InputError
 from evalkit.base.torch_private import swap_buffer, uncompiled
+from evalkit.distributed.gather_scatter import Rounds
 from evalkit.distributed.mailbox import Mailbox
-from evalkit.distributed.rounds import Rounds
 
 
 def unwrapped(model: Any) -> Any:

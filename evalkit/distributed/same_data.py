@@ -17,13 +17,13 @@ from evalkit.base.loaders import length_of
 from evalkit.base.random_state import fixed_seed
 from evalkit.batches.fingerprints import Fingerprint, fingerprint
 from evalkit.batches.walking import children
+from evalkit.distributed.gather_scatter import Rounds
 from evalkit.distributed.indexed import Indexed, index_of, warn
-from evalkit.distributed.rounds import Rounds
 
 _MOST_SAMPLES, _SECONDS = 256, 0.1  # for the loading, which takes at least two samples
 _RELOADS = 8
 _MOST_FIELDS = 32
-_UNSURE = "The ranks' samples are too random or too alike to compare. They are taken to be "
+_UNSURE = "evalkit cannot tell whether the ranks hold the same dataset. It assumes that they "
 
 Fields: TypeAlias = dict[Any, int]  # a fingerprint for each field of a sample
 
@@ -67,10 +67,10 @@ def group_ranks(
     if presharded and any(states):
         return _numbered(list(zip(groups, states, strict=True)))
     if presharded and not source.is_split_by_torch():
-        warn(_UNSURE + "different data. If all ranks hold the same, leave out presharded=True.")
+        warn(_UNSURE + "do not. If they do, leave out presharded=True.")
         return list(range(rounds.world_size))
     if any(states) and not any(groups):
-        warn(_UNSURE + "the same dataset. If each rank has its own part, pass presharded=True.")
+        warn(_UNSURE + "do. If each rank has its own part, pass presharded=True.")
     return groups
 
 

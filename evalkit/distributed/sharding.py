@@ -11,10 +11,10 @@ from evalkit.base.torch_private import LOADER_ITERATOR
 from evalkit.batches.transfer import move_batch
 from evalkit.distributed import streams
 from evalkit.distributed.accelerate import unprepared
-from evalkit.distributed.assignment import Share, assign
 from evalkit.distributed.audit import Pass, PassLog
 from evalkit.distributed.indexed import Indexed, IndexedLoader, indexed, warn
 from evalkit.distributed.mailbox import in_process_group
+from evalkit.distributed.shard_assignment import Share, assign
 
 T = TypeVar("T")
 

@@ -48,7 +48,8 @@ def _chained(so_far: int, batch: Any, count: int) -> int:
 def _check_alike(posted: list[Any], this: Pass) -> None:
     if len(set(posted)) > 1:
         this.problem = (
-            "The ranks did not see the same batches, so taking turns would not score each once. "
+            "The ranks did not see the same batches, so sharing them out would skip or repeat "
+            "samples. "
             "If the source already gives each rank its own batches, pass presharded=True. "
             "Otherwise make it give every rank the same batches in the same order."
         )

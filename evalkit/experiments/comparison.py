@@ -15,7 +15,7 @@ from evalkit.base.progress import Progress
 from evalkit.base.scores import headline
 from evalkit.batches.packing import copy_array, pack
 from evalkit.diagnosis.forecast import is_serial
-from evalkit.experiments import history
+from evalkit.experiments import history_check
 from evalkit.experiments.agreement import FLOAT32, Difference, without_timings, worst_difference
 from evalkit.experiments.evaluation import evaluate
 from evalkit.experiments.result import Result
@@ -49,7 +49,7 @@ def compare(
             "Pass them without calling them."
         )
     if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
-        raise InputError(f"tolerance must be a share, such as 0.01, or None, not {tolerance!r}.")
+        raise InputError(f"tolerance must be relative, as 0.01 is, or None, not {tolerance!r}.")
     return _compare(variants, repeats, progress, lambda _: {None: tolerance or 0.0}, None)
 
 
@@ -70,11 +70,14 @@ def compare_strategies(
             "DataLoader itself, or list(batches)."
         )
     if isinstance(metrics, AsyncEvaluator) or "strategy" in options:
-        raise InputError("compare_strategies() chooses the strategy. Pass metrics and strategies=.")
+        raise InputError(
+            "compare_strategies() takes neither strategy= nor an AsyncEvaluator. Pass a dict of "
+            "metrics, and strategies=[...]."
+        )
     names = [strategies] if isinstance(strategies, str) else strategies or known.strategies()
 
     def run(strategy: str) -> Result:
-        with history.ignored():
+        with history_check.ignored():
             return evaluate(model, batches, metrics, strategy=strategy, progress=False, **options)
 
     variants = {

@@ -9,10 +9,10 @@ from evalkit.base.progress import Progress
 from evalkit.distributed.launcher import Devices, resolve_devices
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.distributed.sharding import serial_length
-from evalkit.experiments import history
+from evalkit.experiments import history_check
+from evalkit.experiments.batch_functions import Steps
 from evalkit.experiments.loop import Evaluation
 from evalkit.experiments.result import Result
-from evalkit.experiments.steps import Steps
 from evalkit.pool.evaluator import AsyncEvaluator, pool_of
 from evalkit.pool.metric_set import Metrics
 from evalkit.pool.strategies.strategy import checked_strategy
@@ -63,10 +63,13 @@ def evaluate(
                 "devices. Pass the metrics themselves, or leave out strategy, workers and devices."
             )
         if distributed and pool.ranks is None:
-            raise InputError("For distributed=True, create the AsyncEvaluator with it too.")
+            raise InputError("For distributed=True, create AsyncEvaluator(..., distributed=True).")
         distributed = pool.ranks is not None
     elif devices is not None and distributed:
-        raise InputError("devices= starts new ranks and distributed=True joins others. Pass one.")
+        raise InputError(
+            "devices= starts new ranks, and distributed=True uses an existing process group. Pass "
+            "only one of the two."
+        )
     if presharded and devices is None and not distributed:
         raise InputError("presharded=True needs ranks. Pass devices= or distributed=True too.")
     evaluation = Evaluation(
@@ -83,7 +86,7 @@ def evaluate(
     )
     if distributed and Mailbox.root().rank:
         progress = False
-    with history.checked(metrics), Progress("evaluate", None, "batch", progress) as bar:
+    with history_check.checked(metrics), Progress("evaluate", None, "batch", progress) as bar:
         if bar.visible and not presharded:  # `len` can be slow, or fail
             bar.expect(serial_length(batches))
         report = bar.reach if bar.visible else None

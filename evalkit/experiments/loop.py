@@ -22,9 +22,9 @@ from evalkit.distributed.launcher import run_ranks
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.distributed.rank import Rank, tell_launcher
 from evalkit.distributed.sharding import source_of
+from evalkit.experiments.batch_functions import Steps, device_of
 from evalkit.experiments.eval_mode import current_autocasts, on_device, restoring, set_eval_mode
 from evalkit.experiments.result import Result
-from evalkit.experiments.steps import Steps, device_of
 from evalkit.feeding.prefetcher import Prefetcher
 from evalkit.feeding.producer import Limits
 from evalkit.pool.core import Pool

@@ -109,7 +109,7 @@ class Pool:
         if self._in_order and index < self._last_index:
             raise InputError(
                 f"Batch {index} came after batch {self._last_index}, but the metric "
-                f"{self.metrics.in_order[0]!r} has no merge() and needs its batches in order."
+                f"{self.metrics.in_order[0]!r} is not mergeable, and needs its batches in order."
             )
         if self.ranks:
             self.ranks.expect_given_indices()
@@ -132,7 +132,7 @@ class Pool:
                 recorder.scoring = scoring
 
     def skip(self) -> None:
-        """A batch gets no update, and the other ranks' later batches must keep their order."""
+        """Skip one batch index, so that rank 0 does not wait for that batch."""
         if self.ranks:
             self.ranks.skip()
 

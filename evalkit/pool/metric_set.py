@@ -44,7 +44,7 @@ class MetricSet:
         return cls({name: adapt(metric, name) for name, metric in metrics.items()}, built)
 
     def checked_for_merging(self) -> "MetricSet":
-        """What a metric holds after `reset` would be counted once for each of its copies."""
+        """Keep one copy of a metric that holds data after `reset`, or merging would repeat it."""
         return replace(self, single=frozenset(filter(self._is_not_empty, self.mergeable)))
 
     def _is_not_empty(self, name: str) -> bool:

@@ -56,7 +56,7 @@ class Scorer:
                     self.metrics[name] = twin
 
     def score(self, names: tuple[str, ...], batch: Batch, may_keep: bool) -> dict[str, Any]:
-        """Update `names`. Each gets a copy of the batch, but with `may_keep` the last gets it."""
+        """Update `names` with copies of the batch. With `may_keep`, the last gets the original."""
         values = {}
         token = contract.batch_index.set(batch.number)
         try:
@@ -103,13 +103,15 @@ class Scorer:
                 try:
                     with timed_compute(name, purpose):
                         metric = clone(metric, strict=purpose == "peek")
-                except Uncopyable:  # a look at it could change it
+                # Skip it: compute() on the original could change its state.
+                except Uncopyable:
                     continue
             if merges:
                 part.states[name] = metric
             else:
                 part.score(name, metric, purpose)
-                if purpose == "compute" and name in part.scores:  # a reset must not empty them
+                # Copy the scores, as they may share memory with state that reset() clears.
+                if purpose == "compute" and name in part.scores:
                     part.scores[name] = pack(part.scores[name]).map(copy_array).unpack()
                     if not in_place:
                         self._computed[name] = metric

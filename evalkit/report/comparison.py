@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from evalkit.base.text import seconds, shortened
 from evalkit.report import plots
-from evalkit.report.frames import frame
+from evalkit.report.dataframes import frame
 from evalkit.report.palette import colour
 from evalkit.report.profile import Profile
 from evalkit.report.shown import Shown

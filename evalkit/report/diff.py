@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from evalkit.base.text import seconds, shortened, visible
 from evalkit.diagnosis.ledger import Ledger
-from evalkit.report.frames import frame
+from evalkit.report.dataframes import frame
 from evalkit.report.shown import Shown
 from evalkit.report.table import Cell, Page, Table
 from evalkit.timing.record import Record

@@ -12,7 +12,7 @@ from evalkit.diagnosis.finding import Finding, findings_of
 from evalkit.diagnosis.forecast import forecast
 from evalkit.diagnosis.ledger import Ledger
 from evalkit.diagnosis.verdict import verdict_of
-from evalkit.report import frames, plots, trace
+from evalkit.report import dataframes, plots, trace
 from evalkit.report.diff import Diff
 from evalkit.timing import storage
 from evalkit.timing.record import Record
@@ -74,19 +74,19 @@ class Profile:
 
     def summary(self) -> "DataFrame":
         """A row per phase, largest first."""
-        return frames.summary(self._record)
+        return dataframes.summary(self._record)
 
     def spans(self) -> "DataFrame":
         """A row per span, on every lane."""
-        return frames.spans(self._record)
+        return dataframes.spans(self._record)
 
     def hotspots(self) -> "DataFrame":
         """The lines of your code that the sampler blames, largest first."""
-        return frames.hotspots(self._record)
+        return dataframes.hotspots(self._record)
 
     def lines(self) -> "DataFrame":
         """The lines of the functions given as `lines=`, largest first."""
-        return frames.lines(self._record)
+        return dataframes.lines(self._record)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """The ledger as bars."""

@@ -10,7 +10,7 @@ from evalkit.base.checks import require
 from evalkit.base.errors import InputError
 from evalkit.base.text import seconds, shortened
 from evalkit.report import plots
-from evalkit.report.frames import frame
+from evalkit.report.dataframes import frame
 from evalkit.report.palette import colour
 from evalkit.report.shown import Shown
 from evalkit.report.table import Cell, Page, Table

@@ -106,7 +106,8 @@ def _die_with_parent() -> None:
 
 def _leave(code: int) -> NoReturn:
     if code and sys.platform != "win32":
-        os.killpg(0, signal.SIGKILL)  # we lead our own group, and no one is left to clear it
+        # Kill this child's process group, as no parent is left to do so.
+        os.killpg(0, signal.SIGKILL)
     os._exit(code)
 
 

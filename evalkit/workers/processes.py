@@ -12,8 +12,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from evalkit.base.descriptors import nameless_file, require_descriptors
 from evalkit.base.errors import BackgroundError
+from evalkit.base.file_descriptors import nameless_file, require_descriptors
 from evalkit.workers import pickling, starting
 from evalkit.workers.channel import Channel
 from evalkit.workers.child import Owner
@@ -110,7 +110,8 @@ class Child:
         try:
             data = self.channel.receive(timeout)
             if data is None and self._process.wait(0) is not None:
-                data = self.channel.receive(0)  # its last words, or else it is silent for good
+                # The child has exited. Read any message that it sent just before.
+                data = self.channel.receive(0)
                 if data is None:
                     raise EOFError
         except EOFError:

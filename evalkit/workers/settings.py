@@ -93,7 +93,8 @@ class Settings:
         importlib.invalidate_caches()
         os.environ.clear()
         os.environ.update(self.environment)
-        if self.threads > 1:  # it was started with one
+        # The child starts with one thread.
+        if self.threads > 1:
             torch.set_num_threads(self.threads)
             threadpoolctl.threadpool_limits(self.threads)
         for at, value in self.switches.items():

@@ -21,8 +21,8 @@ from evalkit.base.interrupts import Lock, uninterrupted
 from evalkit.workers.template import NUMBER
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-# glibc reaches these by itself in a process that has done large work. A new one would instead map
-# and fault in every temporary array anew, which slows a NumPy metric by a third.
+# glibc raises its thresholds to these values after large allocations. A new process would map and
+# fault in every temporary array anew, which slows a NumPy metric by a third.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 _BOOT = (
     "import importlib, json, sys; module, sys.path[:], fds = json.loads(sys.argv[1]); "
@@ -170,7 +170,8 @@ class _Forked:
             self._take_number()
             return True
 
-    @uninterrupted()  # with the pid lost, the exit code would be taken for it
+    # If Ctrl-C dropped the pid, the exit code would be read as the pid.
+    @uninterrupted()
     def _take_number(self) -> None:
         data = self._status.recv(NUMBER.size, socket.MSG_WAITALL)
         if not data:  # the template is gone, and its children end themselves

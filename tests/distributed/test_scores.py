@@ -133,7 +133,7 @@ def test_a_rank_without_batches_blocks_no_one_for_good(barrier):
                     pool.update(value)
             if barrier:
                 dist.barrier()
-            return pool.compute()["m"], any("beyond max_bytes" in str(w.message) for w in said)
+            return pool.compute()["m"], any("more than max_bytes" in str(w.message) for w in said)
 
     assert launch(job, devices=cpus(2))[1] == (list(range(5)), barrier)
 

@@ -60,7 +60,8 @@ class Exchange:
     def send(self, batch: Batch, given: bool, poll: Callable[[], None]) -> None:
         """Post a batch for rank 0 to score, once it has read enough of our earlier ones."""
         nbytes = batch.packed.nbytes
-        if not given and not self._unread:  # so a rank that has finished leaves its indices empty
+        # Indices go round the ranks, so rank 0 may skip those of a finished rank.
+        if not given and not self._unread:
             self._box.count("in turns", 1)
         if not self._has_room(nbytes, given):
             with Wait.full:
@@ -88,7 +89,7 @@ class Exchange:
                     self._given_up_on = wanted
                     warnings.warn(
                         f"Rank {wanted % self._box.world_size} has neither sent batch {wanted} nor "
-                        "called compute(), so later batches now wait beyond max_bytes. Call "
+                        "called compute(), so queued batches may now take more than max_bytes. Call "
                         "compute() before any collective that follows the loop.",
                         EvalkitWarning,
                         stacklevel=7,

@@ -131,7 +131,8 @@ class Dispatcher(Strategy):
                         self._undelivered.append(job)
                     self._backlog.add_job(job)
                     self._work.notify_all()
-                except BaseException:  # holding Ctrl-C back would cost more than all of the above
+                # Holding Ctrl-C back for each batch is too slow, so record a failure.
+                except BaseException:
                     self.failure = self.failure or BatchInterrupted.at(job.number)
                     raise
 

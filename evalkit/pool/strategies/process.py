@@ -7,8 +7,8 @@ import threading
 import warnings
 from typing import IO, Any
 
-from evalkit.base.descriptors import nameless_file, require_descriptors
 from evalkit.base.errors import BackgroundError, EvalkitWarning
+from evalkit.base.file_descriptors import nameless_file, require_descriptors
 from evalkit.base.interrupts import Lock
 from evalkit.batches.arena import Arena
 from evalkit.batches.packing import copy_array

@@ -94,7 +94,7 @@ class FileReads(Instrument):
 
 
 def _until_the_next_step(opened: list[int], steps: NDArray[np.int64]) -> float:
-    """The most that reading can have taken: it is over when the loop goes on, or reads again."""
+    """An upper bound on the reading time. Each read ends by the next fetch, model call or open."""
     next_step = steps[np.searchsorted(steps[:-1], opened)]
     ends = np.minimum(next_step, [*opened[1:], steps[-1]])
     return max(0.0, float((ends - opened).sum()) / 1e9)

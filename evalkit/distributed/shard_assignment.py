@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 from evalkit.base.errors import InputError
 from evalkit.base.text import counted
 from evalkit.batches.fingerprints import fingerprint
+from evalkit.distributed.gather_scatter import Rounds
 from evalkit.distributed.indexed import Indexed, warn
 from evalkit.distributed.mailbox import Mailbox
-from evalkit.distributed.rounds import Rounds
 from evalkit.distributed.same_data import group_ranks, spread_out
 
 

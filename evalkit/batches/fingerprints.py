@@ -24,6 +24,7 @@ _ELEMENTS = 4096
 _ITEMS, _INNER_ITEMS = 256, 32
 _MOST_VALUES, _DEEPEST = 50_000, 12
 _ROW_ELEMENTS = 64
+_MOST_ON_DISK = 4 << 20  # bytes
 
 
 class Fingerprint:
@@ -31,6 +32,7 @@ class Fingerprint:
 
     def __init__(self, value: Any, *, read_devices: bool = True) -> None:
         self.hash = 0
+        self.complete = True  # False if a part could not be read
         self.lengths: set[int] = set()
         self._read_devices = read_devices  # which makes the host wait for them
         self._budget = _MOST_VALUES
@@ -42,6 +44,7 @@ class Fingerprint:
     def _add(self, value: Any, most: int, depth: int) -> None:
         self._budget -= 1
         if self._budget < 0 or not depth:
+            self.complete = False
             return
         if isinstance(value, torch.Tensor | np.ndarray):
             self._add_array(value, most, depth)
@@ -61,12 +64,19 @@ class Fingerprint:
                 if isinstance(value, Mapping):
                     self._add(key, most, depth - 1)
                 self._add(child, _INNER_ITEMS if count > _INNER_ITEMS else most, depth - 1)
+        elif hasattr(type(value), "__array_interface__"):  # an image from PIL, for one
+            self._add_array(np.asarray(value), most, depth)
         elif hasattr(value, "__dict__") and not isinstance(value, type | FunctionType | ModuleType):
             for attribute in list(vars(value).values()):
                 self._add(attribute, most, depth - 1)
+        else:
+            self.complete = False
 
     def _add_array(self, array: Any, most: int, depth: int) -> None:
-        if isinstance(array, np.memmap) or not _is_dense(array):  # a file is too slow to read
+        on_disk = isinstance(array, np.memmap) and array.nbytes > _MOST_ON_DISK
+        if on_disk or not _is_dense(array):
+            self._write(getattr(array, "filename", None))
+            self.complete = False
             return
         self.lengths.update(array.shape[:1])
         self._write(tuple(array.shape))
@@ -86,9 +96,22 @@ def fingerprint(value: Any, *, read_devices: bool = True) -> int:
     return Fingerprint(value, read_devices=read_devices).hash
 
 
+def field_fingerprints(value: Any, *, read_devices: bool = True) -> dict[str, int | None]:
+    """One for each field of a sample or a batch, or None for a field that cannot be read."""
+    inside = children(value)
+    if inside is None and hasattr(value, "__dict__") and not hasattr(value, "__array_interface__"):
+        inside = None if torch.is_tensor(value) else vars(value).items()
+    fields = list(itertools.islice(inside or (), _INNER_ITEMS + 1))
+    if not 0 < len(fields) <= _INNER_ITEMS:
+        fields = [("", value)]
+    prints = {str(name): Fingerprint(it, read_devices=read_devices) for name, it in fields}
+    return {name: it.hash if it.complete else None for name, it in prints.items()}
+
+
 def sample_fingerprints(batch: Any) -> list[int] | None:
     """One for each sample, whatever batch it is in. None unless CPU arrays hold the samples."""
-    arrays = [leaf for _, leaf in leaves(batch) if isinstance(leaf, torch.Tensor | np.ndarray)]
+    found = list(leaves(batch))
+    arrays = [leaf for _, leaf in found if isinstance(leaf, torch.Tensor | np.ndarray)]
     arrays = [array for array in arrays if _is_dense(array) and array.ndim and len(array)]
     if not arrays or any(isinstance(array, torch.Tensor) and not array.is_cpu for array in arrays):
         return None
@@ -99,6 +122,9 @@ def sample_fingerprints(batch: Any) -> list[int] | None:
             rows = rows.reshape(len(hashes), -1)
             rows = _as_numbers(rows[:, :: rows.shape[1] // _ROW_ELEMENTS | 1])
             hashes = [zlib.crc32(row.tobytes(), old) for row, old in zip(rows, hashes, strict=True)]
+    for path, leaf in found:  # a column of texts or ids
+        if isinstance(leaf, str | int) and path and path[-1] in range(len(hashes)):
+            hashes[path[-1]] = zlib.crc32(ascii(leaf).encode(), hashes[path[-1]])
     return hashes
 
 

@@ -1,16 +1,15 @@
 """`shard` for frameworks, which trust `len` and need every rank to take equal steps."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
-
-from evalkit.base.errors import InputError
-from evalkit.base.loaders import length_of, unwrap
+from evalkit.base.errors import EvalkitError, InputError
+from evalkit.base.loaders import length_of
+from evalkit.batches.packing import pack
 from evalkit.distributed.audit import Pass
 from evalkit.distributed.shard_assignment import Share
 from evalkit.distributed.sharding import Shard, position
+from evalkit.distributed.streams import extra_batches
 
 
 def for_framework(loader: Any, distributed: bool, presharded: bool, sized: bool = False) -> Any:
@@ -34,15 +33,14 @@ def is_real(loader: Any, step: int) -> bool:
     return not isinstance(loader, EqualSteps) or loader.real is None or step < loader.real
 
 
-def _extra_batches(loader: Any) -> int:
-    """Each worker of a stream can end in a short batch, and `len` counts only one."""
-    loader = unwrap(loader)[0]
-    streams = isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset)
-    return max(0, loader.num_workers - 1) if streams else 0
+def begin_epoch(loader: Any) -> None:
+    """Every rank must call this. Iterating never waits for the others, so one may do it alone."""
+    if isinstance(loader, _IndexedShard):
+        loader.assign_again()
 
 
 def _miscounts(loader: Any) -> bool:
-    return _extra_batches(loader) > 0 and length_of(loader) is not None
+    return extra_batches(loader) > 0 and length_of(loader) is not None
 
 
 class EqualSteps(Shard[Any]):
@@ -63,25 +61,20 @@ class EqualSteps(Shard[Any]):
         return self._prepared.indexed is not None
 
     def __iter__(self) -> Iterator[Any]:
-        self.real, this, steps, last = None, Pass(), 0, []
-        for batch in self._prepared.stream(this, self._rank, self._world_size):
-            self._check_length(steps)
-            steps, last = steps + 1, [batch]
-            yield batch
+        self.real, this, steps, last = None, Pass(), 0, None
+        try:
+            for batch in self._prepared.stream(this, self._rank, self._world_size, bounded=True):
+                # The step may change the batch's containers, so a filler needs its own.
+                steps, last = steps + 1, pack(batch) if self._rank else None
+                yield batch
+        except EvalkitError:
+            # Lightning fetches once before the epoch begins. Only then can the others be told.
+            self.real = steps
+            yield from this.spare
+            raise
         self.real = steps
         if this.total is not None and steps * self._world_size < this.total:
-            yield from last or this.spare
-
-    def _check_length(self, step: int) -> None:
-        """The framework would have stopped at the length, and the stream may have no end."""
-        own = self._prepared.presharded
-        index = step if own else step * self._world_size + self._rank
-        length = length_of(self._prepared.loader)
-        if length is not None and index >= length + _extra_batches(self._prepared.loader):
-            raise InputError(
-                f"This stream says that its length is {length} batches, but it has more. Correct "
-                "its __len__, and check that each loader worker reads only its own part."
-            )
+            yield from this.spare if last is None else [last.unpack()]
 
 
 def _itself(source: Any) -> Any:
@@ -99,15 +92,17 @@ class _SizedStream(EqualSteps):
 class _IndexedShard(EqualSteps):
     """The ranks compare their data at once, since a framework asks for the length first."""
 
-    __slots__ = ("_next", "_steps")
+    __slots__ = ("_is_new", "_share", "_steps")
 
     def __init__(self, source: Any, presharded: bool, rank: int, world_size: int) -> None:
         super().__init__(source, presharded, rank, world_size)
-        self._next: Share | None = self._prepared.assign(world_size)
-        self._steps = self._steps_for(self._next)
+        self._share, self._is_new = self._prepared.assign(world_size), True
+        self._steps = self._steps_for(self._share)
 
     def _steps_for(self, share: Share) -> int:
-        if self._prepared.presharded:  # ranks that were given uneven steps keep them
+        if (
+            self._prepared.presharded and not share.even
+        ):  # ranks that were given uneven steps keep them
             given = length_of(self.source)
             return max(len(share.plan), min(share.most, given or 0))
         if share.most and not share.spare:
@@ -120,18 +115,17 @@ class _IndexedShard(EqualSteps):
     def __len__(self) -> int:
         return self._steps
 
-    def __iter__(self) -> Iterator[Any]:
-        share, self._next = self._next or self._prepared.assign(self._world_size), None
-        if len(share.plan) > self._steps:
+    def assign_again(self) -> None:
+        if not self._is_new:
+            self._share = self._prepared.assign(self._world_size)
+        self._is_new = False
+        if len(self._share.plan) > self._steps:
             raise InputError(
                 f"This loader's length was {self._steps} batches, and now it has "
-                f"{len(share.plan)}. The loop would stop early. Keep its length the same in every "
-                "epoch, or have the framework reload it."
+                f"{len(self._share.plan)}. The loop would stop early. Keep its length the same in "
+                "every epoch, or have the framework reload it."
             )
-        self.real, last = len(share.plan), []
-        for batch in self._prepared.load(share.plan):
-            last = [batch]
-            yield batch
-        if fillers := self._steps - self.real:
-            last = last or list(self._prepared.load(share.spare))
-            yield from itertools.islice(itertools.cycle(last), fillers)
+
+    def __iter__(self) -> Iterator[Any]:
+        plan, self.real = self._share.plan, len(self._share.plan)
+        yield from self._prepared.load(plan + self._share.spare * (self._steps - len(plan)))

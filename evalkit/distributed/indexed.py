@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from evalkit.base.errors import EvalkitWarning
 from evalkit.base.loaders import length_of
-from evalkit.base.torch_private import loader_copy
+from evalkit.base.torch_private import loader_copy, loader_iterator_class
 from evalkit.batches.fingerprints import fingerprint
 
 
@@ -24,6 +24,20 @@ def indexed(source: Any) -> "Indexed | None":
     if isinstance(source, Sequence) or (is_dataset and isinstance(source, Sized)):
         return None if length_of(source) is None else Indexed(source)
     return None
+
+
+def without_repeating(source: Any) -> Any:
+    """A plain copy of a loader that keeps one endless iterator running, as timm's and YOLO's do."""
+    if not issubclass(type(source), DataLoader) or type(source).__iter__ is DataLoader.__iter__:
+        return source
+    inner = getattr(source.batch_sampler, "sampler", None)
+    own = vars(loader_copy(source))
+    if isinstance(inner, BatchSampler) and any(
+        isinstance(it, loader_iterator_class()) for it in own.values()
+    ):
+        source = object.__new__(DataLoader)
+        vars(source).update(own, batch_sampler=inner)
+    return source
 
 
 class Indexed:

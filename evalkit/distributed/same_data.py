@@ -6,26 +6,25 @@ compared.
 """
 
 import contextlib
+import functools
 import time
 from collections.abc import Hashable, Iterator
 from typing import Any, TypeAlias
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from evalkit.base.loaders import length_of
 from evalkit.base.random_state import fixed_seed
-from evalkit.batches.fingerprints import Fingerprint, fingerprint
-from evalkit.batches.walking import children
+from evalkit.batches.fingerprints import Fingerprint, field_fingerprints
 from evalkit.distributed.gather_scatter import Rounds
 from evalkit.distributed.indexed import Indexed, index_of, warn
 
 _MOST_SAMPLES, _SECONDS = 256, 0.1  # for the loading, which takes at least two samples
 _RELOADS = 8
-_MOST_FIELDS = 32
 _UNSURE = "evalkit cannot tell whether the ranks hold the same dataset. It assumes that they "
 
-Fields: TypeAlias = dict[Any, int]  # a fingerprint for each field of a sample
+Fields: TypeAlias = dict[str, int | None]  # a fingerprint for each field of a sample
 
 
 def spread_out(keys: list[Hashable]) -> list[Hashable]:
@@ -44,27 +43,28 @@ def group_ranks(
     length, state = length_of(source.dataset), Fingerprint(source.dataset)
     # Equal attributes only count if they list the samples. A folder's name would not do.
     lengths, states, listed = rounds.agree((length, state.hash, length in state.lengths), _compared)
-    if not any(states) and not any(lengths) and listed and not presharded:
+    shared = not presharded or source.is_split_by_torch()
+    if not any(states) and not any(lengths) and listed and shared:
         return states
     if len(set(lengths)) == rounds.world_size:
         return lengths
-    loaded = rounds.gather(_first_samples(source, keys))
-    random_fields: set[Any] = set()
-    # With other attributes and other samples, `presharded` needs no more proof.
-    while not (presharded and any(states)):
-        at = rounds.broadcast(loaded and _first_difference(loaded, random_fields))
-        if at is None:
-            break
-        changing = _changing_fields(list(_samples(source, [keys[at]] * _RELOADS)))
+    loaded = rounds.gather(own := _first_samples(source, keys))
+    samples = (fields for theirs in loaded or () for fields in theirs)
+    unread = {name for fields in samples for name, value in fields.items() if value is None}
+    random_fields: set[Any] = rounds.broadcast(unread)
+    while (at := rounds.broadcast(loaded and _first_difference(loaded, random_fields))) is not None:
+        # With the first load, which may be the only one that a rare augmentation changed.
+        changing = _changing_fields([own[at], *_samples(source, [keys[at]] * _RELOADS)])
         found = rounds.agree(changing, lambda all_: set().union(*all_)) - random_fields
         if not found:
             break
         random_fields |= found
     groups, telling = rounds.broadcast(loaded and _groups(loaded, lengths, random_fields))
-    if telling or (listed and not any(states)):
+    # Equal labels prove little if the attributes differ and the inputs could not be compared.
+    if (telling and not (any(states) and random_fields)) or (listed and not any(states)):
         return groups
     # The samples are too random or too alike to compare, so the caller's word decides.
-    if presharded and any(states):
+    if presharded and any(states) and not source.is_split_by_torch():
         return _numbered(list(zip(groups, states, strict=True)))
     if presharded and not source.is_split_by_torch():
         warn(_UNSURE + "do not. If they do, leave out presharded=True.")
@@ -85,7 +85,7 @@ def _numbered(values: Any) -> list[int]:
     return [numbers.setdefault(value, len(numbers)) for value in values]
 
 
-def _stable(fields: Fields, random_fields: set[Any]) -> frozenset[tuple[Any, int]]:
+def _stable(fields: Fields, random_fields: set[Any]) -> frozenset[tuple[str, int | None]]:
     return frozenset(item for item in fields.items() if item[0] not in random_fields)
 
 
@@ -124,32 +124,39 @@ def _first_samples(source: Indexed, keys: list[Hashable]) -> list[Fields]:
 
 def _samples(source: Indexed, keys: list[Hashable]) -> Iterator[Fields]:
     """Loaded in a worker if the loader has any, as a dataset may open its files only there."""
-    loader, indices = source.loader, [index_of(key) for key in keys]
+    loader, samples = source.loader, _Fingerprinted(source.dataset, keys)
     with contextlib.suppress(Exception):  # the real loader will report it better
-        if loader is not None and loader.num_workers:
-            yield from DataLoader(
-                source.dataset,
-                batch_size=None,
-                sampler=indices,
-                collate_fn=_fingerprinted,
-                num_workers=1,
-                prefetch_factor=1,
-                worker_init_fn=loader.worker_init_fn,
-                multiprocessing_context=loader.multiprocessing_context,
-                generator=torch.Generator().manual_seed(0),
-            )
+        if loader is None or not loader.num_workers:
+            yield from map(samples.__getitem__, range(len(keys)))
             return
-        for index in indices:
-            with fixed_seed():
-                sample = source.dataset[index]
-            yield _fingerprinted(sample)
+        yield from DataLoader(
+            samples,
+            batch_size=None,
+            collate_fn=dict,
+            num_workers=1,
+            prefetch_factor=1,
+            worker_init_fn=loader.worker_init_fn and samples.as_the_dataset(loader.worker_init_fn),
+            multiprocessing_context=loader.multiprocessing_context,
+            generator=torch.Generator().manual_seed(0),
+        )
 
 
-def _fingerprinted(sample: Any) -> Fields:
-    inside = children(sample)
-    if inside is None and hasattr(sample, "__dict__") and not torch.is_tensor(sample):
-        inside = vars(sample).items()
-    parts = list(inside or ())
-    if not 0 < len(parts) <= _MOST_FIELDS:
-        parts = [("", sample)]
-    return {str(name): fingerprint(value) for name, value in parts}
+class _Fingerprinted(Dataset[Fields]):
+    def __init__(self, dataset: Any, keys: list[Hashable]) -> None:
+        self._dataset, self._keys = dataset, keys
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __getitem__(self, at: int) -> Fields:
+        with fixed_seed():
+            return field_fingerprints(self._dataset[index_of(self._keys[at])])
+
+    def as_the_dataset(self, worker_init_fn: Any) -> Any:
+        return functools.partial(self._init_worker, worker_init_fn)
+
+    def _init_worker(self, worker_init_fn: Any, worker: int) -> None:
+        """The user's function looks for their own dataset in the worker's info."""
+        info: Any = get_worker_info()
+        object.__setattr__(info, "dataset", info.dataset._dataset)
+        worker_init_fn(worker)

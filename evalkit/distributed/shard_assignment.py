@@ -2,6 +2,7 @@
 
     The ranks' plans                     Each rank gets
     hold the same samples                every n-th batch of the first rank's plan
+    are drawn by one random sampler      the same
     hold different samples               its own batches, without samples that another rank has
 
 Indices only mean the same samples on ranks that hold the same dataset, so this is done for each
@@ -12,10 +13,11 @@ import itertools
 import zlib
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal, NamedTuple
 
 from evalkit.base.errors import InputError
+from evalkit.base.loaders import length_of
 from evalkit.base.text import counted
 from evalkit.batches.fingerprints import fingerprint
 from evalkit.distributed.gather_scatter import Rounds
@@ -30,13 +32,16 @@ class Share(NamedTuple):
     plan: list[Any]
     total: int  # batches on all ranks together
     most: int  # batches on the rank that has the most
+    even: bool  # the ranks were given loaders of one length
     spare: list[Any]  # a batch that this rank can load, if a framework needs a filler
 
 
 class _Offer(NamedTuple):
     population: int
     plan: list[Any]
-    keys: list[list[Hashable]]
+    keys: Sequence[list[Hashable]] = ()
+    subsets: int = 0
+    random: bool = False  # its sampler draws other samples each time
 
 
 def assign(source: Indexed, presharded: bool) -> Share:
@@ -45,7 +50,8 @@ def assign(source: Indexed, presharded: bool) -> Share:
         plan = source.plan()
         keys = list(source.population(plan))
         population = _unordered_hash(keys) ^ fingerprint(source.subsets)
-        alike = rounds.agree(population, lambda all_: len(set(all_)) == 1)
+        given = length_of(source.loader) if source.loader is not None else len(plan)
+        alike, even = rounds.agree((population, given), _all_equal)
         offers = None if alike else rounds.gather(_offer(source, population, plan))
         if alike:
             repeated = list(dict.fromkeys(keys)) if rounds.on_rank_zero else []
@@ -59,9 +65,19 @@ def assign(source: Indexed, presharded: bool) -> Share:
                 "give every rank the same dataset, in the same order."
             )
         if alike and len(set(groups)) > 1:
-            offers = rounds.gather(_Offer(population, plan, []))
+            offers = rounds.gather(_Offer(population, plan))
         elif alike and rounds.on_rank_zero:
-            offers = [_Offer(population, plan, [])] * len(groups)
+            offers = [_Offer(population, plan)] * len(groups)
+        if not alike and not presharded:
+            overlap = rounds.broadcast(offers and _overlap(offers))
+            if overlap == "subsets":
+                raise InputError(
+                    "The ranks hold different Subsets, which overlap. If they come from "
+                    "random_split, give it a generator with the same seed on every rank. To score "
+                    "each of their samples once, pass presharded=True."
+                )
+            if overlap == "random" and offers:
+                offers = offers[:1] * len(offers)
         own, total, most, dropped = rounds.scatter(offers and _shares(offers, groups, source))
     source.warn_of_changes()
     if presharded and alike and total and not any(groups) and not source.is_split_by_torch():
@@ -74,11 +90,28 @@ def assign(source: Indexed, presharded: bool) -> Share:
             f"The ranks' samplers repeat {counted(dropped, 'sample')}, as when they pad the data. "
             "The repeats are left out, so every sample is scored once."
         )
-    return Share(own, total, most, plan[:1])
+    return Share(own, total, most, even, plan[:1])
+
+
+def _all_equal(values: list[tuple[Any, ...]]) -> list[bool]:
+    return [len(set(column)) == 1 for column in zip(*values, strict=True)]
 
 
 def _offer(source: Indexed, population: int, plan: list[Any]) -> _Offer:
-    return _Offer(population, plan, [source.keys(entry) for entry in plan])
+    subsets = fingerprint(source.subsets)
+    again = _unordered_hash(list(source.population(source.plan()))) ^ subsets
+    keys = [source.keys(entry) for entry in plan]
+    return _Offer(population, plan, keys, subsets, random=again != population)
+
+
+def _overlap(offers: list[_Offer]) -> Literal["subsets", "random", "other"]:
+    """Why samples repeat. Padding repeats only samples of the ranks' last batches."""
+    early = [key for offer in offers for keys in offer.keys[:-1] for key in keys]
+    if len(set(early)) == len(early):
+        return "other"
+    if len({offer.subsets for offer in offers}) > 1:
+        return "subsets"
+    return "random" if all(offer.random for offer in offers) else "other"
 
 
 def _unordered_hash(keys: list[Any]) -> int:

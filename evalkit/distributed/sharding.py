@@ -12,7 +12,7 @@ from evalkit.batches.transfer import move_batch
 from evalkit.distributed import streams
 from evalkit.distributed.accelerate import unprepared
 from evalkit.distributed.audit import Pass, PassLog
-from evalkit.distributed.indexed import Indexed, IndexedLoader, indexed, warn
+from evalkit.distributed.indexed import Indexed, IndexedLoader, indexed, warn, without_repeating
 from evalkit.distributed.mailbox import in_process_group
 from evalkit.distributed.shard_assignment import Share, assign
 
@@ -59,7 +59,7 @@ class Source:
             presharded |= inner.presharded
             inner, wrappers = unwrap(inner.source)
             self._wrappers[:0] = wrappers
-        self.loader, self._device, whole = unprepared(inner)
+        self.loader, self._device, whole = unprepared(without_repeating(inner))
         self.presharded = presharded and not whole
         self.indexed: Indexed | None = indexed(self.loader)
         # Without anything to take off, a wrapper is iterated as usual, and can resume an iterator.
@@ -71,14 +71,20 @@ class Source:
             return assign(self.indexed, self.presharded)
         plan = self.indexed.plan()
         self.indexed.warn_of_changes()
-        return Share(plan, len(plan), len(plan), plan[:1])
+        return Share(plan, len(plan), len(plan), True, plan[:1])
 
     def load(self, plan: list[Any]) -> Iterator[Any]:
         assert self.indexed is not None
         return self._wrapped(self.indexed.load(plan))
 
-    def stream(self, this: Pass, rank: int, world_size: int) -> Iterator[Any]:
+    def stream(
+        self, this: Pass, rank: int, world_size: int, bounded: bool = False
+    ) -> Iterator[Any]:
+        """A `bounded` stream ends at its length, as it would under a framework."""
         whole = self._wrapped(self.loader) if self._as_given is None else self._as_given
+        streams.refuse_padding(whole, self.presharded and world_size > 1)
+        if bounded:
+            whole = streams.up_to_its_length(whole, self.loader)
         if self.presharded and world_size > 1:
             return streams.own_stream(whole, this)
         return streams.in_turns(whole, this, rank, world_size)

@@ -34,7 +34,7 @@ from evalkit.pool.peeking import Snapshot
 from evalkit.recording.session import profiling
 from evalkit.report.profile import Profile, record_of
 from evalkit.timing.assemble import with_ranks
-from evalkit.timing.phases import Phase, timed
+from evalkit.timing.phases import LOADER_START, Phase, timed
 from evalkit.timing.record import Record
 from evalkit.timing.recorder import Active
 
@@ -95,7 +95,7 @@ class Evaluation:
 
     def _feed(self, device: torch.device | None) -> Any:
         """Each batch as it was loaded, and with it the model's inputs."""
-        source = source_of(self.batches, self.presharded) if self.distributed else self.batches
+        source: Any = source_of(self.batches, self.presharded) if self.distributed else self.batches
 
         # A hand-written source may refill one buffer, while a thread or a GPU is still reading it.
         refills = not isinstance(unwrap(self.batches)[0], DataLoader | Sequence)
@@ -110,6 +110,9 @@ class Evaluation:
             return (batch, inputs), ready
 
         if self.prefetch:
+            if self.distributed:  # the ranks compare their data now, where seeds can be fixed
+                with LOADER_START:
+                    source = iter(source)
             with Prefetcher(source, Limits(self.prefetch), stage) as ahead:
                 yield from timed.batches(ahead)
             return
@@ -122,10 +125,12 @@ class Evaluation:
 
     def _loop(self, model: Any, feed: Iterator[Any], pool: Pool, report: Report | None) -> None:
         steps, report_at = self.steps, 0.0
-        mode = getattr(model, "training", None) if steps.predict is None else None
+        mode = getattr(model, "training", None)
         for done, (batch, inputs) in enumerate(feed, 1):
             with timed.predict:
                 output = steps.output(model, inputs)
+            if done == 1 and steps.predict is not None:  # it may choose train mode itself
+                mode = getattr(model, "training", None)
             if mode is False and model.training:
                 raise InputError(
                     "The model was put in train mode during evaluate(), which changes the score. "

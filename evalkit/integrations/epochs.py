@@ -1,7 +1,6 @@
 """What the ignite and Lightning integrations share: a loop that is only seen through events."""
 
 import contextlib
-from collections.abc import Mapping
 from typing import Any
 
 from evalkit.recording.session import profiling
@@ -35,8 +34,4 @@ class EpochTimer:
 
 
 def as_arguments(output: Any) -> tuple[Any, ...]:
-    """A step's output as the metrics' arguments. A list of samples, as MONAI makes, is one."""
-    if not isinstance(output, tuple | list):
-        return (output,)
-    dicts = isinstance(output, list) and all(isinstance(item, Mapping) for item in output)
-    return (output,) if dicts and len({frozenset(item) for item in output}) == 1 else tuple(output)
+    return tuple(output) if isinstance(output, tuple | list) else (output,)

@@ -7,9 +7,11 @@ import torch
 from ignite.engine import Engine, Events
 
 from evalkit.base.errors import InputError
+from evalkit.base.libraries import within
 from evalkit.base.loaders import length_of
-from evalkit.distributed.equal_steps import for_framework, is_real
+from evalkit.distributed.equal_steps import begin_epoch, for_framework, is_real
 from evalkit.integrations.epochs import EpochTimer, as_arguments
+from evalkit.metrics.contract import kind_of
 from evalkit.pool.evaluator import AsyncEvaluator, pool_of
 from evalkit.pool.metric_set import Metrics
 from evalkit.report.profile import Profile
@@ -52,6 +54,9 @@ class Attachment:
     ) -> None:
         self._pool, self._transform = pool, transform
         self._distributed, self._presharded = distributed, presharded
+        modules = [kind.__module__ for kind in type(engine).__mro__]
+        modules += map(kind_of, pool_of(pool).metrics.templates.values())
+        self._takes_samples = any(within(module, ("monai", "ignite.metrics")) for module in modules)
         self._timer = EpochTimer()
         self._step = 0
         stops = Events.COMPLETED | Events.TERMINATE | Events.INTERRUPT
@@ -98,15 +103,21 @@ class Attachment:
             if shared_out or steps == length_of(given):
                 engine.state.epoch_length = length_of(data)
 
-    def _epoch_started(self) -> None:
+    def _epoch_started(self, engine: Engine) -> None:
         self._timer.begin()
+        begin_epoch(engine.state.dataloader)
         self._pool.reset()
         self._step = 0
 
     def _iteration_completed(self, engine: Engine) -> None:
         data, output = engine.state.dataloader, engine.state.output
         if is_real(data, self._step):
-            self._pool.update(*as_arguments(self._transform(output) if self._transform else output))
+            output = self._transform(output) if self._transform else output
+            # MONAI turns the output into a list with a dict for each sample.
+            samples = isinstance(output, list) and all(isinstance(it, Mapping) for it in output)
+            self._pool.update(
+                *(output,) if samples and self._takes_samples else as_arguments(output)
+            )
         self._step += 1
 
     def _epoch_completed(self, engine: Engine) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from evalkit.base.errors import InputError
-from evalkit.distributed.equal_steps import for_framework, is_real
+from evalkit.distributed.equal_steps import begin_epoch, for_framework, is_real
 from evalkit.integrations.epochs import EpochTimer, as_arguments
 from evalkit.integrations.score_names import ScoreNames
 from evalkit.pool.evaluator import AsyncEvaluator, pool_of
@@ -97,6 +97,8 @@ class AsyncMetrics(Callback):
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.sanity_checking:
             self._timer.begin()
+        for loader in trainer._evaluation_loop._combined_loader.flattened:
+            begin_epoch(loader)
         for pool in self._pools:
             pool.reset()
         while len(self._pools) < len(_loaders(trainer)):  # every rank makes them in this order

@@ -85,6 +85,35 @@ class Opaque:
         return iter(self.loader)
 
 
+class Repeating(DataLoader):
+    """Keeps its workers from epoch to epoch, through a sampler that has no end."""
+
+    class Forever:
+        def __init__(self, sampler):
+            self.sampler = sampler
+
+        def __iter__(self):
+            while True:
+                yield from self.sampler
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        object.__setattr__(self, "batch_sampler", self.Forever(self.batch_sampler))
+        self.iterator = super().__iter__()
+
+    def __len__(self):
+        return len(self.batch_sampler.sampler)
+
+    def __iter__(self):
+        return itertools.islice(self.iterator, len(self))
+
+
+def rarely():
+    """An augmentation that changes one load, on one rank."""
+    loads = itertools.count(dist.get_rank())
+    return lambda: float(next(loads) == 0)
+
+
 def padded(count):
     ranks = dist.get_world_size()
     return [index % count for index in range(dist.get_rank(), -(-count // ranks) * ranks, ranks)]
@@ -126,6 +155,8 @@ EXACT = {
     "private augmentation": lambda n, size: DataLoader(
         Augmented(n, np.random.default_rng().random), size, shuffle=True
     ),
+    "rare augmentation": lambda n, size: DataLoader(Augmented(n, rarely()), size),
+    "repeating": lambda n, size: Repeating(pairs(range(n)), size, sampler=padded(n)),
     "prefetched": lambda n, size: evalkit.prefetch(with_sampler(n, size)),
     "accelerate": lambda n, size: prepared(loader(n, size, shuffle=True)),
     "accelerate, split": lambda n, size: prepared(loader(n, size * 6), split_batches=True),
@@ -266,6 +297,84 @@ def test_the_cases_that_were_once_wrong():
         Case("stream with workers", "by_lightning", False, 10, 4),
     ]
     assert list(outcomes(cases, 2)) == [(list(range(case.samples)),) * 2 for case in cases]
+
+
+@pytest.mark.slow
+def test_equal_labels_do_not_hide_different_inputs(tmp_path):
+    from PIL import Image
+
+    class Files(data.Dataset):
+        def __init__(self, load):
+            self.names, self.load = list(own(8)), load
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return self.load(self.names[index]), index
+
+    def job(rank):
+        rows = np.memmap(tmp_path / str(rank.index), "i8", "w+", shape=(8, 1))
+        rows[:, 0] = range(8)
+        loads = [
+            lambda n: Image.new("L", (2, 2), n),
+            rows.__getitem__,
+            lambda n: n + random.random(),
+        ]
+        for load, options in itertools.product(loads, [{}, {"num_workers": 1}]):
+            batches = DataLoader(Files(load), collate_fn=lambda _: (0, torch.ones(1)), **options)
+            assert len(by_evaluate(batches, presharded=True)) == 8
+            with pytest.raises(EvalkitError, match="hold different data"):
+                evaluate(abs, batches, METRICS, distributed=True, prefetch=1)
+        return True
+
+    assert all(launch(job, devices=["cpu"] * 2))
+
+
+def test_random_draws_are_not_taken_for_padding():
+    class Some(data.Sampler):
+        def __iter__(self):
+            return iter(random.sample(range(12), 10))
+
+    def job(rank):
+        random.seed(rank.index), torch.manual_seed(rank.index)
+        with pytest.raises(EvalkitError, match="same seed on every rank"):
+            by_evaluate(DataLoader(data.random_split(pairs(range(12)), [2, 10])[1]), False)
+        return len(by_evaluate(loader(12, 1, sampler=Some()), False))
+
+    assert launch(job, devices=["cpu"] * 2) == [10, 10]
+
+
+@pytest.mark.slow
+def test_frameworks_take_noisy_and_endless_streams_and_steps_that_change_a_batch():
+    from ignite.engine import Engine, Events
+
+    from evalkit.integrations.ignite import attach
+
+    class Noisy(Stream):
+        def __iter__(self):
+            return ({"x": random.random(), "id": number} for number in self.numbers)
+
+    class Endless(SizedStream):
+        def __iter__(self):
+            return ({"x": 0.0, "id": number} for number in itertools.count())
+
+    def run(batches, presharded=False):
+        engine = Engine(lambda _, batch: (dist.barrier(), batch.pop("id")))
+        if dist.get_rank() == 0 and not isinstance(batches.dataset, IterableDataset):
+            engine.on(Events.COMPLETED)(lambda: next(iter(engine.state.dataloader)))
+        attach(engine, METRICS, distributed=True, presharded=presharded, strategy="serial")
+        return engine.run(batches).metrics["ids"]
+
+    def job(rank):
+        warnings.simplefilter("ignore")
+        random.seed(rank.index)
+        samples = [{"id": number} for number in range(9)]
+        dropping = DataLoader(samples, 4, sampler=DistributedSampler(samples, drop_last=True))
+        streams = [DataLoader(kind(range(9)), 3) for kind in (Noisy, Endless)]
+        return [run(dropping, presharded=True), *map(run, streams)]
+
+    assert launch(job, devices=["cpu"] * 2) == [[list(range(9))] * 3] * 2
 
 
 def test_one_dataset_is_not_loaded_to_be_compared():

@@ -117,14 +117,16 @@ def test_a_call_on_a_thread_leaves_the_main_threads_random_numbers_alone():
     assert [first, draw()] == expected
 
 
-def test_a_model_that_is_put_in_train_mode_meanwhile_is_refused():
+@pytest.mark.parametrize("predict", [None, lambda model, batch: model(batch[0])])
+def test_a_model_that_is_put_in_train_mode_meanwhile_is_refused(predict):
     def batches():
         yield INPUTS, 0
         model.train()
         yield INPUTS, 0
 
     with pytest.raises(InputError, match="deepcopy"):
-        evaluate(model := network(), batches(), OUTPUTS)
+        evaluate(model := network(), batches(), OUTPUTS, predict=predict)
+    evaluate(model, [(INPUTS, 0)] * 2, OUTPUTS, predict=lambda it, batch: it.train()(batch[0]))
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ from helpers import STRATEGIES, Total, numbered
 from sklearn.metrics import average_precision_score, roc_auc_score
 from torcheval import metrics as torcheval
 from torchmetrics.image.fid import FrechetInceptionDistance
+from torchmetrics.image.kid import KernelInceptionDistance
 from torchmetrics.retrieval import RetrievalMRR
 
 import evalkit
@@ -51,9 +52,12 @@ def test_real_statistics_from_the_first_epoch_are_kept(strategy):
             pool.reset()
 
 
-def test_ranks_that_loaded_different_real_images_are_refused():
+@pytest.mark.parametrize("kind", [FrechetInceptionDistance, KernelInceptionDistance])
+def test_ranks_that_loaded_different_real_images_are_refused(kind):
     def job(rank):
-        metrics = {"fid": Apply(fake, fid(IMAGES + rank.index))}
+        metric = kind(OneFeature(), reset_real_features=False)
+        metric.update(IMAGES * (1 + rank.index), real=True)
+        metrics = {"m": Apply(fake, metric)}
         return evaluate(torch.clone, [(IMAGES, 0)] * 6, metrics, distributed=True)
 
     with pytest.raises(BackgroundError, match="Load all of that data on every rank"):

@@ -38,18 +38,22 @@ def _only_sums(metric: Any) -> bool:
 
 
 def _kept_through_reset(metric: Any, filled: bool = False) -> Iterator[str]:
-    """The tensor states that `reset` leaves, such as FID's real statistics, if `filled` or now."""
-    states = {name: it for name, it in metric._defaults.items() if torch.is_tensor(it)}
+    """The states that `reset` leaves, such as FID's real statistics, if `filled` or now."""
     nested = any(isinstance(child, Metric) for child in list(metric.modules())[1:])
-    if type(metric).reset is Metric.reset or nested or len(states) < len(metric._defaults):
+    if type(metric).reset is Metric.reset or nested:
         return
     twin = copy.copy(metric)  # it shares any network, and gets states of its own
-    for name, default in states.items():
-        setattr(twin, name, default + 1 if filled else getattr(metric, name).clone())
+    for name, default in metric._defaults.items():
+        setattr(twin, name, default + 1 if filled else copy.deepcopy(getattr(metric, name)))
     twin.reset()
-    yield from (
-        name for name, it in states.items() if not getattr(twin, name).cpu().equal(it.cpu())
-    )
+    for name, default in metric._defaults.items():
+        if _total(getattr(twin, name)) != _total(default):
+            yield name
+
+
+def _total(state: Any) -> float:
+    parts = state if isinstance(state, list) else [state]
+    return sum(float(part.double().abs().sum()) for part in parts if torch.is_tensor(part))
 
 
 class InOrder:
@@ -68,7 +72,7 @@ class InOrder:
     def _preloaded(self) -> float:
         parts = (part for part in self._inner.modules() if isinstance(part, Metric))
         kept = (getattr(part, name) for part in parts for name in _kept_through_reset(part))
-        return sum(float(state.double().abs().sum()) for state in kept)
+        return sum(map(_total, kept))
 
     def update(self, *args: Any, **kwargs: Any) -> None:
         self._inner.update(*args, **kwargs)

@@ -89,8 +89,8 @@ class Exchange:
                     self._given_up_on = wanted
                     warnings.warn(
                         f"Rank {wanted % self._box.world_size} has neither sent batch {wanted} nor "
-                        "called compute(), so queued batches may now take more than max_bytes. Call "
-                        "compute() before any collective that follows the loop.",
+                        "called compute(), so queued batches may now take more than max_bytes. "
+                        "Call compute() before any collective that follows the loop.",
                         EvalkitWarning,
                         stacklevel=7,
                     )

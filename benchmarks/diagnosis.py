@@ -3,15 +3,18 @@
 import cProfile
 import statistics
 import time
+import tracemalloc
 
 import psutil
 import pyinstrument
 import torch
-from common import report
+from common import listed, race, report
+from torch.utils.data import DataLoader, TensorDataset
 
 import evalkit
 from evalkit import timed
 from evalkit.recording.instruments import sampler
+from evalkit.report.profile import record_of
 from evalkit.workloads import tagger
 
 
@@ -77,6 +80,38 @@ def shares(job):
     )
 
 
+def tiny_batches():
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU(), torch.nn.Linear(16, 2))
+
+    @torch.no_grad()
+    def validate(batches=10_000):
+        data = TensorDataset(torch.ones(2 * batches, 16), torch.ones(2 * batches))
+        return sum((model(x).argmax(1) == y).sum().item() for x, y in DataLoader(data, 2))
+
+    def profiled(batches=10_000):
+        with evalkit.profiling() as profile:
+            validate(batches)
+        return profile
+
+    times = race({"plain": validate, "profiled": profiled}, repeats=11)
+    slowdown = times["profiled"] / times["plain"]
+    report("10,000 tiny batches under `profiling()`", slowdown, most=1.2, detail=listed(times))
+
+    def reporting(record):
+        return lambda: str(evalkit.Profile(record))
+
+    reports = {f"{n:,}": reporting(record_of(profiled(n))) for n in (10_000, 100_000)}
+    times, peaks = race(reports, repeats=5), []
+    for show in reports.values():
+        tracemalloc.start()
+        show()
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    growth = times["100,000"] / times["10,000"]
+    report("A report's time at 10 times the batches", growth, most=10, detail=listed(times))
+    report("A report's memory at 10 times the batches", peaks[1] / peaks[0], most=10)
+
+
 def an_hour():
     """Simulated: the sampler runs flat out until it has taken an hour's 360,000 samples."""
     model, inputs, memory, ticks = torch.nn.Linear(4, 4), torch.ones(4), [], [0]
@@ -106,4 +141,5 @@ if __name__ == "__main__":
     tagger.validate(job)
     overhead(job)
     shares(job)
+    tiny_batches()
     an_hour()

@@ -29,6 +29,12 @@ def _percent(text: str) -> float:
     return value
 
 
+def _seconds(text: str) -> float:
+    if not 0 < (value := float(text.removesuffix("s"))) < float("inf"):
+        raise ValueError
+    return value
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m evalkit.profile",
@@ -44,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--lines", action="append", default=[], metavar="FUNCTION", help="also time it line by line"
     )
+    add("--stop-after", type=_seconds, metavar="SECONDS", help="end it after this much validation")
     add = parser.add_argument_group("demos").add_argument
     add("--demo", choices=DEMOS, help="run a demo (default: mri)")
     add("--devices", nargs="+", metavar="DEVICE", help="run it on ranks: all, or cuda:0,cuda:1")
@@ -67,6 +74,7 @@ def _check(args: argparse.Namespace) -> None:
     needs = [
         (args.module == [], "-m needs the name of a module."),
         (args.lines and not code, "--lines needs a script or -m."),
+        (args.stop_after and not code, "--stop-after needs a script or -m."),
         (args.threshold is not None and not args.diff, "--threshold needs --diff."),
         (
             (args.train or args.dev) and args.demo != "tagger",
@@ -140,7 +148,14 @@ def _run(args: argparse.Namespace) -> int:
         from evalkit.integrations import scripts
 
         command = args.module + args.script if args.module else args.script
-        profile, code = scripts.run(command[command[0] == "--" :], bool(args.module), args.lines)
+        profile, code = scripts.run(
+            command[command[0] == "--" :],
+            bool(args.module),
+            lines=args.lines,
+            stop_after=args.stop_after,
+            report=lambda so_far: report(so_far, so_far),
+            save_to=outputs.get("save"),
+        )
         if profile is not None:
             report(profile, profile)
         return code

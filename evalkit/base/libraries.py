@@ -1,12 +1,29 @@
 """Recognises libraries by their modules' names, without importing them."""
 
 import functools
+import site
+import sysconfig
+from pathlib import Path
 
 METRIC_LIBRARIES = (
     *("torchmetrics", "torcheval", "ignite.metrics", "monai.metrics", "sklearn.metrics"),
     *("seqeval", "pycocotools", "faster_coco_eval", "jiwer", "sacrebleu", "rouge_score"),
     "evalkit.metrics",
 )
+
+
+@functools.cache
+def _installed_roots() -> tuple[Path, ...]:
+    roots = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    return tuple(Path(root) for root in (*roots, *site.getsitepackages()))
+
+
+@functools.lru_cache(maxsize=8192)
+def is_installed(file: str) -> bool:
+    """Whether it belongs to Python itself or to an installed package."""
+    path = Path(file)
+    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return in_packages or any(map(path.is_relative_to, _installed_roots()))
 
 
 @functools.lru_cache(maxsize=8192)

@@ -52,6 +52,16 @@ def cpu_name() -> str:
     return platform.machine()
 
 
+@functools.cache
+def cpu_features() -> tuple[str, ...]:
+    """What this CPU has instructions for. Only Linux tells."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as info:
+        flags = next((line.split() for line in info if line.startswith(("flags", "Features"))), [])
+        needs = {"bf16": ("avx512_bf16", "amx_bf16", "bf16"), "channels_last": ("avx512f",)}
+        return tuple(name for name, any_of in needs.items() if set(any_of) & set(flags))
+    return ()
+
+
 def default_workers(cores: int) -> int:
     """A worker for each core, up to the point where one caller can no longer feed them."""
     return min(cores, 8)

@@ -35,5 +35,20 @@ def seconds(value: float) -> str:
     return f"{value * 1e3:.2g} ms"
 
 
+def duration(value: float) -> str:
+    """As `seconds`, but in minutes or hours if it is long."""
+    if value < 120:
+        return seconds(value)
+    return f"{value / 60:.0f} min" if value < 7200 else f"{value / 3600:.1f} h"
+
+
+def megabytes(nbytes: float) -> str:
+    return (
+        f"{nbytes / 1e9:.1f} GB"
+        if nbytes >= 1e9
+        else f"{nbytes / 1e6:.{1 if nbytes < 1e7 else 0}f} MB"
+    )
+
+
 def counted(count: int, singular: str, plural: str = "") -> str:
     return f"{count:,} {singular if count == 1 else plural or singular + 's'}"

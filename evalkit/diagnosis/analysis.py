@@ -2,11 +2,13 @@
 
 from functools import cached_property
 
+from evalkit.diagnosis.culprits import Culprits
+from evalkit.diagnosis.fixes import Fixes
 from evalkit.diagnosis.forecast import Forecaster, is_serial
 from evalkit.diagnosis.hotspots import Blame
-from evalkit.diagnosis.ledger import Ledger
+from evalkit.diagnosis.ledger import NOT_VALIDATION, Ledger
 from evalkit.timing.phases import Wait
-from evalkit.timing.record import IMPORTS, Frame, Record
+from evalkit.timing.record import CALLER, Frame, Record
 
 WORTH_SHARE = 0.1  # of the validation time
 WORTH_SECONDS = 0.02
@@ -17,22 +19,49 @@ class Analysis:
         self.record = record
         self.ledger = Ledger(record)
         self.blame = Blame(record)
+        self.fixes = Fixes(record)
+        self._culprits = Culprits(self.ledger, self.blame)
 
     def matters(self, seconds: float) -> bool:
         return seconds >= max(WORTH_SECONDS, WORTH_SHARE * self.ledger.validation)
 
     def line_of(self, *phases: str) -> Frame | None:
-        """The line with the most time in these phases, if the sampler saw one."""
-        top = self.blame.top(*phases)
-        return top.frame if top else None
+        """The slowest line of the slowest function in these phases, if the sampler saw one."""
+        culprit = self._culprits.of(*phases)
+        return culprit.line if culprit else None
+
+    def where(self, *phases: str) -> str:
+        """A sentence that names that line, with its own time."""
+        culprit = self._culprits.of(*phases)
+        return culprit.sentence if culprit else ""
+
+    def look_inside(self, *phases: str) -> str:
+        """A sentence on how to see more."""
+        culprit = self._culprits.of(*phases)
+        if culprit is None or culprit.inside or not culprit.function.isidentifier():
+            return "profile.tree() shows what is inside." * (self.record.entry != "script")
+        return f"To time it line by line, use `{self.fixes.lines(culprit.function)}`."
+
+    @cached_property
+    def model_seconds(self) -> float:
+        """On a GPU, the host only queues the model's work."""
+        lanes = enumerate(self.record.lanes)
+        devices = [at for at, lane in lanes if lane.kind == "gpu" and lane.rank is None]
+        return max(self.ledger.time("predict", lane) for lane in (CALLER, *devices))
+
+    @cached_property
+    def batch_size(self) -> float:
+        """The mean, or 0 if it is not known."""
+        rows = self.record.batches.rows if self.record.batches else ()
+        return float(rows["samples"].mean()) if len(rows) else 0.0  # type: ignore[call-overload]
 
     @cached_property
     def other_setup(self) -> float:
         """Seconds before the loop that are not scorer-init, imports or waiting."""
         ledger = self.ledger
-        if ledger.loop is None:
+        if ledger.loop is None or self.record.passes:  # with passes, all set-up is scorer-init
             return 0.0
-        elsewhere = ledger.spans_of(IMPORTS.phase, Wait.start.label.phase)
+        elsewhere = ledger.spans_of(*NOT_VALIDATION[:-1], Wait.start.label.phase)
         excused = elsewhere["own"][elsewhere["start"] < ledger.loop[0] * 1e9].sum() / 1e9
         return max(0.0, ledger.stages()["before"] - float(excused) - ledger.seconds["scorer-init"])
 

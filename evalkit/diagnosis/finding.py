@@ -23,7 +23,9 @@ class Finding:
     fix: str = ""  # code or a setting, where there is one
     basis: Literal["measured", "estimated"] = "estimated"  # of `seconds`
     changes_score: bool = False
-    _advice: str = field(default="", repr=False)  # one sentence of `message`, for the verdict
+    # Two sentences of `message`, for the verdict.
+    _lead: str = field(default="", repr=False)
+    _advice: str = field(default="", repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"evidence": {}, **state})  # an earlier release's pickle has none
@@ -31,7 +33,7 @@ class Finding:
 
 def found(
     seconds: float,
-    observation: str,
+    observation: str | tuple[str, ...],
     advice: str,
     more: str = "",
     *,
@@ -40,15 +42,16 @@ def found(
     changes_score: bool = False,
     **evidence: Any,
 ) -> Finding:
-    """For a rule to yield. `advice` is one short sentence that says what to do."""
-    message = " ".join(filter(None, (observation, advice, more)))
+    """For a rule to yield. `observation` is one or more sentences, and `advice` is one."""
+    lead, *details = [observation] if isinstance(observation, str) else observation
     finding = Finding(
         "",
         seconds,
-        message,
+        " ".join(filter(None, (lead, *details, advice, more))),
         evidence=evidence,
         fix=fix,
         changes_score=changes_score,
+        _lead=lead,
         _advice=advice,
     )
     return replace(finding, file=at.file, line=at.line, function=at.function) if at else finding
@@ -68,8 +71,20 @@ def all_rules() -> dict[str, Rule]:
     return _rules
 
 
+def _is_explained(general: Finding, findings: list[Finding]) -> bool:
+    """Whether it only says that scoring is slow, where another finding says why."""
+    causes = (it for it in findings if it.kind in _CAUSES and it.line == general.line)
+    vague = general.kind in ("slow-metric", "slow-compute") and not general.fix
+    return vague and any(it.seconds > general.seconds / 2 for it in causes)
+
+
+_CAUSES = ("metric-forward", "faster-library", "worker-startup", "repeated-read", "repeated-build")
+
+
 def findings_of(run: Analysis) -> list[Finding]:
-    """The one that can win the most comes first."""
+    """The one that can win the most comes first, unless the run ran out of memory."""
     rules = all_rules().items()
     findings = [replace(it, kind=kind) for kind, check in rules for it in check(run)]
-    return sorted(findings, key=lambda it: (-it.seconds, it.kind))
+    findings = [it for it in findings if not _is_explained(it, findings)]
+    urgent = "memory-growth" if run.record.out_of_memory else None
+    return sorted(findings, key=lambda it: (it.kind != urgent, -it.seconds, it.kind))

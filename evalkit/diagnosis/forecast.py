@@ -14,7 +14,7 @@ from evalkit.base.errors import InputError
 from evalkit.base.machine import default_workers
 from evalkit.diagnosis.ledger import OUTSIDE_THE_LOOP, Entry, Ledger, is_metric
 from evalkit.timing.phases import COPIES
-from evalkit.timing.record import CALLER, Record
+from evalkit.timing.record import CALLER, Label, Record
 
 # Seconds, measured by benchmarks/handover.py and benchmarks/forecast.py.
 START = {"thread": 0.001, "process": 0.03}  # a worker's start, first batch and end
@@ -87,6 +87,8 @@ class Forecaster:
     def _unit(self, name: str) -> str:
         """The members of an `Apply`, such as "m.dice", go to a worker as one metric."""
         scoring = self._ledger.record.scoring
+        if (scoring is None and Label("", name).function) or not name:
+            return ""  # plain code in the loop is one chain of work
         units = (*scoring.mergeable, *scoring.in_order) if scoring else ()
         return max((it for it in units if f"{name}.".startswith(f"{it}.")), key=len, default=name)
 

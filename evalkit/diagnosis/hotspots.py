@@ -31,10 +31,6 @@ def quoted(frame: Frame) -> str:
     return location(frame.file, frame.line) + source
 
 
-def mostly_at(frame: Frame | None) -> str:
-    return f", mostly at {quoted(frame)}" if frame else ""
-
-
 class Blame:
     def __init__(self, record: Record) -> None:
         self._record, self._frames = record, record.frames
@@ -42,7 +38,7 @@ class Blame:
         self._lines: defaultdict[object, set[int]] = defaultdict(set)
         stacks = [(sample.stack, sample.phase) for sample in record.samples]
         for stack, phase in stacks + [(calls.stack, "predict") for calls in record.model_calls]:
-            for depth in self._editable(stack) if phase != IMPORTS.phase else ():
+            for depth in self.editable(stack) if phase != IMPORTS.phase else ():
                 self._phases[self._call(stack, depth)].add(phase)
                 self._lines[self._call(stack, depth)].add(self._frames[stack[depth]].line)
 
@@ -50,7 +46,7 @@ class Blame:
         frame = self._frames[stack[depth]]
         return stack[:depth], frame.file, frame.function
 
-    def _editable(self, stack: Stack) -> list[int]:
+    def editable(self, stack: Stack) -> list[int]:
         """The depths of the user's frames, down to the first recognised one."""
         depths = []
         for depth, index in enumerate(stack):
@@ -60,8 +56,8 @@ class Blame:
                 depths.append(depth)
         return depths
 
-    def _depth(self, stack: Stack) -> int | None:
-        depths = self._editable(stack)
+    def depth(self, stack: Stack) -> int | None:
+        depths = self.editable(stack)
         if not depths:
             return None
         if any(self._frames[index].role for index in stack):
@@ -76,14 +72,14 @@ class Blame:
         return chosen
 
     def frame(self, stack: Stack) -> Frame | None:
-        depth = self._depth(stack)
+        depth = self.depth(stack)
         return None if depth is None else self._frames[stack[depth]]
 
     @cached_property
     def hotspots(self) -> list[Hotspot]:
         paths: defaultdict[tuple[Frame, str], Counter[str]] = defaultdict(Counter)
         for sample in self._record.samples:
-            if (depth := self._depth(sample.stack)) is not None:
+            if (depth := self.depth(sample.stack)) is not None:
                 inside = () if sample.phase == "wait" else sample.stack[depth + 1 :]  # our own code
                 below = [self._frames[index] for index in inside]
                 key = self._frames[sample.stack[depth]], sample.phase
@@ -101,20 +97,17 @@ class Blame:
         return sum(hotspot.seconds for hotspot in self.hotspots if hotspot.frame == frame)
 
 
-_OURS = ("Phase.", "Track.", "Probes.", "ModelWatcher", "FileReads", "CpuTime", "GpuTime")
-_OURS_IN_SAVED_PROFILES = ("TorchWatcher", "ReadWatcher", "CallerProbe")
+_OURS = ("Phase.", "Track.", "TorchWatcher", "ReadWatcher", "CallerProbe")  # in older profiles too
 
 
 def _folded(frames: list[Frame]) -> str:
     """The user's own functions if there are any, or else where the library was entered."""
     own = [f.function for f in frames if not f.library and not f.function.endswith(">")]
-    entered = [frame.function for frame in frames if _is_public(frame.function)][:1]
+    entered = [it.function for it in frames if _is_public(it.function)][:1]
     names = list(dict.fromkeys(own or entered))
     return " > ".join(names if len(names) <= 3 else [*names[:2], "...", names[-1]])
 
 
 def _is_public(function: str) -> bool:
-    hidden = function.rpartition(".")[2].startswith(("_", "<")) or function.startswith(
-        _OURS + _OURS_IN_SAVED_PROFILES
-    )
+    hidden = function.rpartition(".")[2].startswith(("_", "<")) or function.startswith(_OURS)
     return not hidden and "<locals>" not in function  # such as a decorator's wrapper

@@ -12,7 +12,9 @@ from evalkit.timing.phases import COPIES, DATA, LOADER_START, OVERHEAD, Phase
 from evalkit.timing.record import (
     CALLER,
     IMPORTS,
+    PROFILER,
     STANDARD_PHASES,
+    START_UP,
     TRAINING,
     UNACCOUNTED,
     Label,
@@ -22,7 +24,7 @@ from evalkit.timing.record import (
 )
 
 LOOP_PHASES = ("data", "predict", "truth", "accumulate")
-NOT_VALIDATION = (IMPORTS.phase, TRAINING)
+NOT_VALIDATION = (IMPORTS.phase, START_UP.phase, PROFILER.phase, TRAINING)
 OUTSIDE_THE_LOOP = ("scorer-init", "compute", *NOT_VALIDATION)
 
 
@@ -132,7 +134,7 @@ class Ledger:
 
     @cached_property
     def validation(self) -> float:
-        """The wall time without imports and training."""
+        """The wall time without imports, start-up and training."""
         return self.record.wall - sum(self.seconds.get(phase, 0.0) for phase in NOT_VALIDATION)
 
     @cached_property
@@ -150,12 +152,19 @@ class Ledger:
         for phase in ("predict", "truth", "accumulate", "data"):
             if calls := _most_calls(e for e in self.of(phase) if e.label.source == "explicit"):
                 return calls
+        if self.record.passes:
+            return sum(it.batches for it in self.record.passes)
         starts = sum(entry.calls for entry in self.entries_in(LOADER_START))
         fetches = sum(entry.calls for entry in self.entries_in(DATA)) - starts
         busiest = max(self.record.model_calls, key=lambda calls: calls.seconds, default=None)
         if busiest and busiest.calls == fetches + starts:  # a loop that stops short of the end
             return busiest.calls
         return fetches if fetches > 0 else busiest.calls if busiest else 0
+
+    @property
+    def with_training(self) -> float:
+        """Validation and training together."""
+        return self.validation + self.seconds.get(TRAINING, 0.0)
 
     def warm_up(self, phase: str) -> float:
         """What the first batch took beyond a usual one, where that stands out."""

@@ -2,40 +2,66 @@
 
 from collections import Counter
 
-from evalkit.base.text import counted, seconds, shortened, visible
+from evalkit.base.text import counted, duration, seconds, shortened, visible
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding
-from evalkit.diagnosis.hotspots import location
 from evalkit.diagnosis.ledger import NOT_VALIDATION
 from evalkit.timing.phases import OVERHEAD, Wait
-from evalkit.timing.record import SAMPLE_SECONDS, TRAINING, UNACCOUNTED, Label
+from evalkit.timing.record import TRAINING, UNACCOUNTED, Label
 
 _IN_WORDS = {UNACCOUNTED: "untimed code", "wait": "waiting"}
 
 
 def verdict_of(run: Analysis, findings: list[Finding]) -> str:
-    took = _time_on_ranks(run) or _time_here(run)
-    return f"{took} {_advice(run, findings)}"
+    """It leads with the first finding."""
+    stopped = _stopped(run)
+    if not findings:
+        stay = "No other strategy would be much faster, so stay serial."
+        advice = stay if run.gains else "No change is expected to save much."
+        return f"{stopped}{_time_on_ranks(run) or _time_here(run)} {advice}"
+    first, total = findings[0], _total(run)
+    gain = f"That could save up to {seconds(first.seconds)}" if first.seconds else ""
+    return f"{stopped}{first._lead} {first._advice} " + (
+        f"{gain}, and {total[0].lower()}{total[1:]}." if gain else f"{total}."
+    )
+
+
+def _stopped(run: Analysis) -> str:
+    """For a run that was cut short in the middle of a pass."""
+    record = run.record
+    if not (record.stopped or record.ended_by) or not record.passes or not record.batches:
+        return ""
+    last, rows = record.passes[-1], record.batches.rows
+    if last.expected is None or last.batches >= last.expected:
+        return f"Stopped after {counted(last.batches, 'batch', 'batches')}. " * record.stopped
+    rows = rows[-last.batches :]
+    took = (rows["end"] - rows["start"]) / 1e9
+    each = float(took[1:].mean() if len(took) > 2 else took.sum() / max(len(took), 1))
+    whole = float(took.sum()) + each * (last.expected - last.batches)
+    return (
+        f"Stopped after {last.batches:,} of {last.expected:,} batches, and all would take about "
+        f"{duration(whole)}. "
+    )
+
+
+def _total(run: Analysis) -> str:
+    ledger, total = run.ledger, run.ledger.validation
+    took = f"Validation took {seconds(total)}"
+    if ledger.seconds.get(TRAINING):
+        took += f" ({total / ledger.with_training:.0%} of training and validation)"
+    return took + f" until {visible(run.record.ended_by)} ended it" * bool(run.record.ended_by)
 
 
 def _time_here(run: Analysis) -> str:
-    ledger, wall, total = run.ledger, run.record.wall, run.ledger.validation
+    ledger, total = run.ledger, run.ledger.validation
     top = next(row for row in ledger.rows if row.phase not in NOT_VALIDATION)
     subject = _IN_WORDS.get(top.phase) or shortened(top.phase, 40)
     if top.parts and top.parts[0][1] > 0.8 * top.seconds:
         name = top.parts[0][0]
         subject += f" {name}" if Label(top.phase, name) in OVERHEAD else f" ({shortened(name, 40)})"
-    hotspot = run.blame.top(top.phase)
-    if hotspot is not None and hotspot.seconds > top.seconds / 2:
-        subject += f" at {location(hotspot.frame.file, hotspot.frame.line)}"
-    took = f"This run took {seconds(wall)}"
-    if ledger.seconds.get(TRAINING):
-        took = f"Validation took {seconds(total)} ({total / wall:.0%} of this run)"
-    elif total < 0.9 * wall:
-        took = f"Without imports, this run took {seconds(total)}"
-    if run.record.ended_by:
-        took += f" until {visible(run.record.ended_by)} ended it"
-    return f"{took}, and {top.seconds / total if total > 0 else 0.0:.0%} of that is {subject}."
+    return (
+        f"{_total(run)}, and {top.seconds / total if total > 0 else 0.0:.0%} of that is {subject}."
+    )
 
 
 def _time_on_ranks(run: Analysis) -> str:
@@ -55,22 +81,6 @@ def _time_on_ranks(run: Analysis) -> str:
     )
 
 
-def _advice(run: Analysis, findings: list[Finding]) -> str:
-    worthwhile = [it for it in findings if run.matters(it.seconds)]
-    if run.gains and not (worthwhile and worthwhile[0].kind == "setup"):
-        change = max((run.best_strategy(), "prefetch"), key=lambda name: run.gains[name])
-        if run.matters(gain := run.gains[change]):
-            option = "prefetch=2" if change == "prefetch" else f"strategy={change!r}"
-            return f"Use {option} with evaluate(). That is forecast to save {seconds(gain)}."
-    for first in worthwhile[:1]:
-        if first.kind == "unaccounted":
-            return f"{first._advice} Until then, evalkit cannot tell what would help."
-        return f"{first._advice} That could save up to {seconds(first.seconds)}."
-    if run.gains:
-        return "No other strategy would be much faster, so stay serial."
-    return "No change is expected to save much."
-
-
 def what_would_not_help(run: Analysis, findings: list[Finding]) -> str:
     """The usual remedies that cannot win much here."""
     if run.forecaster is None or any(it.kind == "unaccounted" for it in findings):
@@ -81,8 +91,8 @@ def what_would_not_help(run: Analysis, findings: list[Finding]) -> str:
     }
     if not any(lane.kind == "gpu" for lane in run.record.lanes):  # else its time is the device's
         limits["A faster model"] = run.ledger.seconds["predict"]
-    unseen = SAMPLE_SECONDS if run.record.frames else 0.0  # what the sampler could miss
-    small = {remedy: limit or unseen for remedy, limit in limits.items() if not run.matters(limit)}
+    # A phase that was never seen may have been taken for another one.
+    small = {remedy: limit for remedy, limit in limits.items() if limit and not run.matters(limit)}
     return " ".join(
         f"{remedy} would save "
         + ("less than 1 ms." if most < 1e-3 else f"at most {seconds(most)}.")

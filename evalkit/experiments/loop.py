@@ -31,7 +31,7 @@ from evalkit.pool.core import Pool
 from evalkit.pool.evaluator import AsyncEvaluator, pool_of
 from evalkit.pool.metric_set import Metrics, MetricSet
 from evalkit.pool.peeking import Snapshot
-from evalkit.recording.session import profiling
+from evalkit.recording.session import Session, profiling
 from evalkit.report.profile import Profile, record_of
 from evalkit.timing.assemble import with_ranks
 from evalkit.timing.phases import LOADER_START, Phase, timed
@@ -65,7 +65,11 @@ class Evaluation:
         model = replicas.unwrapped(self.model) if self.distributed else self.model
         device = device_of(model) or self.device
         moves = self.to_device and device is not None and device.type != "cpu"
-        with on_device(device), profiling(auto=False) as profile, contextlib.ExitStack() as owned:
+        with (
+            on_device(device),
+            Session(entry="evaluate") as profile,
+            contextlib.ExitStack() as owned,
+        ):
             owned.enter_context(restoring(model, device))
             feed = owned.enter_context(contextlib.closing(self._feed(device if moves else None)))
             with interruptible():  # from here on, each undo is arranged before its step
@@ -185,9 +189,10 @@ class Evaluation:
                     "evalkit.launch(), and there call evaluate(..., distributed=True)."
                 )
                 raise
+            final = results[0][0]
             for recorder in Active.recorders:
+                recorder.scores = results[0][1].scores
                 recorder.ranks += [(index, record) for index, (_, record) in enumerate(results)]
-        final = results[0][0]
         assert final is not None
         return Result(final.metrics, final.samples, final.batches, profile, metrics.exact)
 

@@ -18,7 +18,7 @@ class EpochTimer:
 
     def begin(self) -> None:
         self.end()
-        session = profiling(auto=False)
+        session = profiling()
         profile = session.__enter__()
         self._run.callback(self.profiles.append, profile)
         self._run.push(session)

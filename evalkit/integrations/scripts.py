@@ -7,9 +7,15 @@ import importlib.util
 import os
 import sys
 import types
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from evalkit.base.errors import InputError
 from evalkit.integrations.line_targets import mark
+from evalkit.integrations.saving import before_sigterm, saving_regularly
+from evalkit.recording.loop_log import TimeIsUp
 from evalkit.recording.session import Session
 from evalkit.report.profile import Profile
 
@@ -39,12 +45,29 @@ def _module(name: str) -> types.ModuleType:
     return main
 
 
-def run(command: list[str], is_module: bool, lines: list[str]) -> tuple[Profile | None, int]:
-    """The profile, unless the code does not compile, and the exit code that Python would give."""
+def run(
+    command: list[str],
+    is_module: bool,
+    *,
+    lines: list[str],
+    stop_after: float | None,
+    report: Callable[[Profile], None],
+    save_to: Path | None,
+) -> tuple[Profile | None, int]:
+    """The profile, unless the code does not compile, and the exit code that Python would give.
+
+    On SIGTERM, `report` gets the profile so far. If the script then exits, there is no other.
+    """
     main = _module(command[0]) if is_module else _script(command[0])
     file = main.__file__ or ""
     sys.argv[:] = [file if is_module else command[0], *command[1:]]
-    profile = None
+    profile, terminated = None, False
+
+    def report_so_far() -> None:
+        nonlocal terminated
+        terminated = True
+        report(Profile(replace(session.snapshot(), ended_by="SIGTERM")))
+
     with contextlib.ExitStack() as undo:
         try:
             with open(file, "rb") as source:
@@ -53,14 +76,19 @@ def run(command: list[str], is_module: bool, lines: list[str]) -> tuple[Profile 
             raise InputError(f"Cannot read {file}: {error.strerror}. Check its rights.") from None
         except (SyntaxError, ValueError) as error:
             return None, _exit_code(error.with_traceback(None))
-        session = Session(auto=True, tracer=mark(tree, lines, {}, undo))
+        session = Session(tracer=mark(tree, lines, {}, undo), entry="script", stop_after=stop_after)
         sys.modules["__main__"] = main  # for good: exit handlers and pickles look there
         try:
             with session as profile:
+                undo.enter_context(before_sigterm(report_so_far))
+                if save_to is not None:
+                    undo.enter_context(saving_regularly(profile, save_to))
                 exec(compile(tree, file, "exec", dont_inherit=True), vars(main))
+        except TimeIsUp:
+            pass
         except BaseException as error:
             below_us = error.__traceback__ and error.__traceback__.tb_next
-            return profile, _exit_code(error.with_traceback(below_us))
+            return None if terminated else profile, _exit_code(error.with_traceback(below_us))
     return profile, 0
 
 

@@ -1,5 +1,7 @@
 """The pool behind `AsyncEvaluator`. `evaluate` and the integrations use more of it than users."""
 
+import contextlib
+import math
 import os
 import time
 from collections.abc import Callable
@@ -7,6 +9,7 @@ from typing import Any, TypeVar
 
 from evalkit.base.checks import duration, whole_number
 from evalkit.base.errors import InputError
+from evalkit.base.scores import numbers
 from evalkit.batches.counting import count_samples
 from evalkit.batches.packing import pack
 from evalkit.metrics.contract import accepts
@@ -158,6 +161,8 @@ class Pool:
         for name, failure in part.failures.items():
             raise failure.error(f"The metric {name!r} failed to compute")
         self._running.accept(part)
+        for recorder in Active.recorders:
+            recorder.scores = _single_numbers(part.scores)
         return Snapshot(
             {n: part.scores[n] for n in self._running.names}, part.samples, part.batches
         )
@@ -229,3 +234,12 @@ class Pool:
         except BaseException as error:
             self._reported = error
             raise
+
+
+def _single_numbers(scores: dict[str, Any]) -> dict[str, float]:
+    """Those that JSON can hold."""
+    found = {}
+    for name, value in numbers(scores, "/"):
+        with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
+            found[printable(name)] = float(value)
+    return {name: value for name, value in found.items() if math.isfinite(value)}

@@ -9,11 +9,14 @@ from typing import Any, ClassVar
 
 from evalkit.base.errors import EvalkitWarning
 from evalkit.base.text import shortened
+from evalkit.recording.loop_log import LoopLog
+from evalkit.recording.passes import FoundPass
+from evalkit.recording.positions import Positions
 from evalkit.recording.stacks import StackTable
 from evalkit.recording.training import TrainingClock
 from evalkit.timing.record import Repeats, Rows
 from evalkit.timing.recorder import Recorder
-from evalkit.timing.track import Probes, Track
+from evalkit.timing.track import Probes
 
 
 @dataclass
@@ -24,6 +27,10 @@ class Context:
     probes: Probes  # measurements around the calling thread's spans
     stacks: StackTable
     auto: bool
+    stop_after: float | None = None
+    log: LoopLog = field(default_factory=LoopLog)
+    # Called on the sampler's thread, with the time and the nanoseconds since the last call.
+    on_tick: list[Callable[[int, int], None]] = field(default_factory=list)
     training: TrainingClock = field(default_factory=TrainingClock)
     # Called with the time, whenever the calling thread is seen to run Python.
     on_python: list[Callable[[int], None]] = field(default_factory=list)
@@ -34,8 +41,12 @@ class Draft:
     """A `Record` in the making. Times are `perf_counter_ns`, and labels are process-wide codes."""
 
     end: int
+    final: bool  # or else the run goes on
     caller: Rows  # the calling thread's spans
-    sampled: Track | None = None  # estimates for the time that they leave uncovered
+    passes: list[FoundPass]
+    positions: Positions
+    batches: Rows
+    sampled: Rows | None = None  # estimates for the time that they leave uncovered
     cores: dict[int, float] = field(default_factory=dict)  # CPU seconds per second, by label
     gil: dict[int, float] = field(default_factory=dict)  # the share with the GIL taken, by label
     repeats: list[Repeats] = field(default_factory=list)

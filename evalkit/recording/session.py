@@ -1,7 +1,6 @@
 """`profiling()`: starts the instruments, and turns what they saw into a `Profile`."""
 
 import contextlib
-import platform
 import sys
 import time
 from collections.abc import Iterable
@@ -10,16 +9,16 @@ from types import FrameType
 from typing import Any
 
 from evalkit.base.errors import InputError
-from evalkit.base.interrupts import uninterrupted
-from evalkit.base.machine import cpu_name, usable_cores
+from evalkit.base.interrupts import Lock, uninterrupted
 from evalkit.base.patches import when_imported
 from evalkit.base.plugins import subclasses_in
-from evalkit.recording.instrument import Context, Draft, Instrument, warn_of_failure
+from evalkit.recording.drafting import record_so_far
+from evalkit.recording.instrument import Context, Instrument, warn_of_failure
+from evalkit.recording.loop_log import TimeIsUp
 from evalkit.recording.stacks import StackTable
-from evalkit.report.profile import Profile, finish
-from evalkit.timing.assemble import Assembly
+from evalkit.report.profile import Profile, finish, record_of, recording_profile
 from evalkit.timing.lines import LineTracer
-from evalkit.timing.record import Load, Machine, Record
+from evalkit.timing.record import Record
 from evalkit.timing.recorder import Active, Recorder
 from evalkit.timing.track import Probes
 
@@ -30,8 +29,8 @@ _TORCH_INSTRUMENTS = "evalkit.recording.torch_instruments"
 def profiling(*, auto: bool = True, lines: Iterable[Any] = ()) -> "Session":
     """Profile a `with` block. The `Profile` that it gives can be read once the block has ended.
 
-    With `auto`, code without `timed` phases is profiled too: DataLoader waits, model calls and
-    metrics are recognised, and a stack sampler names the lines behind the rest. `lines` are
+    With `auto`, code without `timed` phases is profiled too: the validation passes are found from
+    the model calls, and a stack sampler gives the rest of the time its phase. `lines` are
     functions to time line by line, which slows them down.
     """
     targets = [lines] if callable(lines) or isinstance(lines, str) else list(lines)
@@ -39,9 +38,16 @@ def profiling(*, auto: bool = True, lines: Iterable[Any] = ()) -> "Session":
 
 
 class Session:
-    def __init__(self, auto: bool, tracer: LineTracer | None) -> None:
-        self._auto, self._tracer = auto, tracer
-        self._profile = Profile()
+    def __init__(
+        self,
+        auto: bool = True,
+        tracer: LineTracer | None = None,
+        entry: Any = "python",
+        stop_after: float | None = None,
+    ) -> None:
+        self._auto, self._tracer, self._entry, self._stop_after = auto, tracer, entry, stop_after
+        self._profile = recording_profile(self.snapshot)
+        self._snapshots = Lock()
         self._undo = contextlib.ExitStack()
         self._instruments: list[Instrument] = []
         self._started: float | None = None
@@ -54,7 +60,9 @@ class Session:
             _find(_TORCH_INSTRUMENTS)
         self._started = time.time()
         probes, stacks = Probes(), StackTable(_outside_contextlib(sys._getframe(1)))
-        self._context = context = Context(Recorder(probes), probes, stacks, self._auto)
+        self._context = context = Context(
+            Recorder(probes), probes, stacks, self._auto, self._stop_after
+        )
         context.recorder.tracer = self._tracer
         context.recorder.caller.revise = context.training.relabel
         try:
@@ -70,6 +78,7 @@ class Session:
         Active.add(self._context.recorder)
         undo.callback(Active.remove, self._context.recorder)
         undo.callback(self._stop)
+        undo.callback(setattr, self._context.log, "thread", None)
         undo.enter_context(when_imported("torch", lambda: self._start(_TORCH_INSTRUMENTS)))
         self._start(_INSTRUMENTS)
 
@@ -86,45 +95,37 @@ class Session:
                 instrument.stop()
 
     @uninterrupted()
-    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         end = perf_counter_ns()
-        try:
-            self._undo.close()
-        finally:
-            clean_exit = isinstance(error, SystemExit) and not error.code
-            ended_by = "" if not kind or clean_exit else kind.__name__
-            finish(self._profile, self._record(end, ended_by))
+        with self._snapshots:
+            try:
+                self._undo.close()
+            finally:
+                finish(self._profile, self._record(end, final=True, error=error))
 
-    def _record(self, end: int, ended_by: str) -> Record:
-        recorder = self._context.recorder
+    def snapshot(self) -> Record:
+        with self._snapshots:
+            if self._context.log.thread is None:  # it ended while this thread was waiting
+                return record_of(self._profile)
+            return self._record(perf_counter_ns(), final=False, error=None)
+
+    def _record(self, end: int, final: bool, error: BaseException | None) -> Record:
         assert self._started is not None
-        draft = Draft(end, recorder.caller.rows(end))
-        for instrument in self._instruments:
-            if instrument.working:
-                with instrument.guarded():
-                    instrument.snapshot(draft)
-        assembly = Assembly(recorder.lanes, recorder.start)
-        for track in recorder.tracks[:]:
-            assembly.add(track, draft.caller if track is recorder.caller else track.rows(end))
-            track.clear()
-        del draft.caller
-        if draft.sampled is not None:
-            assembly.add_sampled(draft.sampled, end - recorder.start)
-        for index, record in recorder.ranks:
-            assembly.add_rank(index, record, self._started)
-        loads = (Load(code, draft.cores[code], draft.gil.get(code)) for code in sorted(draft.cores))
-        return Record(
-            wall=(end - recorder.start) / 1e9,
-            started=self._started,
-            machine=_machine(),
-            **assembly.fields(loads),
-            **draft.fields,
-            frames=self._context.stacks.frames(),
-            repeats=tuple(draft.repeats),
-            feeds=tuple(recorder.feeds),
-            scoring=recorder.scoring,
-            ended_by=ended_by,
-        )
+        facts = {"started": self._started, "entry": self._entry, **_ending(error)}
+        return record_so_far(self._context, self._instruments, end, final, facts)
+
+
+def _ending(error: BaseException | None) -> dict[str, Any]:
+    if (
+        error is None
+        or isinstance(error, TimeIsUp)
+        or (isinstance(error, SystemExit) and not error.code)
+    ):
+        return {}
+    # torch's CPU allocator raises a plain RuntimeError.
+    full = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    full |= isinstance(error, RuntimeError) and "can't allocate memory" in str(error.args[:1])
+    return {"ended_by": type(error).__name__, "out_of_memory": full}
 
 
 def _find(package: str) -> list[type[Instrument]]:
@@ -139,17 +140,3 @@ def _outside_contextlib(frame: FrameType) -> FrameType:
     while frame.f_globals.get("__name__") == "contextlib" and frame.f_back is not None:
         frame = frame.f_back
     return frame
-
-
-def _machine() -> Machine:
-    torch = sys.modules.get("torch")
-    if torch is None or not hasattr(torch, "cuda"):
-        return Machine(cpu_name(), usable_cores(), 1, python=platform.python_version())
-    return Machine(
-        cpu_name(),
-        usable_cores(),
-        torch.get_num_threads(),
-        torch.cuda.get_device_name() if torch.cuda.is_initialized() else "",
-        str(torch.__version__),
-        platform.python_version(),
-    )

@@ -1,28 +1,44 @@
 """Python stacks, stored as indices into one table of frames."""
 
 import linecache
+from collections.abc import Container
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from evalkit.base.frames import Classes
+from evalkit.base.interrupts import Lock
 from evalkit.base.libraries import METRIC_LIBRARIES, within
 from evalkit.recording import roles
 from evalkit.timing.labels import display_name, printable
-from evalkit.timing.record import IMPORTS, Frame, Label, Stack
+from evalkit.timing.record import IMPORTS, PROFILER, Frame, Label, Stack
 
-MAX_DEPTH = 48  # the outermost frames are kept, since blame falls on them
+MAX_DEPTH = 256  # the outermost frames are kept, since blame falls on them
+_PROFILER = ("evalkit.recording", "evalkit.timing.track", "evalkit.timing.assemble")
+_HOOKS = {"call", "fetch", "start", "_call_model", "_call_inside", "_open"}  # they run users' code
 
 
-class _Function(NamedTuple):
+class Function(NamedTuple):
     code: CodeType  # kept alive, so that its id stays its own
+    module: str
     library: bool
     may_have_role: bool
     in_metric_library: bool
+    in_profiler: bool
+
+
+class Point(NamedTuple):
+    """A function, and how far it has got."""
+
+    function: Function
+    offset: int
+    line: int
+    role: Label | None
+    submodule: tuple[int, str] | None  # the id and class of the module that this frame calls
 
 
 class Walk(NamedTuple):
     stack: Stack
-    role: Label | None  # of the outermost frame that has one
+    role: Label | None  # IMPORTS or PROFILER, which end a stack
     constructor: FrameType | None  # the outermost `__init__` of a metric or of a user's class
     constructor_depth: int
 
@@ -30,17 +46,19 @@ class Walk(NamedTuple):
 class StackTable:
     """Interns the frames at and below `root`, the frame that started the profile."""
 
-    def __init__(self, root: FrameType) -> None:
+    def __init__(self, root: FrameType | None) -> None:
         self._above: set[FrameType] = set()
-        frame = root.f_back
-        while frame is not None:
-            self._above.add(frame)
-            frame = frame.f_back
-        self._functions: dict[int, _Function] = {}
-        self._indices: dict[tuple[int, int, str], int] = {}
-        self._frames: list[tuple[_Function, int, str]] = []
+        while root is not None and (root := root.f_back) is not None:
+            self._above.add(root)
+        self._functions: dict[int, Function] = {}
+        self._indices: dict[tuple[Any, ...], int] = {}
+        self._lines: dict[tuple[int, int], int] = {}
         self._classes = Classes()
-        self.drivers: set[int] = set()  # functions seen to run the loop, whatever they are called
+        self._lock = Lock()
+        self.points: list[Point] = []
+        self.module_call: CodeType | None = None  # the code of `nn.Module.__call__`
+        self.running_modules: list[Any] = []  # one for each such frame, outermost first
+        self.module_names: dict[int, str] = {}
 
     def chain(self, frame: FrameType | None) -> list[FrameType]:
         """The frames from the root down to `frame`."""
@@ -50,71 +68,98 @@ class StackTable:
             frame = frame.f_back
         return frames[: -MAX_DEPTH - 1 : -1]
 
-    def function(self, frame: FrameType) -> _Function:
+    def function(self, frame: FrameType) -> Function:
         code = frame.f_code
         function = self._functions.get(id(code))
         if function is None:
             module = str(frame.f_globals.get("__name__", ""))
-            function = self._functions[id(code)] = _Function(
+            function = self._functions[id(code)] = Function(
                 code,
+                module,
                 roles.is_library(module, code),
                 roles.may_have_role(module, code),
                 within(module, METRIC_LIBRARIES),
+                within(module, _PROFILER),
             )
         return function
 
     def walk(self, leaf: FrameType | None) -> Walk:
         stack: list[int] = []
-        outermost, constructor, depth = None, None, 0
-        chain = self.chain(leaf)
-        self._classes.keep_only(chain)
+        constructor, depth, in_metric = None, 0, False
+        chain, modules = self.chain(leaf), iter(self.running_modules[:])
+        self._classes.keep_only(set(chain))
         for frame in chain:
             function = self.function(frame)
-            role = None
-            if outermost is None and function.may_have_role:
-                role = outermost = roles.role(frame, self._classes.of)
-                if role and role.phase != "predict" and id(function.code) in self.drivers:
-                    role = outermost = None
-            builds = function.code.co_name == "__init__" and (role or not function.library)
-            if builds and constructor is None and outermost is role:
+            code = function.code
+            if function.in_profiler:
+                if code.co_name in _HOOKS:
+                    continue
+                return Walk(tuple(stack), PROFILER, None, 0)
+            role = submodule = None
+            if function.may_have_role and (not in_metric or code.co_name == "_find_and_load"):
+                role = roles.role(frame, self._classes.of)
+                in_metric = role is not None and function.in_metric_library
+            elif code is self.module_call and (module := next(modules, None)) is not None:
+                submodule = id(module), type(module).__name__
+            if (
+                constructor is None
+                and code.co_name == "__init__"
+                and (role or not function.library)
+            ):
                 constructor, depth = frame, len(stack)
-            stack.append(self._index(function, frame.f_lineno or 0, role.phase if role else ""))
-            if outermost is IMPORTS:
-                break
-        return Walk(tuple(stack), outermost, constructor, depth)
+            key = id(code), frame.f_lasti, role, submodule
+            if (index := self._indices.get(key)) is None:
+                with self._lock:  # the sampler and the calling thread both walk
+                    self.points.append(
+                        Point(function, key[1], frame.f_lineno or 0, role, submodule)
+                    )
+                    index = self._indices[key] = len(self.points) - 1
+            stack.append(index)
+            if role is IMPORTS:
+                return Walk(tuple(stack), IMPORTS, constructor, depth)
+        return Walk(tuple(stack), None, constructor, depth)
+
+    def line(self, function: Function, line: int) -> int:
+        """The index of a line that was found in the source, and not on a stack."""
+        with self._lock:
+            self.points.append(Point(function, -1, line, None, None))
+            return len(self.points) - 1
 
     def down_to_the_user(self, stack: Stack) -> Stack:
-        """`stack` without the library frames below the user's last one."""
-        while stack and self._frames[stack[-1]][0].library:
+        """`stack` without the library frames below the user's last line."""
+        while stack and self.points[stack[-1]].function.library:
             stack = stack[:-1]
-        return stack
-
-    def _index(self, function: _Function, line: int, role: str) -> int:
-        key = (id(function.code), line, role)
-        if key not in self._indices:
-            entry = (function, line, role)
-            self._frames.append(entry)  # the sampler may append too, hence the search
-            self._indices[key] = next(
-                at for at in range(len(self._frames) - 1, -1, -1) if self._frames[at] is entry
-            )
-        return self._indices[key]
+        if not stack:
+            return stack
+        last = self.points[stack[-1]]
+        return (*stack[:-1], self._lines.setdefault((id(last.function), last.line), stack[-1]))
 
     def release(self) -> None:
         """Let go of the program's frames, and so of their variables."""
         self._above.clear()
         self._classes.keep_only(())
 
-    def frames(self) -> tuple[Frame, ...]:
-        for filename in {f.code.co_filename for f, _, _ in self._frames if not f.library}:
+    def frames(
+        self, drivers: Container[int], predicting: Container[int], only: Stack | None = None
+    ) -> tuple[Frame, ...]:
+        """By the ids of their code: `drivers` have no role, and `predicting` are the model's."""
+        points = self.points[:] if only is None else [self.points[index] for index in only]
+        for filename in {it.function.code.co_filename for it in points if not it.function.library}:
             linecache.checkcache(filename)
-        return tuple(
-            Frame(
-                display_name(code.co_filename),
-                line,
-                code.co_qualname,
-                "" if library else printable(linecache.getline(code.co_filename, line).strip()),
-                library,
-                role,
+        frames = []
+        for function, _, line, role, submodule in points:
+            code, phase = function.code, role.phase if role else ""
+            source = "" if function.library else linecache.getline(code.co_filename, line).strip()
+            frames.append(
+                Frame(
+                    display_name(code.co_filename),
+                    line,
+                    printable(submodule[1] if submodule else code.co_qualname),
+                    printable(source),
+                    function.library,
+                    "" if id(code) in drivers else "predict" if id(code) in predicting else phase,
+                    printable(function.module),
+                    printable(self.module_names.get(submodule[0], "")) if submodule else None,
+                )
             )
-            for (code, library, _, _), line, role in self._frames
-        )
+        return tuple(frames)

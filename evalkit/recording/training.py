@@ -24,13 +24,21 @@ class TrainingClock:
         if self._stretches:
             self._stretches[-1][1] = perf_counter_ns()
 
+    def _edges(self) -> Rows:
+        return np.array([[-1, -1], *self._stretches], np.int64).T
+
+    def count_before(self, times: Rows) -> Rows:
+        """How many stretches had begun by each time."""
+        return np.searchsorted(self._edges()[0], times, side="right") - 1
+
+    def covers(self, times: Rows) -> Rows:
+        return times <= self._edges()[1][self.count_before(times)]
+
     def relabel(self, rows: Rows) -> None:
         """Move what was recognised in training into the `training` row. Explicit phases stay."""
         if not self._stretches:
             return
-        starts, ends = np.array(self._stretches).T
-        stretch = np.searchsorted(starts, rows["end"], side="right") - 1
-        inside = (stretch >= 0) & (rows["end"] <= ends[stretch])
+        inside = self.covers(rows["end"])
         for code in np.unique(rows["label"][inside]).tolist():
             label = LABELS[code]
             if label.source != "explicit" and label != IMPORTS:

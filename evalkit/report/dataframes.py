@@ -8,9 +8,10 @@ import numpy as np
 
 from evalkit.base.checks import require
 from evalkit.base.text import visible
+from evalkit.diagnosis import call_tree
 from evalkit.diagnosis.hotspots import Blame
-from evalkit.diagnosis.ledger import Ledger
-from evalkit.timing.record import Record
+from evalkit.diagnosis.ledger import NOT_VALIDATION, Ledger
+from evalkit.timing.record import BATCH, CALLER, Record
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -50,6 +51,39 @@ def spans(record: Record) -> "DataFrame":
             "source": column([label.source for label in record.labels], "label"),
         }
     )
+
+
+def tree(record: Record) -> "DataFrame":
+    rows = (
+        (phase, depth, node.name, node.file, node.line, node.seconds)
+        for phase, root in call_tree.trees(Ledger(record)).items()
+        for depth, node in root.walk()
+    )
+    return frame(rows, ["phase", "depth", "name", "file", "line", "seconds"])
+
+
+def batches(record: Record) -> "DataFrame":
+    rows = record.batches.rows if record.batches else np.zeros(0, BATCH)
+    passes = rows["validation"]
+    columns = {
+        "validation": passes,
+        "batch": np.arange(len(rows)) - np.searchsorted(passes, passes),
+        "samples": np.where(rows["samples"] > 0, rows["samples"], np.nan),
+        "seconds": (rows["end"] - rows["start"]) / 1e9,
+        "memory": rows["memory"],
+    }
+    if rows["device_memory"].any():
+        columns["device_memory"] = rows["device_memory"]
+    ledger = Ledger(record)
+    for phase in ledger.lane_seconds(CALLER) if len(rows) else ():
+        spans = ledger.spans_of(phase)
+        middles = (spans["start"] + spans["end"]) // 2
+        at = np.maximum(np.searchsorted(rows["start"], middles, side="right") - 1, 0)
+        inside = (rows["start"][at] <= middles) & (middles <= rows["end"][at])
+        if inside.any() and phase not in NOT_VALIDATION:
+            seconds = np.bincount(at[inside], spans["own"][inside], len(rows)) / 1e9
+            columns.setdefault(_printable(phase), seconds)
+    return require("pandas").DataFrame(columns)
 
 
 _LOCATED = ["file", "line", "function", "phase", "seconds"]

@@ -1,25 +1,32 @@
 """A profile as a `Page`, for the terminal and HTML alike."""
 
-from evalkit.base.text import counted, seconds, shortened, visible
+from evalkit.base.text import counted, megabytes, seconds, shortened, visible
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import findings_of
+from evalkit.diagnosis.finding import Finding, findings_of
 from evalkit.diagnosis.verdict import verdict_of, what_would_not_help
 from evalkit.report import breakdown
 from evalkit.report.table import Page
-from evalkit.timing.record import IMPORTS, SAMPLE_SECONDS, Record
+from evalkit.timing.record import IMPORTS, SAMPLE_SECONDS, START_UP, Record
 
 
 def page_of(record: Record) -> Page:
     findings = findings_of(run := Analysis(record))
-    advice = [(seconds(it.seconds) if it.seconds else "", it.message) for it in findings]
+    advice = [(seconds(it.seconds) if it.seconds else "", _with_fix(it)) for it in findings]
     tables, remark = breakdown.tables(run.ledger, run.blame), what_would_not_help(run, findings)
     return Page(verdict_of(run, findings), tables, advice, remark, _footnotes(run))
+
+
+def _with_fix(finding: Finding) -> str:
+    fix = finding.fix.replace("\n", "; ")
+    return finding.message if fix in finding.message else f"{finding.message} Fix: `{fix}`"
 
 
 def _footnotes(run: Analysis) -> list[str]:
     record, stages, notes = run.record, run.ledger.stages(), []
     if run.ledger.loop:
-        imports = " (with imports)" * (IMPORTS.phase in run.ledger.seconds)
+        imports = " (with start-up)" * bool(
+            {IMPORTS.phase, START_UP.phase} & run.ledger.seconds.keys()
+        )
         notes.append(
             f"The loop took {seconds(stages['in'])}, with {seconds(stages['before'])} before "
             f"it{imports} and {seconds(stages['after'])} after."
@@ -33,6 +40,9 @@ def _footnotes(run: Analysis) -> list[str]:
         f"{seconds(feed.blocked_empty)} for it."
         for feed in record.feeds[-3:]
     ]
+    if memory := record.memory:
+        device = f", and {megabytes(memory.device_peak)} on the GPU" * bool(memory.device_peak)
+        notes.append(f"Memory peaked at {megabytes(memory.host_peak)}{device}.")
     if record.samples and record.frames:
         notes.append(f"~ marks an estimate from a stack sample every {seconds(SAMPLE_SECONDS)}.")
     if record.lines:

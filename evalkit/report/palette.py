@@ -12,6 +12,8 @@ _PHASES = {
     "wait": "#D4D4D4",
     "unaccounted": "#8C8C8C",
     "imports": "#8C6D31",
+    "start-up": "#BD9E39",
+    "profiler": "#B0B0B0",
     "training": "#7A6FBE",
 }
 # A wait is a pale shade of what it waits for.

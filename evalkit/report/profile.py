@@ -3,6 +3,7 @@
 The text and HTML views load on first use, as rich and jinja2 are slow to import.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from evalkit.base.errors import InputError
@@ -27,11 +28,15 @@ class Profile:
 
     def __init__(self, record: Record | None = None) -> None:
         self._finished = record
+        self._record_so_far: Callable[[], Record] | None = None
 
     @property
     def _record(self) -> Record:
         if self._finished is None:
-            raise InputError("This profile is still recording. Read it after the `with` block.")
+            raise InputError(
+                "This profile is still recording. Read it after the `with` block, "
+                "or use snapshot()."
+            )
         return self._finished
 
     @property
@@ -60,6 +65,16 @@ class Profile:
         """What to change, with the most recoverable time first."""
         return findings_of(Analysis(self._record))
 
+    @property
+    def scores(self) -> dict[str, float]:
+        """The scores that are one finite number, where evalkit computed them."""
+        return dict(self._record.scores)
+
+    def snapshot(self) -> "Profile":
+        """A Profile of the run so far. Any thread may call this while it is recording."""
+        record_so_far = getattr(self, "_record_so_far", None)
+        return Profile(record_so_far() if record_so_far else self._record)
+
     def forecast(self, workers: int | None = None, *, cores: int | None = None) -> dict[str, float]:
         """The wall seconds that each strategy, and prefetching, would take.
 
@@ -79,6 +94,14 @@ class Profile:
     def spans(self) -> "DataFrame":
         """A row per span, on every lane."""
         return dataframes.spans(self._record)
+
+    def tree(self) -> "DataFrame":
+        """The call tree under each phase, through libraries and submodules."""
+        return dataframes.tree(self._record)
+
+    def batches(self) -> "DataFrame":
+        """A row per batch, with its samples, its memory and its seconds in each phase."""
+        return dataframes.batches(self._record)
 
     def hotspots(self) -> "DataFrame":
         """The lines of your code that the sampler blames, largest first."""
@@ -138,6 +161,12 @@ def record_of(profile: Profile) -> Record:
     return profile._record
 
 
+def recording_profile(record_so_far: Callable[[], Record]) -> Profile:
+    profile = Profile()
+    profile._record_so_far = record_so_far
+    return profile
+
+
 def finish(profile: Profile, record: Record) -> None:
     """Give a profile that was still recording its record."""
-    profile._finished = record
+    profile._finished, profile._record_so_far = record, None

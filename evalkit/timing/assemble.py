@@ -12,7 +12,6 @@ from evalkit.timing.record import (
     CALLER,
     SPAN,
     UNACCOUNTED,
-    Label,
     Lane,
     Load,
     Record,
@@ -42,25 +41,14 @@ class Assembly:
             if LABELS[code].phase != UNACCOUNTED
         ]
 
-    def add_sampled(self, track: Track, wall_ns: int) -> None:
+    def add_sampled(self, rows: Rows, wall_ns: int) -> None:
         """Add the sampler's estimates, which may only fill what the exact spans leave."""
-        rows = track.rows()
         rows = rows[~np.isin(rows["label"], _codes(rows, lambda it: it.phase == UNACCOUNTED))]
-        exact = self._parts[CALLER]
-        self._final_calls_are_compute(rows, exact)
         folded = sum(total.seconds for total in self._folded if total.lane == CALLER) * 1e9
-        room = wall_ns - int(exact["own"].sum()) - folded - track.folded_ns.total()
+        room = wall_ns - int(self._parts[CALLER]["own"].sum()) - folded
         if rows["own"].sum() > room:
             rows["own"] = rows["own"] * (max(room, 0) / rows["own"].sum())
-        self.add(track, rows)
-
-    def _final_calls_are_compute(self, rows: Rows, exact: Rows) -> None:
-        """A library function such as `f1_score()` that runs only after the loop is `compute`."""
-        for code in _codes(rows, lambda label: label.function):
-            last = step_starts(exact).max(initial=0) + self._origin
-            calls = rows["label"] == code
-            if rows["end"][calls].min() > last:
-                rows["label"][calls] = code_of(Label("compute", LABELS[code].name, "sampled"))
+        self.add(Track(CALLER), rows)
 
     def add_rank(self, index: int, record: Record, started: float) -> None:
         """Add another rank's lanes, moved to our clock, which began at `started`."""

@@ -28,6 +28,10 @@ SPAN = np.dtype(
     ],
     align=True,
 )
+# A row for each batch of each validation pass. `samples` is 0 where it is not known.
+BATCH = np.dtype(
+    [(name, "i8") for name in ("validation", "samples", "start", "end", "memory", "device_memory")]
+)
 Rows: TypeAlias = NDArray[Any]
 
 Amount = Annotated[float, Meta(ge=0, le=1e18)]
@@ -40,6 +44,8 @@ LaneKind = Literal["caller", "thread", "process", "gpu", "rank"]
 class Spans:
     """A read-only table of spans, ordered by lane and then by start."""
 
+    DTYPE = SPAN
+
     def __init__(self, rows: Rows) -> None:
         lane, start = rows["lane"], rows["start"]
         later = (lane[1:] > lane[:-1]) | ((lane[1:] == lane[:-1]) & (start[1:] > start[:-1]))
@@ -48,6 +54,19 @@ class Spans:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Spans) and np.array_equal(self.rows, other.rows)
+
+
+class Batches:
+    """A read-only table of batches, in order."""
+
+    DTYPE = BATCH
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+        self.rows.flags.writeable = False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Batches) and np.array_equal(self.rows, other.rows)
 
 
 class Label(Struct, frozen=True):
@@ -62,6 +81,8 @@ class Label(Struct, frozen=True):
 
 
 IMPORTS = Label("imports", source="sampled")
+START_UP = Label("start-up", source="sampled")  # of a script, and loading a model
+PROFILER = Label("profiler", source="sampled")  # evalkit's own recording
 
 
 class Lane(Struct, frozen=True):
@@ -98,6 +119,7 @@ class Machine(Struct, frozen=True):
     gpu: str = ""
     torch: str = ""
     python: str = ""
+    features: tuple[str, ...] = ()  # of the GPU in use, or else the CPU: "bf16" and the like
 
 
 class Load(Struct, frozen=True):
@@ -113,14 +135,25 @@ class Frame(Struct, frozen=True):
     line: Count
     function: str
     source: str = ""
-    library: bool = False  # infrastructure that users do not edit
+    library: bool = False  # installed code, which users do not edit
     role: str = ""  # the phase that this function was recognised as
+    module: str = ""
+    submodule: str | None = None  # for a call of a torch module, its path; `function` is its class
 
 
 class Sample(Struct, frozen=True):
     stack: Stack
     phase: str
     seconds: Amount
+
+
+class Padding(Struct, frozen=True):
+    """Tokens in a sample of the batches."""
+
+    real: Count
+    padded: Count  # as they were given
+    to_longest: Count  # if each batch were padded to its longest sequence
+    if_sorted: Count  # and the samples were sorted by length first
 
 
 class ModelCalls(Struct, frozen=True):
@@ -133,12 +166,45 @@ class ModelCalls(Struct, frozen=True):
     train_mode: bool
     repeats: Count  # calls on the input that the previous call, from elsewhere, had just seen
     output_bytes: Count
+    model: str = ""
+    rows: Count = 0  # of their first argument, summed
+    device: str = ""
+    dtype: str = ""  # that it computes in
+    channels_first: bool = False  # it has 2D convolutions, and does not use channels_last
+    padding: Padding | None = None
+    repeated: str = ""  # the largest module that ran again
+    repeat_seconds: Amount = 0.0
+
+
+class Pass(Struct, frozen=True):
+    """One validation pass."""
+
+    batches: Count
+    stack: Stack  # of the model call that begins a batch
+    expected: Count | None = None  # the loader's length
+
+
+class Growth(Struct, frozen=True):
+    """Memory that grows from batch to batch."""
+
+    where: Literal["host", "device"]
+    per_batch: Amount  # bytes
+    batches: Count  # in the whole pass
+    at_end: Count  # bytes in use after them
+    stack: Stack = ()  # the line that keeps it
+    variable: str = ""
+
+
+class Memory(Struct, frozen=True):
+    host_peak: Count
+    device_peak: Count
+    growth: tuple[Growth, ...] = ()
 
 
 class Repeats(Struct, frozen=True):
-    """Files opened, or slow objects built, from one place."""
+    """Files opened, slow objects built, or processes started, from one place."""
 
-    kind: Literal["file", "object"]
+    kind: Literal["file", "object", "process"]
     stack: Stack
     subject: str
     times: Positive
@@ -195,4 +261,13 @@ class Record(Struct, frozen=True, kw_only=True):
     scoring: Scoring | None = None
     loader_workers: Count = 0
     queued: Amount = 0.0  # seconds that the threads which outlived the run waited for a core
-    ended_by: str = ""  # the exception that cut the run short
+    ended_by: str = ""  # the exception or signal that cut the run short
+    out_of_memory: bool = False
+    stopped: bool = False  # by `--stop-after`
+    entry: Literal["python", "script", "cell", "evaluate"] = "python"  # how it was started
+    passes: tuple[Pass, ...] = ()
+    batches: Batches | None = None
+    memory: Memory | None = None
+    worker_frames: tuple[Frame, ...] = ()  # of DataLoader workers
+    worker_samples: tuple[Sample, ...] = ()
+    scores: dict[str, float] = {}  # those that are one number, where evalkit computed them

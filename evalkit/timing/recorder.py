@@ -79,6 +79,7 @@ class Recorder:
         self.caller = self.local.track = self.tracks[CALLER] = Track(CALLER, probes)
         self.lanes[CALLER] = Lane("caller", "caller")
         self.scoring: Scoring | None = None
+        self.scores: dict[str, float] = {}
         self.feeds: list[Feed] = []
         self.ranks: list[tuple[int, Record]] = []
         self.tracer: LineTracer | None = None

@@ -7,7 +7,7 @@ import numpy as np
 
 from evalkit.base.errors import InputError
 from evalkit.base.files import StrPath, read_text, write_atomically
-from evalkit.timing.record import CALLER, SPAN, Record, Spans, Total
+from evalkit.timing.record import CALLER, Batches, Record, Spans, Total
 
 FORMAT = "evalkit-profile"
 VERSION = 1
@@ -38,7 +38,9 @@ def _with_half_the_spans(record: Record) -> Record:
     keys, groups = np.unique(short[["lane", "label"]], return_inverse=True)
     sums = zip(keys.tolist(), np.bincount(groups), np.bincount(groups, short["own"]), strict=True)
     totals = [Total(lane, label, int(count), float(ns) / 1e9) for (lane, label), count, ns in sums]
-    return msgspec.structs.replace(record, spans=Spans(long), folded=(*record.folded, *totals))
+    batches = record.batches and Batches(record.batches.rows[: len(long)])
+    folded = (*record.folded, *totals)
+    return msgspec.structs.replace(record, spans=Spans(long), folded=folded, batches=batches)
 
 
 def load(path: StrPath) -> Record:
@@ -48,7 +50,7 @@ def load(path: StrPath) -> Record:
         if envelope.format != FORMAT or envelope.version < 1:
             raise ValueError("it is in another format")
         if envelope.version <= VERSION:
-            record = msgspec.json.decode(envelope.run, type=Record, dec_hook=_spans, strict=False)
+            record = msgspec.json.decode(envelope.run, type=Record, dec_hook=_table, strict=False)
             _check(record)
             return record
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
@@ -62,27 +64,37 @@ def load(path: StrPath) -> Record:
     )
 
 
-def _columns(spans: Spans) -> dict[str, list[int]]:
-    return {name: spans.rows[name].tolist() for name in SPAN.names or ()}
+def _columns(table: Spans | Batches) -> dict[str, list[int]]:
+    return {name: table.rows[name].tolist() for name in table.DTYPE.names or ()}
 
 
-def _spans(_: type, columns: Any) -> Spans:
-    columns = msgspec.convert(columns, dict[str, list[int]], strict=False)
-    if set(columns) != set(SPAN.names or ()) or len(set(map(len, columns.values()))) != 1:
-        raise ValueError("the columns of the spans do not match")
-    rows = np.empty(len(columns["lane"]), SPAN)
+def _table(kind: Any, columns: Any) -> Any:
+    columns, what = (
+        msgspec.convert(columns, dict[str, list[int]], strict=False),
+        kind.__name__.lower(),
+    )
+    if set(columns) != set(kind.DTYPE.names) or len(set(map(len, columns.values()))) != 1:
+        raise ValueError(f"the columns of the {what} do not match")
+    rows = np.empty(len(columns["start"]), kind.DTYPE)
     for name, values in columns.items():
-        limit = min(np.iinfo(SPAN[name]).max, 2**60)
+        limit = min(np.iinfo(kind.DTYPE[name]).max, 2**60)
         if values and not -limit <= min(values) <= max(values) <= limit:
-            raise ValueError(f"a span's {name} is out of range")
+            raise ValueError(f"the {name} of the {what} is out of range")
         rows[name] = values
-    return Spans(rows)
+    return kind(rows)
 
 
 def _check(record: Record) -> None:
     """What the types cannot say: references resolve, and the ledger can add up."""
     rows = record.spans.rows
-    stacked: tuple[Any, ...] = (*record.samples, *record.model_calls, *record.repeats)
+    growth = record.memory.growth if record.memory else ()
+    stacked: tuple[Any, ...] = (
+        *record.samples,
+        *record.model_calls,
+        *record.repeats,
+        *record.passes,
+        *growth,
+    )
     labelled: tuple[Any, ...] = (*record.folded, *record.loads)
     references = {
         "lane": (
@@ -94,6 +106,10 @@ def _check(record: Record) -> None:
             record.labels,
         ),
         "frame": ([index for item in stacked for index in item.stack], record.frames),
+        "worker's frame": (
+            [i for it in record.worker_samples for i in it.stack],
+            record.worker_frames,
+        ),
     }
     for kind, (indices, table) in references.items():
         if any(not 0 <= index < len(table) for index in indices):

@@ -13,12 +13,9 @@ import linecache
 import marshal
 import os
 import pickle
-import site
 import sys
-import sysconfig
 import uuid
 import weakref
-from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -30,7 +27,7 @@ from torch.utils.data import DataLoader
 from evalkit.base import torch_private
 from evalkit.base.errors import InputError
 from evalkit.base.interrupts import Lock
-from evalkit.base.libraries import within
+from evalkit.base.libraries import is_installed, within
 from evalkit.batches.packing import Uncopyable, dense, is_plain, reduce_subclass
 from evalkit.workers import unpickling
 
@@ -99,19 +96,8 @@ def _known_or_loads(token: str, data: bytes) -> Any:
     return _by_token.get(token) or loads(data)
 
 
-@functools.cache
-def _installed_roots() -> tuple[Path, ...]:
-    roots = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    return tuple(Path(root) for root in (*roots, *site.getsitepackages()))
-
-
-@functools.cache
 def _is_users_file(file: str) -> bool:
-    path = Path(file)
-    installed = {"site-packages", "dist-packages"} & set(path.parts)
-    return path.suffix == ".py" and not (
-        installed or any(map(path.is_relative_to, _installed_roots()))
-    )
+    return file.endswith(".py") and not is_installed(file)
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -114,7 +114,7 @@ def test_a_verdict_is_two_or_three_short_sentences(kind, bad):
 def test_a_built_in_is_suggested_only_for_its_equivalents(kind, suggested):
     profile = run(each=[MODEL, ("accumulate/m", 0.2, NATIVE)], scoring=scoring(kind=kind))
     fixes = [finding.fix for finding in profile.findings if finding.kind == "built-in"]
-    assert fixes == [f"evalkit.metrics.{suggested}"] * bool(suggested)
+    assert fixes == [f"from evalkit.metrics import {suggested}"] * bool(suggested)
 
 
 @pytest.mark.parametrize(("wait", "wins"), [("worker start-up", []), ("backlog full", [1.5])])
@@ -147,12 +147,12 @@ def test_fewer_threads_are_no_remedy_for_a_model_that_waits_or_has_one(load, thr
 
 def test_without_a_forecast_prefetching_is_not_ruled_out():
     (starved,) = run(each=[("data", 0.1, WAITS), MODEL], scoring=scoring("thread", 2)).findings
-    assert (starved.fix, starved.evidence) == ("evalkit.prefetch(loader)", {"prefetch_gain": None})
+    assert "evalkit.prefetch(loader)" in starved.fix and starved.evidence == {"prefetch_gain": None}
 
 
 def test_a_phase_that_no_sample_hit_is_not_said_to_take_no_time():
     sampled = run(each=[MODEL], frames=(Frame("loop.py", 1, "validate"),))
-    assert "Background metrics would save at most 10 ms" in str(sampled)
+    assert "Background metrics" not in str(sampled)
 
 
 def test_findings_are_ranked_and_point_to_the_next_step():
@@ -161,7 +161,7 @@ def test_findings_are_ranked_and_point_to_the_next_step():
         ("starved", approx(2)),
         ("setup", 1),
     ]
-    assert profile.findings[0].fix == "evalkit.prefetch(loader)"
+    assert profile.findings[0].fix == "import evalkit\nloader = evalkit.prefetch(loader)"
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_copies_move_to_the_workers_and_packing_stays(name, process):
     each = [MODEL, (f"accumulate/{name}", 0.3, PYTHON), ("accumulate/m", 0.001, PYTHON)]
     profile = run(each=each, scoring=scoring())
     assert profile.forecast()["process"] == approx(process, rel=0.03)
-    assert f"is accumulate {name}." in profile.verdict
+    assert profile.verdict.startswith("Copying the batches for the metrics takes 6.00 s.")
 
 
 @pytest.mark.parametrize("metrics", [1, 3])

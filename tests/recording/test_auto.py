@@ -160,9 +160,9 @@ def test_an_unrecognised_scorer_is_no_reason_to_stay_serial():
         for inputs, _ in loader(10):
             model(inputs)
             time.sleep(0.05)
-    assert "untimed code" in profile.verdict and "stay serial" not in profile.verdict
-    (unknown,) = (it for it in profile.findings if it.kind == "unaccounted")
-    assert "timed.accumulate" in unknown.fix
+    assert "model's outputs" in profile.verdict and "stay serial" not in profile.verdict
+    (unknown,) = profile.findings
+    assert unknown.kind == "slow-metric"
     assert linecache.getline(unknown.file, unknown.line).strip() == "time.sleep(0.05)"
 
 
@@ -221,7 +221,7 @@ def test_a_healthy_loop_gets_no_finding():
             model(-inputs)
     assert profile.findings == []
     assert "stay serial" in profile.verdict
-    assert "Background metrics would save at most" in str(profile)
+    assert "Background metrics" not in str(profile)  # no metric was seen
 
 
 @pytest.mark.parametrize(("training", "grad"), [(True, False), (False, True)])
@@ -335,9 +335,8 @@ def test_validation_code_in_site_packages_is_still_blamed(tmp_path):
             def __init__(self): time.sleep(0.3)
         def validate():
             scorer = TagScorer()
+        validate()
     """
     script(site, source, "their_package.py")
-    code = (
-        "import evalkit, their_package as p\nwith evalkit.profiling() as r: p.validate()\nprint(r)"
-    )
-    assert "at their_package.py:6" in python("-c", code, PYTHONPATH=str(site)).stdout
+    done = python("-m", "evalkit.profile", "-m", "their_package", PYTHONPATH=str(site))
+    assert "their_package.py:6 `scorer" in done.stdout

@@ -16,10 +16,10 @@ def freed_by_a_second_look(self):
     stacks, freed = StackTable(sys._getframe()), []
     value = torch.ones(1)
     weakref.finalize(value, freed.append, "value")
-    role = stacks.walk(sys._getframe()).role
+    role = stacks.points[stacks.walk(sys._getframe()).stack[-1]].role
     value = None
     freed.clear()
-    assert stacks.walk(sys._getframe()).role == role
+    assert stacks.points[stacks.walk(sys._getframe()).stack[-1]].role == role
     return role.phase, freed[:]
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 import io
+import pickle
 import re
 import sys
 import time
@@ -67,13 +68,19 @@ def test_an_instrument_that_fails_gives_one_warning(monkeypatch, kind, method):
         "instruments.file_reads.FileReads._note",
         "instruments.cpu_time.CpuTime.begin_span",
         "instruments.cpu_time.CpuTime.end_span",
-        "torch_instruments.model_calls.ModelWatcher._site",
-        "torch_instruments.model_calls.ModelWatcher._note_output",
+        "torch_instruments.model_calls.ModelWatcher._look",
+        "torch_instruments.model_calls.ModelWatcher._watch_for_backward",
     ],
 )
 def test_a_hook_that_fails_gives_one_warning(monkeypatch, hook):
     monkeypatch.setattr(f"evalkit.recording.{hook}", broken)
     check_one_warning_and_no_harm()
+
+
+def test_open_can_be_pickled_during_a_profile():
+    before = open
+    with profiling():
+        assert pickle.loads(pickle.dumps([before, open])) == [before, before]
 
 
 def test_a_private_name_that_torch_has_dropped_costs_one_instrument(monkeypatch, capsys):

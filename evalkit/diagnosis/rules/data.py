@@ -2,23 +2,26 @@
 
 from collections.abc import Iterator
 
-from evalkit.base.text import counted, seconds
+from evalkit.base.text import counted, seconds, shortened
+from evalkit.diagnosis import call_tree
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding, found, rule
-from evalkit.diagnosis.hotspots import mostly_at
+from evalkit.diagnosis.hotspots import location
+from evalkit.diagnosis.rules.model_speed import has_small_batches
 from evalkit.timing.phases import LOADER_START, Wait
 
 
 @rule("loader-startup")
 def loader_startup(run: Analysis) -> Iterator[Finding]:
-    if run.matters(waited := run.ledger.warm_up("data")):
+    if run.matters(waited := run.ledger.warm_up("data")) and waited > 0.05:
+        fix = run.fixes.persistent_workers()
         starts = max(1, sum(entry.calls for entry in run.ledger.entries_in(LOADER_START)))
         yield found(
             waited,
-            f"The loader takes {seconds(waited)} to start, over {counted(starts, 'start')}.",
-            "Keep the loader between epochs, with persistent_workers=True if it has workers.",
-            "For so short a run, fewer workers may also do.",
-            fix="persistent_workers=True",
+            f"Starting the loader takes {seconds(waited)} in all ({counted(starts, 'start')}).",
+            f"Keep the loader between epochs, with {fix} if it has workers.",
+            "Fewer workers also start faster.",
+            fix=fix,
             starts=starts,
         )
 
@@ -27,26 +30,32 @@ def loader_startup(run: Analysis) -> Iterator[Finding]:
 def starved(run: Analysis) -> Iterator[Finding]:
     ledger, record = run.ledger, run.record
     waited = ledger.seconds["data"] - ledger.warm_up("data") + ledger.time_in(Wait.empty)
-    if not run.matters(waited):
+    if not run.matters(waited) or has_small_batches(run):
         return
-    line, gain, fix = run.line_of("data"), run.gains.get("prefetch"), ""
-    if gain is not None and run.matters(gain):
-        fix, advice = "evalkit.prefetch(loader)", "Use prefetch=2, or evalkit.prefetch(loader)."
-        why = f"That is forecast to save {seconds(gain)}."
-    elif record.loader_workers or record.feeds:
-        advice = "Add loader workers, or cache the decoded data."
-        why = "It already loads in the background."
+    line, where, gain = run.line_of("data"), run.where("data"), run.gains.get("prefetch")
+    if hottest := call_tree.hottest(record.worker_samples, record.worker_frames):
+        frame, share = hottest
+        line = line if frame.library else frame
+        name = f"{shortened(frame.function, 80)} ({location(frame.file, frame.line)})"
+        where = f"The loader's workers spend {share:.0%} of their time in {name}."
+    cache = "", "Make loading faster, or cache the prepared samples from one epoch to the next."
+    has_a_loader = any(it.expected is not None for it in record.passes) or not record.passes
+    if record.loader_workers or record.feeds:
+        (fix, advice), why = cache, "It already loads in the background. More workers may help too."
     elif gain is None:
-        fix, advice = "evalkit.prefetch(loader)", "Try prefetch=2, or evalkit.prefetch(loader)."
-        why = "That needs a free core."
+        (fix, advice), why = run.fixes.prefetch(), "That needs a free core."
+    elif run.matters(gain) and gain > waited / 2:
+        (fix, advice), why = run.fixes.prefetch(), f"That is forecast to save {seconds(gain)}."
     else:
-        advice = "Cache the decoded data, or load it in processes."
-        why = "Prefetching would save little."
+        (fix, advice), why = cache, f"Prefetching would save about {seconds(max(gain, 0.0))}."
+        if has_a_loader and record.machine.cores > 2:
+            fix, workers = run.fixes.loader_workers(min(record.machine.cores, 8))
+            why = f"{workers} {why}"
     yield found(
         waited,
-        f"The model waits {seconds(waited)} for data{mostly_at(line)}.",
+        (f"The model waits {seconds(waited)} for data.", where),
         advice,
-        f"{why} To measure the most that faster loading could save, run on evalkit.replay(loader).",
+        why,
         at=line,
         fix=fix,
         prefetch_gain=gain,
@@ -59,9 +68,8 @@ def slow_truth(run: Analysis) -> Iterator[Finding]:
         line = run.line_of("truth")
         yield found(
             spent,
-            f"Building targets takes {seconds(spent)}{mostly_at(line)}. They do not depend on the "
-            "model.",
-            "Build the targets once, and cache them.",
+            (f"Building targets takes {seconds(spent)}.", run.where("truth")),
+            "Build the targets once and cache them, since they do not depend on the model.",
             "Or move the work into the metric's worker, with metrics.Apply(fn, metric).",
             at=line,
         )

@@ -34,8 +34,10 @@ def busy_machine(run: Analysis) -> Iterator[Finding]:
         fix = f"torch.set_num_threads({machine.torch_threads // 2})"
         yield found(
             lost,
-            f"Threads wait {seconds(record.queued)} for cores that other processes are using. Each "
-            f"torch operation waits for the slowest of its {machine.torch_threads} threads.",
+            (
+                f"Threads wait {seconds(record.queued)} for cores that other processes are using.",
+                f"Each operation waits for the slowest of its {machine.torch_threads} threads.",
+            ),
             f"Free the cores, or try {fix}.",
             fix=fix,
             waited=record.queued,

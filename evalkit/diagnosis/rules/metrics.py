@@ -1,13 +1,15 @@
 """Metrics that are slow, or are slow to feed."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from evalkit.base.libraries import within
 from evalkit.base.text import counted, seconds, shortened
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding, found, rule
-from evalkit.diagnosis.hotspots import mostly_at
+from evalkit.diagnosis.rules.model_speed import has_small_batches
 from evalkit.timing.phases import COPIES, PACKING, Wait
+from evalkit.timing.record import Frame, Sample
 
 # Parts of a library function's or class's name, and the built-in that gives the same score.
 _BUILT_INS = {
@@ -34,28 +36,87 @@ def slow_metric(run: Analysis) -> Iterator[Finding]:
     forecaster = run.forecaster
     if forecaster is None or not forecaster.metrics or not run.matters(forecaster.scoring.wall):
         return
+    if has_small_batches(run):
+        return
     spent, line = forecaster.scoring.wall, run.line_of("accumulate")
     name, work = max(forecaster.metrics.items(), key=lambda item: item[1].wall)
-    seen = f"Metrics take {seconds(spent)} on the calling thread{mostly_at(line)}."
-    seen += f" The slowest is {shortened(name, 60)}, at {seconds(work.wall)}." * bool(name)
+    what = "Metrics take" if run.record.scoring else "Work on the model's outputs takes"
+    slowest = f"The slowest metric is {shortened(name, 60)}, at {seconds(work.wall)}." * bool(name)
+    seen = f"{what} {seconds(spent)} in the loop.", slowest, run.where("accumulate")
     strategy = run.best_strategy()
-    if run.matters(gain := run.gains[strategy]):
+    gain, large = run.gains[strategy], run.matters(spent / 2.5) and spent > 0.1
+    fix, background = run.fixes.background(strategy)
+    forecast = f"That is forecast to save {seconds(max(gain, 0.0))}."
+    if run.matters(gain) and (gain > spent / 3 or not large):
         holds_gil = run.gains["thread"] < gain / 2 and forecaster.scoring.gil > spent / 2
         one_worker = run.record.scoring is not None and name in forecaster.in_order()
-        notes = ["They hold the GIL, so threads would save much less."] * holds_gil
-        notes += ["The slowest has no merge(), so it would get one worker."] * one_worker
-        fix = f"strategy={strategy!r}"
-        advice = f"Run them in the background with {fix}, in evaluate() or an AsyncEvaluator."
-        yield found(gain, seen, advice, " ".join(notes), at=line, fix=fix, metric=name, spent=spent)
-    elif run.matters(spent / 3) and spent > 0.1:
+        notes = [forecast, *["It holds the GIL, so threads would save much less."] * holds_gil]
+        notes += ["The slowest is not mergeable, so it would get one worker."] * one_worker
         yield found(
-            max(gain, 0.0),
-            f"{seen} With {counted(forecaster.cores, 'core')} and the cost of passing batches on, "
-            "workers would save little.",
-            "Make the metric itself faster.",
-            "To see its slow lines, use lines=.",
+            gain, seen, background, " ".join(notes), at=line, fix=fix, metric=name, spent=spent
+        )
+    elif large:
+        cores = counted(forecaster.cores, "core")
+        yield found(
+            0.8 * spent,
+            seen,
+            "Make that work faster, or do less of it.",
+            f"With {cores}, background workers would save about {seconds(max(gain, 0.0))}. "
+            + run.look_inside("accumulate"),
             at=line,
             metric=name,
+            spent=spent,
+        )
+
+
+def _sampled_in(run: Analysis, wanted: Callable[[list[Frame]], bool]) -> list[Sample]:
+    frames, samples = run.record.frames, run.record.samples
+    scoring = (it for it in samples if it.phase in ("scorer-init", "accumulate", "compute"))
+    return [it for it in scoring if wanted([frames[index] for index in it.stack])]
+
+
+@rule("metric-forward")
+def metric_forward(run: Analysis) -> Iterator[Finding]:
+    """Calling a torchmetrics metric also computes the batch's own value, and may update twice."""
+
+    def beyond_update(stack: list[Frame]) -> bool:
+        names = [
+            it.function.rpartition(".")[2] for it in stack if within(it.module, ("torchmetrics",))
+        ]
+        return "forward" in names and "update" not in names
+
+    samples = _sampled_in(run, beyond_update)
+    if run.matters(spent := sum(it.seconds for it in samples)):
+        line = run.blame.frame(max(samples, key=lambda it: it.seconds).stack)
+        yield found(
+            spent,
+            f"Calling a metric computes a score for every batch, which takes {seconds(spent)}.",
+            "Call metric.update(...) in place of metric(...), and compute once at the end.",
+            "In Lightning, log the metric object itself." * (run.fixes.framework == "lightning"),
+            at=line,
+            fix="metric.update(output, target)",
+        )
+
+
+@rule("faster-library")
+def faster_library(run: Analysis) -> Iterator[Finding]:
+    """benchmarks/drop_ins.py checks the scores, and measures the saving."""
+    samples = _sampled_in(
+        run, lambda stack: any(within(it.module, ("pycocotools",)) for it in stack)
+    )
+    if run.matters(spent := sum(it.seconds for it in samples)):
+        stack = max(samples, key=lambda it: it.seconds).stack
+        fix = "from faster_coco_eval import COCO, COCOeval_faster as COCOeval"
+        if any(within(run.record.frames[index].module, ("torchmetrics",)) for index in stack):
+            fix = "MeanAveragePrecision(backend='faster_coco_eval')"
+        yield found(
+            0.7 * spent,
+            f"pycocotools takes {seconds(spent)}.",
+            "Use faster-coco-eval, which gives the same scores several times as fast.",
+            f"Run `pip install faster-coco-eval`, and use `{fix}`.",
+            at=run.blame.frame(stack),
+            fix=fix,
+            library="pycocotools",
             spent=spent,
         )
 
@@ -87,7 +148,7 @@ def built_in(run: Analysis) -> Iterator[Finding]:
                 f"{shortened(', '.join(by_name), 80)} takes {seconds(total)}.",
                 f"If this is {_IN_WORDS[ours]}, evalkit.metrics.{ours} computes it faster.",
                 "Check that the scores agree with evalkit.compare().",
-                fix=f"evalkit.metrics.{ours}",
+                fix=f"from evalkit.metrics import {ours}",
                 metrics=list(by_name),
                 spent=total,
             )
@@ -97,12 +158,12 @@ def built_in(run: Analysis) -> Iterator[Finding]:
 def slow_compute(run: Analysis) -> Iterator[Finding]:
     if run.matters(spent := run.ledger.seconds["compute"]):
         name = max(run.ledger.of("compute"), key=lambda entry: entry.seconds).label.name
-        line, which = run.line_of("compute"), f" of {shortened(name, 60)}" * bool(name)
+        line, which = run.line_of("compute"), f", mostly for {shortened(name, 60)}" * bool(name)
         yield found(
             spent,
-            f"The final compute{which} takes {seconds(spent)}{mostly_at(line)}. The model has "
-            "finished by then, so nothing can run beside it.",
-            "Do each batch's share of the work in update().",
+            (f"Work after the last batch takes {seconds(spent)}{which}.", run.where("compute")),
+            "Make it faster, do it less often, or move its per-batch part into the loop.",
+            f"Workers cannot hide it, as the model is done. {run.look_inside('compute')}".strip(),
             at=line,
             metric=name,
         )
@@ -114,12 +175,12 @@ def copying(run: Analysis) -> Iterator[Finding]:
     if run.matters(spent := ledger.time_in(PACKING, COPIES)):
         copies = sum(entry.calls for entry in ledger.entries_in(COPIES))
         several = copies > ledger.batches
-        share = "Each metric gets a copy, but those in one metrics.Apply(fn, {...}) share theirs."
+        share = "To share one copy, group the metrics in metrics.Apply(fn, {...})."
         yield found(
             spent,
             f"Copying the batches for the metrics takes {seconds(spent)}.",
             "Pass the metrics only what they need, as tensors or arrays.",
             f"Many small objects are slow to copy. {share * several}".strip(),
-            fix="evalkit.metrics.Apply(fn, metrics)" * several,
+            fix="from evalkit.metrics import Apply" * several,
             copies=copies,
         )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from evalkit.base.text import counted, seconds
+from evalkit.base.text import counted, seconds, shortened
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding, found, rule
 from evalkit.diagnosis.hotspots import quoted
@@ -23,20 +23,35 @@ def _first_line(run: Analysis, calls: list[ModelCalls]) -> tuple[Frame | None, s
 def double_forward(run: Analysis) -> Iterator[Finding]:
     calls, blame, predict = run.record.model_calls, run.blame, run.ledger.seconds["predict"]
     twice = [it for it in calls if it.repeats * 2 >= it.calls]
-    lines = {blame.frame(it.stack) for it in twice}
-    sampled = sum(
-        it.seconds for it in blame.hotspots if it.frame in lines and it.phase == "predict"
-    )
-    timed = sum(it.seconds for it in calls if blame.frame(it.stack) in lines)
-    if (wasted := min(max(sampled, timed), predict / 2)) >= max(0.2 * predict, 0.01):
-        (line, where), repeats = _first_line(run, twice), max(it.repeats for it in twice)
+    wasted = sum(it.repeat_seconds for it in twice)
+    for line in {blame.frame(it.stack) for it in twice}:
+        # If a line's module calls are all repeats, so is the rest of what the model does there.
+        here = [it for it in calls if blame.frame(it.stack) == line]
+        sampled = sum(
+            it.seconds for it in blame.hotspots if (it.frame, it.phase) == (line, "predict")
+        )
+        timed = sum(it.seconds for it in here)
+        new = timed - sum(
+            it.repeat_seconds if it.model else it.seconds for it in here if it in twice
+        )
+        if new < 0.1 * max(sampled, timed):
+            wasted += max(sampled, timed) - sum(it.repeat_seconds for it in here if it in twice)
+    if (wasted := min(wasted, predict / 2)) >= max(0.1 * predict, 0.01):
+        worst = max(twice, key=lambda it: it.repeat_seconds)
+        line, where = _first_line(run, [worst, *twice])
+        part = shortened(worst.repeated, 60) if worst.repeated not in ("", worst.model) else ""
         yield found(
             wasted,
-            f"The model runs a second time on the same input{where}. That happens "
-            f"{counted(repeats, 'time')}, and takes {seconds(wasted)}.",
-            "Run the model once, and take the loss and the predictions from that output.",
+            (
+                f"The model runs{f' its {part}' * bool(part)} a second time "
+                f"on the same input{where}.",
+                f"That happens {counted(worst.repeats, 'time')}, and takes {seconds(wasted)}.",
+            ),
+            "Run it once, and take the loss and the predictions from that output.",
+            "If you do not need the loss, leave it out.",
             at=line,
-            repeats=repeats,
+            repeats=worst.repeats,
+            module=worst.repeated,
         )
 
 
@@ -46,8 +61,10 @@ def gradients(run: Analysis) -> Iterator[Finding]:
         line, where = _first_line(run, calls)
         yield found(
             0.1 * sum(it.seconds for it in calls),
-            f"Gradients are on{where}, but no backward pass follows. That keeps every activation "
-            "in memory.",
+            (
+                f"Gradients are on{where}, but no backward pass follows.",
+                "That keeps every activation in memory.",
+            ),
             "Call the model under `with torch.no_grad():`.",
             "The 10% saving is an estimate.",
             at=line,
@@ -77,7 +94,7 @@ def host_sync(run: Analysis) -> Iterator[Finding]:
     devices = [at for at, lane in lanes if lane.kind == "gpu" and lane.rank is None]
     if not devices or ledger.loop is None:
         return
-    untimed = (it for it in run.blame.hotspots if it.phase == UNACCOUNTED)
+    untimed = (it for it in run.blame.hotspots if it.phase in (UNACCOUNTED, "accumulate"))
     reads = [it for it in untimed if _READS_THE_DEVICE.search(it.frame.source)]
     waited = ledger.time_in(Wait.device) + sum(it.seconds for it in reads)
     # Without the waits the host could run ahead, but only into time that the device is idle for.
@@ -87,8 +104,10 @@ def host_sync(run: Analysis) -> Iterator[Finding]:
         where = f", as at {quoted(line)}" if line else ""
         yield found(
             gain,
-            f"The host waits {seconds(waited)} for the GPU{where}. The GPU is then idle for "
-            f"{seconds(idle)}.",
+            (
+                f"The host waits {seconds(waited)} for the GPU{where}.",
+                f"The GPU is then idle for {seconds(idle)}.",
+            ),
             "Keep .item() and .cpu() out of the loop.",
             "The strategies 'gpu', 'thread' and 'process' all take outputs without waiting.",
             at=line,

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from evalkit.base.text import counted, seconds, shortened
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding, found, rule
-from evalkit.diagnosis.hotspots import mostly_at, quoted
+from evalkit.diagnosis.hotspots import quoted
 from evalkit.diagnosis.ledger import NOT_VALIDATION
 from evalkit.timing.record import STANDARD_PHASES, TRAINING, UNACCOUNTED, Frame, Repeats
 
@@ -18,26 +18,44 @@ def setup(run: Analysis) -> Iterator[Finding]:
     other = 0.0 if ledger.seconds.get(TRAINING) else run.other_setup  # else it is training's
     if not run.matters(scorers + other):
         return
-    if scorers > other:
-        line = run.line_of("scorer-init")
+    own = [phase for phase in ledger.seconds if phase not in (*STANDARD_PHASES, *NOT_VALIDATION)]
+    phases, loop = ["scorer-init"] if scorers > other else own, ledger.stages()["in"]
+    named = [
+        it for it in ledger.of("scorer-init") if it.label.name or it.label.source == "explicit"
+    ]
+    if sum(it.seconds for it in named) > (scorers + other) / 2:
         advice, more = "Build the scorers once, and reset() them between epochs.", ""
     else:
-        known = (*STANDARD_PHASES, *NOT_VALIDATION)
-        line = run.line_of(*(phase for phase in ledger.seconds if phase not in known))
-        advice = "If the set-up runs before every validation, do it once and keep the result."
+        advice = "Do the set-up once, and keep its result from one validation to the next."
         more = "If it only loads the model or the data, it cannot be avoided."
-    loop = ledger.stages()["in"]
     yield found(
         scorers + other,
-        f"Set-up before the first batch takes {seconds(scorers + other)}{mostly_at(line)}. The "
-        f"loop takes {seconds(loop)}. A faster model or fewer batches would not shorten set-up.",
+        (
+            f"Set-up before the first batch takes {seconds(scorers + other)}, "
+            f"and the loop {seconds(loop)}.",
+            run.where(*phases),
+        ),
         advice,
         more,
-        at=line,
-        scorer_seconds=scorers,
-        other_seconds=other,
+        at=run.line_of(*phases),
         loop_seconds=loop,
     )
+
+
+@rule("too-often")
+def too_often(run: Analysis) -> Iterator[Finding]:
+    ledger, passes = run.ledger, len(run.record.passes)
+    share = ledger.validation / (ledger.with_training or 1)
+    if ledger.seconds.get(TRAINING) and passes >= 4 and share > 0.25:
+        setting = run.fixes.less_often()
+        yield found(
+            ledger.validation / 2,
+            f"Validation runs {passes:,} times, and takes {share:.0%} of the time with training.",
+            "Validate half as often" + f", by doubling {setting}" * bool(setting) + ".",
+            at=run.blame.frame(run.record.passes[-1].stack),
+            passes=passes,
+            share=share,
+        )
 
 
 def _repeats_by_line(run: Analysis) -> Iterator[tuple[Frame, set[str], list[Repeats]]]:
@@ -68,9 +86,11 @@ def repeated_read(run: Analysis) -> Iterator[Finding]:
                 name = shortened(PurePath(files[0].subject).name, 60)
                 yield found(
                     wasted,
-                    f"{quoted(line)} takes {seconds(spent)}, and opens a file "
-                    f"{counted(times, 'time')}. Of those, {again:,} open one that was read before, "
-                    f"such as {name}.",
+                    (
+                        f"{quoted(line)} opens a file {counted(times, 'time')}, "
+                        f"in {seconds(spent)}.",
+                        f"Of those, {again:,} open one that was read before, such as {name}.",
+                    ),
                     "Read each file once, and pass on what you need from it.",
                     at=line,
                     opens=times,
@@ -83,7 +103,7 @@ def repeated_read(run: Analysis) -> Iterator[Finding]:
 def repeated_build(run: Analysis) -> Iterator[Finding]:
     for line, phases, group in _repeats_by_line(run):
         # Objects that are built while batches are handled are most likely the batches.
-        if any(it.kind == "file" for it in group) or not phases <= {"scorer-init", UNACCOUNTED}:
+        if any(it.kind != "object" for it in group) or not phases <= {"scorer-init", UNACCOUNTED}:
             continue
         times, _, wasted = _repeated_time(group, spent := run.blame.seconds_at(line))
         for_each_batch = "scorer-init" not in phases and times >= run.ledger.batches > 1
@@ -93,7 +113,7 @@ def repeated_build(run: Analysis) -> Iterator[Finding]:
                 f"{quoted(line)} builds {shortened(group[0].subject, 60)} at least {times} times, "
                 f"in {seconds(spent)}.",
                 "Build it once, and keep it from one epoch to the next.",
-                "If the objects differ, do the work that they share once.",
+                "If their arguments must differ, move their common set-up out of the constructor.",
                 at=line,
                 builds=times,
                 built=group[0].subject,
@@ -106,12 +126,10 @@ def unaccounted(run: Analysis) -> Iterator[Finding]:
     if run.matters(unknown / 2) and (top := run.blame.top(UNACCOUNTED)):
         yield found(
             unknown,
-            f"{seconds(unknown)} is in no known phase. The slowest such line is "
-            f"{quoted(top.frame)}, at about {seconds(min(top.seconds, unknown))}.",
-            "Put the untimed code in a `timed` phase.",
-            "If it computes a metric, use `with timed.accumulate:` to get a forecast for it. To "
-            "look inside it, use lines=.",
-            at=top.frame,
-            fix="with evalkit.timed.accumulate:",
+            (f"{seconds(unknown)} is in no known phase.", run.where(UNACCOUNTED)),
+            "Put the untimed code in a `timed` phase, so that it can be diagnosed.",
+            "If it computes a metric, `import evalkit` and use `with evalkit.timed.accumulate:`.",
+            at=run.line_of(UNACCOUNTED),
+            fix="import evalkit\nwith evalkit.timed.accumulate:",
             line_seconds=min(top.seconds, unknown),
         )

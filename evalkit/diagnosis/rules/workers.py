@@ -4,12 +4,14 @@ import statistics
 from collections.abc import Iterator
 
 from evalkit.base.libraries import METRIC_LIBRARIES, within
-from evalkit.base.text import seconds, shortened
+from evalkit.base.text import counted, seconds, shortened
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding, found, rule
+from evalkit.diagnosis.ledger import NOT_VALIDATION
 from evalkit.timing.phases import Wait
-from evalkit.timing.record import CALLER, Scoring
+from evalkit.timing.record import CALLER, IMPORTS, Scoring
 
+_POOLS = ("multiprocessing", "concurrent.futures")
 STRAGGLER = 1.25  # times the mean of the ranks' working time
 
 
@@ -38,8 +40,7 @@ def gil(run: Analysis) -> Iterator[Finding]:
         held, gain = contention
         yield found(
             gain,
-            f"The worker threads hold the GIL for about {seconds(held)}, so they take turns with "
-            "each other and with the model.",
+            f"The worker threads hold the GIL for about {seconds(held)}, which slows the loop.",
             "Use strategy='process'.",
             fix="strategy='process'",
             held=held,
@@ -57,10 +58,12 @@ def backlog(run: Analysis) -> Iterator[Finding]:
         fix, advice, more = _remedy(scoring, run.record.machine.cores)
         yield found(
             waited,
-            f"The workers fall behind. The loop waits {seconds(full)} for room in the backlog, and "
-            f"{seconds(at_the_end)} at the end.",
+            (
+                f"The loop waits {seconds(full + at_the_end)} for the metric workers.",
+                f"Their queue is full for {seconds(full)} of that, and the rest is at the end.",
+            ),
             advice,
-            f"{more} A larger max_bytes only moves the wait.".strip(),
+            f"{more} A larger max_bytes only moves the wait to compute().".strip(),
             fix=fix,
             waited_for_room=full,
             waited_at_end=at_the_end,
@@ -73,7 +76,7 @@ def _remedy(scoring: Scoring, cores: int) -> tuple[str, str, str]:
         if all(within(scoring.kinds.get(it, ""), METRIC_LIBRARIES) for it in scoring.in_order):
             advice = "Pass the members of a collection as separate metrics, or use a built-in one."
             return "", advice, "A library's metric that cannot merge gets one worker."
-        advice = "Give the metric a merge() method, so that it can use several workers."
+        advice = "Give the metric a merge(), and a reset() that empties it, to use several workers."
         return "def merge(self, other):", advice, ""
     # Brief holds of the GIL are too short for the sampler to see.
     threads = scoring.strategy == "thread"
@@ -89,9 +92,41 @@ def worker_startup(run: Analysis) -> Iterator[Finding]:
     if run.matters(waited := run.ledger.time_in(Wait.start)) and waited > 0.5:
         yield found(
             waited,
-            f"Starting processes takes {seconds(waited)}, mostly to import libraries. On Linux, "
-            "only the first start is this slow.",
-            "If you validate only once, stay in this process.",
+            (
+                f"Starting processes takes {seconds(waited)}, mostly to import libraries.",
+                "On Linux, only the first start is this slow.",
+            ),
+            "If you validate only once, use strategy='serial' or 'thread', without devices=.",
+        )
+    yield from _new_pools(run)
+
+
+def _new_pools(run: Analysis) -> Iterator[Finding]:
+    """A process pool of the program's own, which is started during validation."""
+    record = run.record
+    starts = [it for it in record.repeats if it.kind == "process"]
+    spawned = any(it.subject != "fork" for it in starts)
+    spent = 0.0
+    for sample in (it for it in record.samples if it.phase not in NOT_VALIDATION and starts):
+        frames = [record.frames[index] for index in sample.stack]
+        pools = [it.function for it in frames if within(it.module, _POOLS)]
+        loading = any(within(it.module, ("torch.utils.data",)) for it in frames)
+        # A forked worker is ready at once. A spawned one first imports the script again.
+        if not loading and (
+            any(it.endswith(("__init__", ".start")) for it in pools) or (spawned and pools)
+        ):
+            spent += sample.seconds
+    if spawned and (imports := run.ledger.time(IMPORTS.phase)):
+        spent = min(spent, imports * max(len(record.passes), 1))
+    if run.matters(spent):
+        most = max(starts, key=lambda it: it.times)
+        yield found(
+            spent,
+            f"Validation starts {counted(sum(it.times for it in starts), 'process', 'processes')}, "
+            f"and waits up to {seconds(spent)} for them to start.",
+            "Start the process pool once and keep it, or do small jobs in this process.",
+            at=run.blame.frame(most.stack),
+            method=most.subject,
         )
 
 
@@ -112,8 +147,11 @@ def straggler(run: Analysis) -> Iterator[Finding]:
         phase = max(phases, key=lambda name: phases[name] - usual[name])
         yield found(
             busy[slowest] - mean,
-            f"Rank {slowest} works for {seconds(busy[slowest])}, and the mean is {seconds(mean)}. "
-            f"Its extra time is mostly in {shortened(phase, 40)}, and the others wait for it.",
+            (
+                f"Rank {slowest} works for {seconds(busy[slowest])}, "
+                f"and the mean is {seconds(mean)}.",
+                f"Its extra time is mostly in {shortened(phase, 40)}, and the others wait for it.",
+            ),
             "Use smaller batches, or sort the samples by cost, so that the ranks get equal work.",
             rank=slowest,
             phase=phase,

@@ -24,6 +24,8 @@ class CpuTime(Instrument):
         self._wall_ns[code] += nanoseconds
 
     def snapshot(self, draft: Draft) -> None:
-        draft.cores |= {code: self._cpu_ns[code] / ns for code, ns in self._wall_ns.items() if ns}
+        draft.cores |= {
+            code: self._cpu_ns[code] / ns for code, ns in list(self._wall_ns.items()) if ns
+        }
         waits = (now - self._queued.get(thread, 0.0) for thread, now in queued_seconds().items())
         draft.fields["queued"] = max(0.0, sum(waits))

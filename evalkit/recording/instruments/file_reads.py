@@ -1,7 +1,9 @@
 """Notices files that are opened for reading more than once."""
 
+import _io
 import builtins
 import bz2
+import copy
 import functools
 import io
 import lzma
@@ -20,13 +22,19 @@ from evalkit.base.patches import wrapped
 from evalkit.recording.instrument import Draft, Instrument
 from evalkit.timing.assemble import step_starts
 from evalkit.timing.labels import printable
-from evalkit.timing.record import IMPORTS, Repeats, Stack
+from evalkit.timing.record import Repeats, Stack
 
 MAX_FILES = 50_000
 _MOST_TIMED = 1000  # repeats for each line
 # These modules keep their own reference to `open`. IPython's is the one that cells call.
 _OPENERS = [(builtins, "open"), (io, "open"), (lzma, "_builtin_open"), (bz2, "_builtin_open")]
 _IPYTHON = ("IPython.core.interactiveshell", "io_open")
+
+
+class _Opener(functools.partial[Any]):
+    def __reduce__(self) -> Any:
+        """Code that is sent to another process gets the `open` that this one stands in for."""
+        return copy.copy, (self.args[0],)
 
 
 class FileReads(Instrument):
@@ -44,12 +52,14 @@ class FileReads(Instrument):
         self._example: dict[Stack, str] = {}
         self._when: defaultdict[Stack, list[int]] = defaultdict(list)
         self.undo.callback(setattr, self, "_thread", None)
+        # Pickle finds a function by its module, and on Python 3.11 that is the patched `io`.
+        self.undo.enter_context(wrapped(_io.open, "__module__", lambda _: "_io"))
         for owner, name in [*_OPENERS, (sys.modules.get(_IPYTHON[0]), _IPYTHON[1])]:
             if hasattr(owner, name):
                 self.undo.enter_context(wrapped(owner, name, self._wrap))
 
     def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.wraps(original)(functools.partial(self._open, original))
+        return functools.wraps(original)(_Opener(self._open, original))
 
     def _open(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         file = original(*args, **kwargs)
@@ -66,7 +76,7 @@ class FileReads(Instrument):
             self._opened.pop(path, None)  # the next read finds something new
             return
         walk = self._stacks.walk(sys._getframe(2))
-        if walk.role is IMPORTS or path.startswith(("/proc/", "/sys/", "/dev/")):
+        if walk.role is not None or path.startswith(("/proc/", "/sys/", "/dev/")):
             return
         # To load a file once, a library may open it from several places: to sniff it, for its
         # header, for its data. Only the place that opened it first, for that line, is counted.
@@ -86,7 +96,7 @@ class FileReads(Instrument):
         if not self._example:
             return
         steps = np.append(np.sort(step_starts(draft.caller)), draft.end)
-        for line, path in self._example.items():
+        for line, path in list(self._example.items()):
             opened, again = self._when[line], self._again[line]
             most = _until_the_next_step(opened, steps) if len(opened) == again else None
             times = self._times[line]

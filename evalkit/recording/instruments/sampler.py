@@ -4,6 +4,7 @@ import random
 import sys
 import threading
 import time
+from array import array
 from collections import Counter
 from time import perf_counter_ns
 from types import FrameType
@@ -15,7 +16,6 @@ from evalkit.recording.instrument import Draft, Instrument
 from evalkit.recording.stacks import StackTable
 from evalkit.timing.labels import LABELS, code_of, printable
 from evalkit.timing.record import (
-    CALLER,
     SAMPLE_SECONDS,
     SPAN,
     UNACCOUNTED,
@@ -25,11 +25,12 @@ from evalkit.timing.record import (
     Sample,
     Stack,
 )
-from evalkit.timing.track import CODE, NESTED, START, Track
+from evalkit.timing.track import CODE, NESTED, START
 
 INTERVAL_NS = round(SAMPLE_SECONDS * 1e9)
 MAX_STACKS = 20_000
-_SETTLE_AT = 10_000
+_MOST_SAMPLES = 2**19  # then every other one is dropped, and they are taken half as often
+_AT, _ELAPSED, _UNCOVERED, _STACK, _LABEL, _HELD, _CPU = range(_COLUMNS := 7)
 _NAP = 0.0002
 _LATE_NAP_NS = 2_000_000
 _LATE_TICK_NS = 4_000_000
@@ -43,7 +44,7 @@ UNRECOGNISED = code_of(Label(UNACCOUNTED, source="sampled"))
 class Sampler(Instrument):
     """Measures how much each label holds the GIL and, with `auto`, where the time goes.
 
-    Time that no span covers is shared out among the phases recognised on the stack, in `track`.
+    The time that no span covers is shared out among the samples. They get their phases at the end.
     """
 
     measures = "hotspots, and the time of code outside the phases"
@@ -52,15 +53,11 @@ class Sampler(Instrument):
     def start(self) -> None:
         self._recorder = self.context.recorder
         self._stacks = self.context.stacks if self.context.auto else None
-        self.track = Track(CALLER)
-        self.track.revise = self.context.training.relabel
-        self._seen_ns: Counter[int] = Counter()
-        self._gil_ns: Counter[int] = Counter()
-        self._cpu_ns: Counter[int] = Counter()  # coarse: for labels that have no spans to probe
+        self._log = array("q")
+        self._slowdown = 1
         self._cpu = time.process_time_ns()
         self._target = threading.get_ident()
-        self._fresh: list[tuple[Stack, int, int, int]] = []
-        self._samples: Counter[tuple[Stack, str]] = Counter()
+        self._numbers: dict[tuple[Stack, Label | None], int] = {}  # of each stack, with its role
         self._builds: Counter[tuple[Stack, str]] = Counter()
         self._constructor: FrameType | None = None
         self._shared_out = 0
@@ -75,13 +72,37 @@ class Sampler(Instrument):
         self._constructor = None
 
     def snapshot(self, draft: Draft) -> None:
-        self._settle()
-        for code, seen in self._seen_ns.items():
-            draft.cores.setdefault(code, self._cpu_ns[code] / max(seen, 1))
-            draft.gil[code] = self._gil_ns[code] / max(seen, 1)
-        draft.sampled = self.track if self._stacks is not None else None
-        draft.repeats += self._repeated_builds()
-        draft.fields["samples"] = tuple(Sample(*key, ns / 1e9) for key, ns in self._samples.items())
+        log = np.array(self._log[:], np.int64).reshape(-1, _COLUMNS)
+        log = log[log[:, _AT] <= draft.end]
+        if self._stacks is not None:
+            stacks = list(self._numbers)
+            log[:, _LABEL] = self._labels(log, stacks, draft)
+            draft.sampled = _spans(log[log[:, _UNCOVERED] > 0])
+            draft.fields["samples"] = _summed(log, [stack for stack, _ in stacks])
+            draft.repeats += self._repeated_builds()
+        log[log[:, _LABEL] < 0, _LABEL] = UNRECOGNISED
+        for code in np.unique(log[:, _LABEL]).tolist():
+            own = log[log[:, _LABEL] == code]
+            seen = max(int(own[:, _ELAPSED].sum()), 1)
+            draft.cores.setdefault(
+                code, int(own[:, _CPU].sum()) / seen
+            )  # if no span has measured it
+            draft.gil[code] = int(own[:, _HELD] @ own[:, _ELAPSED]) / seen
+
+    def _labels(self, log: Rows, stacks: list[tuple[Stack, Label | None]], draft: Draft) -> Rows:
+        """A sample inside a span has that span's label, unless the span was training."""
+        covered = _spans(log)
+        covered["label"] = np.where(log[:, _LABEL] < 0, UNRECOGNISED, log[:, _LABEL])
+        self.context.training.relabel(covered)
+        codes, free = covered["label"].astype(np.int64), log[:, _LABEL] < 0
+        cases = np.column_stack([log[free, _STACK], draft.positions.situations(log[free, _AT])])
+        different, inverse = np.unique(cases, axis=0, return_inverse=True)
+        labels = [
+            code_of(stacks[number][1] or draft.positions.label(stacks[number][0], *situation))
+            for number, *situation in different.tolist()
+        ]
+        codes[free] = np.array(labels, np.int64)[inverse.reshape(-1)]
+        return codes
 
     def _set_switch(self, quick: bool) -> None:
         current = sys.getswitchinterval()
@@ -99,12 +120,12 @@ class Sampler(Instrument):
             self._set_switch(quick=False)
 
     def _sample_until_stopped(self) -> None:
-        jitter = random.Random(0).uniform  # loops have rhythms
+        jitter = random.Random(0).uniform  # or the samples could lock onto the loop's period
         previous = self._recorder.start
         while True:
             if self._stacks is not None:
                 self._set_switch(quick=len(self._recorder.tracks) == 1)
-            pause = int(INTERVAL_NS * jitter(0.7, 1.3))
+            pause = int(INTERVAL_NS * self._slowdown * jitter(0.7, 1.3))
             due = perf_counter_ns() + pause
             if self._stop.wait(pause / 1e9):
                 return
@@ -117,11 +138,12 @@ class Sampler(Instrument):
             frame = sys._current_frames().get(self._target)
             top = self._recorder.caller.stack[-1]
             code, position = top[CODE], frame and frame.f_lasti
+            uncovered = number = 0
             if self._stacks is not None:
-                code = self._sample(self._stacks, frame, top, now, elapsed)
+                uncovered, number = self._sample(self._stacks, frame, top, now, elapsed)
                 self._set_switch(quick=False)
 
-        # Outside the GIL a thread stays in one call, and lets us back in at once.
+        # A thread that has released the GIL stays in one call, and does not delay the sampler.
         if top[START] < due and now - due > _LATE_TICK_NS:
             held = True
         else:
@@ -131,56 +153,65 @@ class Sampler(Instrument):
                 later = sys._current_frames().get(self._target)
             moved = later is not frame or (frame is not None and frame.f_lasti != position)
             held = moved or perf_counter_ns() - before > _LATE_NAP_NS
-        self._seen_ns[code] += elapsed
+        del frame
         before, self._cpu = self._cpu, time.process_time_ns()
-        self._cpu_ns[code] += self._cpu - before
-        if held:
-            self._gil_ns[code] += elapsed
-            for listener in self.context.on_python:
-                listener(perf_counter_ns())
+        self._log.extend((now, elapsed, uncovered, number, code, held, self._cpu - before))
+        if len(self._log) >= _MOST_SAMPLES * _COLUMNS:
+            kept = np.array(self._log).reshape(-1, _COLUMNS)[1::2]
+            kept[:, [_ELAPSED, _UNCOVERED, _CPU]] *= 2
+            self._log, self._slowdown = array("q", kept.tobytes()), self._slowdown * 2
+        for notify in self.context.on_python if held else ():
+            notify(perf_counter_ns())
+        for listener in self.context.on_tick:
+            listener(now, elapsed)
 
     def _sample(
         self, stacks: StackTable, frame: FrameType | None, top: list[int], now: int, elapsed: int
-    ) -> int:
-        code, covered = top[CODE], top[NESTED]
+    ) -> tuple[int, int]:
+        """This sample's share of the time that no span covers, and the number of its stack."""
+        code, covered, share = top[CODE], top[NESTED], 0
         walk = stacks.walk(frame)
         if code < 0:
-            code = code_of(walk.role) if walk.role else UNRECOGNISED
             uncovered = now - top[START] - covered
-            share = min(uncovered - self._shared_out, elapsed + 2 * INTERVAL_NS)
-            if share > 0:
-                self._shared_out = uncovered
-                self.track.add(code, now - share, now, share)
+            share = max(
+                0, min(uncovered - self._shared_out, elapsed + 2 * INTERVAL_NS * self._slowdown)
+            )
+            self._shared_out = max(uncovered, self._shared_out)
         if walk.constructor is not None and walk.constructor is not self._constructor:
             built = walk.constructor.f_code.co_qualname.removesuffix(".__init__")
             self._builds[walk.stack[: walk.constructor_depth + 1], built.rpartition(".")[2]] += 1
-        self._constructor = walk.constructor  # held, so that the next one is another object
-        self._fresh.append((walk.stack, code, now, elapsed))
-        if len(self._fresh) >= _SETTLE_AT:
-            self._settle()
-        return code
-
-    def _settle(self) -> None:
-        """Sum the fresh samples by stack, now that it is known which of them were training."""
-        rows: Rows = np.array([(0, code, 0, at, at, 0) for _, code, at, _ in self._fresh], SPAN)
-        if self.track.revise is not None:
-            self.track.revise(rows)
-        for (stack, _, _, weight), code in zip(self._fresh, rows["label"].tolist(), strict=True):
-            phase = LABELS[code].phase
-            while (
-                len(self._samples) >= MAX_STACKS and stack and (stack, phase) not in self._samples
-            ):
-                stack = stack[:-1]
-            self._samples[stack, phase] += weight
-        self._fresh.clear()
+        self._constructor = walk.constructor  # kept alive, so that the next is another object
+        stack = walk.stack
+        while (
+            len(self._numbers) >= MAX_STACKS and stack and (stack, walk.role) not in self._numbers
+        ):
+            stack = stack[:-1]
+        return share, self._numbers.setdefault((stack, walk.role), len(self._numbers))
 
     def _repeated_builds(self) -> list[Repeats]:
         """Constructors that ran again and again, and slowly enough to be caught at it."""
         merged: Counter[tuple[Stack, str]] = Counter()
-        for (stack, name), times in self._builds.items():
+        for (stack, name), times in list(self._builds.items()):
             merged[stack[:-1], name] += times  # whichever line of the constructor was running
         return [
             Repeats("object", stack, printable(name), times, times - 1)
             for (stack, name), times in merged.items()
             if times > 1
         ]
+
+
+def _spans(log: Rows) -> Rows:
+    rows = np.zeros(len(log), SPAN)
+    rows["label"], rows["end"], rows["own"] = log[:, _LABEL], log[:, _AT], log[:, _UNCOVERED]
+    rows["start"] = rows["end"] - rows["own"]
+    return rows
+
+
+def _summed(log: Rows, stacks: list[Stack]) -> tuple[Sample, ...]:
+    pairs, inverse = np.unique(log[:, [_STACK, _LABEL]], axis=0, return_inverse=True)
+    seconds: Counter[tuple[Stack, str]] = Counter()
+    for (number, code), ns in zip(
+        pairs, np.bincount(inverse.reshape(-1), log[:, _ELAPSED]), strict=True
+    ):
+        seconds[stacks[number], LABELS[code].phase] += float(ns) / 1e9  # type: ignore[assignment]
+    return tuple(Sample(*key, value) for key, value in seconds.items())

@@ -53,7 +53,7 @@ class GpuTime(Instrument):
         self._timer.end(mark)
 
     def snapshot(self, draft: Draft) -> None:
-        if self._timer is not None:
+        if self._timer is not None and draft.final:  # reading the events would stall the run
             lane = self.context.recorder.remote_track(f"cuda:{self._timer.index}", "gpu")
             draft.caller = self._timer.finish(lane, draft.caller)
 

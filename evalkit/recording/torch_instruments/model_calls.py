@@ -1,14 +1,13 @@
-"""Exact spans for DataLoader waits and outermost model calls in unedited code.
+"""Exact spans for outermost model calls in unedited code, and the submodule that is running.
 
 Global module hooks make torch.compile warn and recompile. So the hook is a class attribute that
 every eager call consults, and that the compiler never looks at.
 """
 
 import sys
-import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from threading import get_ident
 from time import perf_counter_ns
 from types import FrameType
 from typing import Any
@@ -16,196 +15,186 @@ from typing import Any
 import torch
 from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.data import DataLoader
 
 from evalkit.base import torch_private
 from evalkit.base.patches import wrapped
 from evalkit.recording import roles
 from evalkit.recording.instrument import Draft, Instrument
-from evalkit.recording.repeated_inputs import LastInputs, first_tensors
-from evalkit.timing.labels import code_of
-from evalkit.timing.record import Label, ModelCalls, Stack
-from evalkit.timing.recorder import Active
+from evalkit.recording.loop_log import MAX_EVENTS, Site
+from evalkit.recording.model_inputs import Inputs, LastInputs, first_tensors
+from evalkit.timing.labels import code_of, printable
+from evalkit.timing.record import Label, ModelCalls
 
 MAX_SITES = 2000
+_LOOK_EVERY_NS = 5_000_000  # between two looks at a call's whole stack and its arguments
+_FIRST_LOOKS = 8  # a site's first calls always get one, and are checked for repeats
 _PREDICT = code_of(Label("predict", source="recognised"))
-_FETCH = code_of(Label("data", source="recognised"))
-_START = code_of(Label("data", "start-up", "recognised"))
-
-
-@dataclass(slots=True, eq=False)
-class _Site:
-    stack: Stack
-    in_metric: bool
-    with_grad: bool
-    train_mode: bool
-    calls: int = 0
-    nanoseconds: int = 0
-    repeats: int = 0
-    output_bytes: int = 0
-    trains: bool = False
 
 
 class ModelWatcher(Instrument):
-    measures = "exact times for model calls and DataLoaders"
+    measures = "exact times for model calls, and the phases that follow from them"
     needs_auto = True
 
     def start(self) -> None:
-        self._loader_workers = 0
-        self._recorder, self._stacks = self.context.recorder, self.context.stacks
-        self._training, self._track = self.context.training, self._recorder.caller
-        self._thread = threading.get_ident()
-        self._sites: dict[tuple[Any, ...], _Site] = {}
-        self._inputs = LastInputs()
-        self._busy = False  # inside a model call or a fetch
-        self._first_child_of: _Site | None = None
-        self._in_loader = False
-        self._fetched_at: int | None = None
-        self._loader_started_at: int | None = None
-        self._previous: _Site | None = None
+        self._log, self._stacks = self.context.log, self.context.stacks
+        self._training, self._track = self.context.training, self.context.recorder.caller
+        self._sites: dict[tuple[Any, ...], Site] = {}
+        self._recent: dict[tuple[Any, ...], tuple[Site, int]] = {}  # by the calling line alone
+        self._last_inputs = LastInputs()
+        self._checking: Site | None = None  # the site whose submodules are checked for repeats
         self._step: tuple[int, bool] = (0, False)
-        self._install()
-
-    def _install(self) -> None:
+        self._counted = False  # the running call has had a repeat
+        self._stacks.module_call = Module.__call__.__code__
         owner, hook, plain_call = torch_private.module_call_hook()
+        log, running = self._log, self._stacks.running_modules
 
-        def wrap_calls(outer: Any) -> Any:  # `outer` is another profile's hook, or None
+        def wrap(outer: Any) -> Any:  # `outer` is another profile's hook, or None
             def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
                 run = outer.__get__(module) if outer else plain_call(module)
-                if self._busy:
-                    if self._first_child_of is not None:
-                        self._note_child(module, args, kwargs)
-                elif self._watching():
-                    return self._call(module, run, args, kwargs)
-                return run(*args, **kwargs)
+                if get_ident() != log.thread:
+                    return run(*args, **kwargs)
+                depth = len(running)
+                try:
+                    running.append(module)
+                    if not log.busy and self.working:
+                        return self._call_model(module, run, args, kwargs)
+                    if self._checking is not None:
+                        return self._call_inside(module, run, args, kwargs)
+                    return run(*args, **kwargs)
+                finally:
+                    del running[depth:]
 
             torch_private.never_compile(call, plain_call, inside=False)
             return call
 
-        def wrap_fetches(fetch: Any) -> Any:
-            return lambda iterator: self._load(_FETCH, fetch, iterator)
-
-        def wrap_starts(start: Any) -> Any:
-            return lambda loader: self._load(_START, start, loader)
-
-        torch_private.never_compile(ModelWatcher._call, ModelWatcher._timed, inside=False)
-        torch_private.never_compile(
-            *(ModelWatcher._before_call, ModelWatcher._after_call, ModelWatcher._note_child),
-            *(ModelWatcher._watching, type(self._track).enter, type(self._track).exit),
-            inside=True,
+        cls, track = ModelWatcher, type(self._track)
+        torch_private.never_compile(cls._call_model, cls._call_inside, inside=False)
+        quiet = (
+            cls._site,
+            cls._is_repeat,
+            cls._note_repeat,
+            cls._note_output,
+            track.enter,
+            track.exit,
         )
-        iterators = torch_private.loader_iterator_class()
-        self.undo.enter_context(wrapped(owner, hook, wrap_calls))
-        self.undo.enter_context(wrapped(iterators, "__next__", wrap_fetches))
-        self.undo.enter_context(wrapped(DataLoader, "__iter__", wrap_starts))
+        torch_private.never_compile(*quiet, inside=True)
+        self.undo.enter_context(wrapped(owner, hook, wrap))
         self.undo.callback(register_optimizer_step_post_hook(self._stepped).remove)
 
-    def _watching(self) -> bool:
-        on_thread = threading.get_ident() == self._thread
-        return on_thread and self.working and self._recorder in Active.recorders
-
-    def _timed(self, code: int, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        spanned = len(self._track.stack) == 1  # explicit phases win
-        try:
-            self._busy = True
-            if spanned:
-                self._track.enter(code)
-            return run(*args, **kwargs)
-        finally:
-            self._busy, self._first_child_of = False, None
-            if spanned:
-                self._track.exit(code)
-
-    def _load(self, code: int, run: Callable[[Any], Any], subject: Any) -> Any:
-        if code == _START:
-            self._loader_workers = max(self._loader_workers, getattr(subject, "num_workers", 0))
-        if self._busy or not self._watching():
-            return run(subject)
-        if code == _START:
-            self._loader_started_at = perf_counter_ns()
-        else:
-            self._fetched_at = self._loader_started_at or perf_counter_ns()
-            self._loader_started_at = None
-        self._in_loader = True
-        try:
-            return self._timed(code, run, (subject,), {})
-        except StopIteration:
-            self._in_loader, self._fetched_at = False, None
-            if self._previous is not None and self._previous.trains:
-                self._training.extend()
-            raise
-
-    def _call(self, module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        code, site, began = self._before_call(module, args, kwargs)
+    def _call_model(self, module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        log, track = self._log, self._track
+        code, site = self._site(module, args, kwargs)
         if code is None:
             return run(*args, **kwargs)
-        output = self._timed(code, run, args, kwargs)
+        spanned, began = len(track.stack) == 1, perf_counter_ns()  # explicit phases win
+        try:
+            log.busy = True
+            if spanned:
+                track.enter(code)
+            if self._checking is None:
+                output = run(*args, **kwargs)
+            else:
+                output = self._call_inside(module, run, args, kwargs)
+        finally:
+            log.busy, self._checking = False, None
+            if spanned:
+                track.exit(code)
         if site is not None:
-            self._after_call(site, output, began)
+            self._note_output(site, output, began)
         return output
 
-    def _before_call(
-        self, module: Module, args: Any, kwargs: Any
-    ) -> tuple[int | None, _Site | None, int]:
-        """The label to time the call under, and for a model its site and the time."""
-        with self.guarded():
-            code = _label_of(type(module))
-            if code != _PREDICT:
-                return code, None, 0
-            site = self._site(module)
-            if not site.in_metric:  # as the network inside FID is
-                began = perf_counter_ns()
-                self._note_input(site, module, args, kwargs, first_child=True)
-                return code, site, began
-        return None, None, 0
+    def _call_inside(self, module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Time a module that has just been run on the same input from another site."""
+        site = self._checking
+        if site is None or not self._is_repeat(site, module, args, kwargs):
+            return run(*args, **kwargs)
+        self._checking, began = None, perf_counter_ns()
+        output = run(*args, **kwargs)
+        self._note_repeat(site, module, began)
+        return output
 
-    def _after_call(self, site: _Site, output: Any, began: int) -> None:
-        with self.guarded():
-            self._note_output(site, output, began)
+    def _is_repeat(self, site: Site, module: Module, args: Any, kwargs: Any) -> bool:
+        try:
+            near_the_top = len(self._stacks.running_modules) <= 2
+            if near_the_top or self._last_inputs.knows(module):
+                return self._last_inputs.is_repeat(module, args, kwargs, site)
+        except Exception as error:
+            self.give_up(error)
+        return False
 
-    def _site(self, module: Module) -> _Site:
-        leaf: FrameType | None = sys._getframe(3)
+    def _note_repeat(self, site: Site, module: Module, began: int) -> None:
+        inputs, took = site.inputs, perf_counter_ns() - began
+        if inputs.repeated is None or took > inputs.repeated[0]:
+            inputs.repeated = took, id(module), type(module).__name__
+        inputs.repeats += not self._counted
+        inputs.repeat_ns += took
+        self._counted, self._checking = True, site
+
+    def _site(self, module: Module, args: Any, kwargs: Any) -> tuple[int | None, Site | None]:
+        """The label to time an outermost call under and, for a model, where it is called from."""
+        leaf = sys._getframe(3)
+        if self._log.before_next_batch and not self._log.in_loader:
+            self._log.run_what_is_due(leaf)
+        try:
+            if (code := _labels.get(id(type(module))) or _label_of(type(module))) != _PREDICT:
+                return code, None
+            caller = leaf.f_back or leaf
+            key = id(caller.f_code), caller.f_lasti, id(module), torch.is_grad_enabled()
+            site, next_look = self._recent.get(key) or (None, 0)
+            if site is None or perf_counter_ns() >= next_look:
+                site = self._look(leaf, module, args, kwargs)
+                patience = _LOOK_EVERY_NS if site.calls >= _FIRST_LOOKS else 0
+                if len(self._recent) < MAX_SITES or key in self._recent:
+                    self._recent[key] = site, perf_counter_ns() + patience
+            elif args and type(args[0]) is torch.Tensor and args[0].ndim:
+                site.rows = args[0].size(0)
+            return (None, None) if site.in_metric else (code, site)
+        except Exception as error:
+            self.give_up(error)
+            return None, None
+
+    def _look(self, leaf: FrameType, module: Module, args: Any, kwargs: Any) -> Site:
         chain = self._stacks.chain(leaf)
         modes = torch.is_grad_enabled(), getattr(module, "training", False)
         key: tuple[Any, ...] = (*modes, *[(id(frame.f_code), frame.f_lasti) for frame in chain])
         if key not in self._sites and len(self._sites) >= MAX_SITES:
             key = modes
-        if key not in self._sites:
+        if (site := self._sites.get(key)) is None:
             in_metric = any(self._stacks.function(frame).in_metric_library for frame in chain)
-            if not in_metric:
-                self._stacks.drivers.update(id(frame.f_code) for frame in chain)
             # A wrapper may be in train mode over a network in eval mode: the leaves decide.
-            leaves = [part for part in module.modules() if _minds_the_mode(part)]
-            train_mode = any(getattr(part, "training", False) for part in leaves)
-            self._sites[key] = _Site(self._stacks.walk(leaf).stack, in_metric, modes[0], train_mode)
-        return self._sites[key]
+            parts = [part for part in module.modules() if _minds_the_mode(part)]
+            train_mode = any(getattr(part, "training", False) for part in parts)
+            stack, index = self._stacks.walk(leaf).stack, len(self._log.sites)
+            site = Site(index, stack, in_metric, modes[0], train_mode, Inputs(module))
+            self._log.sites.append(self._sites.setdefault(key, site))
+            for name, part in module.named_modules():  # a larger model's names win
+                if len(name) > len(self._stacks.module_names.get(id(part), "")):
+                    self._stacks.module_names[id(part)] = name
+        if not (site.trains or site.in_metric):
+            site.rows = site.inputs.look(args, kwargs)
+            if site.calls < _FIRST_LOOKS and not site.train_mode:
+                site.inputs.looks += 1
+                self._checking, self._counted = site, False
+        return site
 
-    def _note_child(self, module: Module, args: Any, kwargs: Any) -> None:
-        """`model.predict` may skip `model.__call__`, but both reach the same first layer."""
-        site = self._first_child_of
-        if site is not None and self._watching():
-            with self.guarded():
-                self._note_input(site, module, args, kwargs, first_child=False)
-
-    def _note_input(
-        self, site: _Site, module: Module, args: Any, kwargs: Any, first_child: bool
-    ) -> None:
-        self._first_child_of = site if first_child else None
-        if not site.train_mode and self._inputs.is_repeat(module, (args, kwargs), site):
-            site.repeats += 1
-            self._first_child_of = None
-
-    def _note_output(self, site: _Site, output: Any, began: int) -> None:
+    def _note_output(self, site: Site, output: Any, began: int) -> None:
+        log, ended = self._log, perf_counter_ns()
         site.calls += 1
-        site.nanoseconds += perf_counter_ns() - began
-        after_training = self._previous is not None and self._previous.trains
+        site.all_rows += site.rows
+        site.nanoseconds += ended - began
+        if not site.trains and len(log.calls) < 4 * MAX_EVENTS:
+            log.calls.extend((began, ended, site.index, site.rows))
         # A step begins at its fetch. Without a loader, each call is a step of its own.
-        if self._fetched_at is not None or not self._in_loader:
-            self._step, self._fetched_at = (self._fetched_at or began, after_training), None
-        self._previous, step = site, self._step
-        if not site.with_grad and site.calls > 1:
-            return
-        tensors = first_tensors(output)
+        if log.fetched_at is not None or not log.in_loader:
+            after_training = log.last_site is not None and log.last_site.trains
+            self._step, log.fetched_at = (log.fetched_at or began, after_training), None
+        log.last_site = site
+        if site.with_grad or site.calls == 1:
+            with self.guarded():
+                self._watch_for_backward(site, output)
+
+    def _watch_for_backward(self, site: Site, output: Any) -> None:
+        tensors, step = first_tensors(output), self._step
         site.output_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         graphs = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
         site.with_grad = bool(graphs)
@@ -222,31 +211,42 @@ class ModelWatcher(Instrument):
             self._training.extend()
 
     def snapshot(self, draft: Draft) -> None:
-        draft.fields["loader_workers"] = self._loader_workers
-        draft.fields["model_calls"] = tuple(
-            ModelCalls(
-                site.stack,
-                site.calls,
-                site.nanoseconds / 1e9,
-                site.with_grad,
-                site.train_mode,
-                site.repeats,
-                site.output_bytes,
-            )
-            for site in self._sites.values()
-            if site.calls and not site.trains
+        validating = {index for found in draft.passes for index in set(found.calls[:, 2].tolist())}
+        sites = [site for site in self._log.sites[:] if site.index in validating]
+        draft.fields["model_calls"] = tuple(self._summary(site) for site in sites)
+
+    def _summary(self, site: Site) -> ModelCalls:
+        inputs = site.inputs
+        scale = site.calls / max(inputs.looks, 1)  # only the first calls are checked for repeats
+        _, key, kind = inputs.repeated or (0, 0, "")
+        return ModelCalls(
+            site.stack,
+            site.calls,
+            site.nanoseconds / 1e9,
+            site.with_grad,
+            site.train_mode,
+            round(inputs.repeats * scale),
+            site.output_bytes,
+            model=printable(inputs.model),
+            rows=site.all_rows,
+            device=inputs.device,
+            dtype=inputs.dtype,
+            channels_first=inputs.channels_first,
+            padding=inputs.padding(),
+            repeated=printable(self._stacks.module_names.get(key) or kind),
+            repeat_seconds=min(inputs.repeat_ns * scale, site.nanoseconds) / 1e9,
         )
 
 
-_labels: "weakref.WeakKeyDictionary[type, int]" = weakref.WeakKeyDictionary()
+_labels: dict[int, int] = {}  # by the id of a class
 
 
 def _label_of(kind: type) -> int:
-    if kind not in _labels:
-        scores = roles.is_library_metric(kind) or torch_private.is_loss(kind)
-        label = Label("accumulate", kind.__name__, "recognised")
-        _labels[kind] = code_of(label) if scores else _PREDICT
-    return _labels[kind]
+    scores = roles.is_library_metric(kind) or torch_private.is_loss(kind)
+    code = code_of(Label("accumulate", kind.__name__, "recognised")) if scores else _PREDICT
+    _labels[id(kind)] = code
+    weakref.finalize(kind, _labels.pop, id(kind), None)
+    return code
 
 
 def _minds_the_mode(module: Module) -> bool:

@@ -1,0 +1,19 @@
+"""Public codebases, run unedited on small made-up inputs. Most models have random weights."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Case(NamedTuple):
+    run: Callable[[], Any]
+    fixes: dict[str, Callable[[], Any]]  # the same validation after a fix, by the kind of finding
+    timers: dict[str, list[tuple[Any, str]]]  # by phase: the attributes whose calls make it up
+
+
+FETCH = [(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")]
+
+
+def in_bf16(run):
+    return torch.autocast("cpu", torch.bfloat16)(run)

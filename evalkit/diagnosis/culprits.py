@@ -1,0 +1,90 @@
+"""The line, or the function, that a finding about a phase points to."""
+
+from collections import Counter, defaultdict
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+from evalkit.base.text import seconds, shortened
+from evalkit.diagnosis import call_tree
+from evalkit.diagnosis.hotspots import Blame, quoted
+from evalkit.diagnosis.ledger import Ledger
+from evalkit.timing.record import Frame, Sample, Stack
+
+
+class Culprit(NamedTuple):
+    line: Frame  # the slowest of its function
+    line_seconds: float
+    function_seconds: float
+    inside: str  # the function under that line which takes most of its time, if there is one
+
+    @property
+    def function(self) -> str:
+        return _function(self.line).rpartition("<locals>.")[2]
+
+    @property
+    def sentence(self) -> str:
+        line = f"{quoted(self.line)} takes {seconds(self.line_seconds)}"
+        line += f", mostly in {shortened(self.inside, 80)}." if self.inside else "."
+        if self.line_seconds > 0.6 * self.function_seconds or self.function == "<module>":
+            return f"Of that, {line}"
+        function = f"{shortened(self.function, 60)}() takes {seconds(self.function_seconds)}"
+        return f"Of that, {function}, and in it {line}"
+
+
+def _function(frame: Frame) -> str:
+    """A comprehension or a lambda counts as part of the function that it is in."""
+    name = frame.function
+    while name.endswith(">") and ".<locals>." in name:
+        name = name.rpartition(".<locals>.")[0]
+    return name
+
+
+class Culprits:
+    def __init__(self, ledger: Ledger, blame: Blame) -> None:
+        self._ledger, self._blame, self._frames = ledger, blame, ledger.record.frames
+
+    @cached_property
+    def _callers(self) -> dict[tuple[str, str], set[tuple[str, int]]]:
+        callers = defaultdict(set)
+        for sample in self._ledger.record.samples:
+            own = [self._frames[sample.stack[at]] for at in self._blame.editable(sample.stack)]
+            for caller, frame in pairwise(own):
+                callers[frame.file, frame.function].add((caller.file, caller.line))
+        return callers
+
+    def _depth(self, stack: Stack) -> int | None:
+        """The user's deepest frame, but not in a helper that several lines call."""
+        depth = self._blame.depth(stack)
+        for below in self._blame.editable(stack) if depth is not None else ():
+            frame = self._frames[stack[below]]
+            if depth is not None and below > depth:
+                if len(self._callers[frame.file, frame.function]) > 1:
+                    break
+                depth = below
+        return depth
+
+    def of(self, *phases: str) -> Culprit | None:
+        samples = [it for it in self._ledger.record.samples if it.phase in phases]
+        under: defaultdict[tuple[str, str], defaultdict[int, list[Sample]]]
+        under, lines = defaultdict(lambda: defaultdict(list)), {}
+        spent: Counter[tuple[str, str]] = Counter()
+        for sample in samples:
+            if (depth := self._depth(sample.stack)) is not None:
+                frame = self._frames[sample.stack[depth]]
+                key = frame.file, _function(frame)
+                lines[key, frame.line] = frame
+                under[key][frame.line].append(Sample(sample.stack[depth + 1 :], "", sample.seconds))
+                spent[key] += sample.seconds  # type: ignore[assignment]
+        if not spent:
+            return None
+        key, total = spent.most_common(1)[0]
+        line, below = max(under[key].items(), key=lambda it: sum(s.seconds for s in it[1]))
+        scale = sum(self._ledger.seconds.get(it, 0.0) for it in phases) / (
+            sum(it.seconds for it in samples) or 1
+        )
+        inside = call_tree.hottest(below, self._frames)
+        name = call_tree.name_of(inside[0]) if inside else ""
+        return Culprit(
+            lines[key, line], sum(it.seconds for it in below) * scale, total * scale, name
+        )

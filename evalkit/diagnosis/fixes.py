@@ -1,0 +1,97 @@
+"""Fixes in the terms of the user's framework, and of the way that they started the profile."""
+
+from typing import Literal
+
+from evalkit.base.libraries import within
+from evalkit.timing.record import Record
+
+Framework = Literal["", "evaluate", "lightning", "trainer", "ignite"]
+_FRAMEWORKS: dict[Framework, tuple[str, ...]] = {
+    "evaluate": ("evalkit.experiments",),
+    "lightning": ("lightning.pytorch.loops", "pytorch_lightning.loops"),
+    "trainer": ("transformers.trainer",),
+    "ignite": ("ignite.engine",),
+}
+
+
+class Fixes:
+    """Each is code that runs as printed, with its import, or a setting."""
+
+    def __init__(self, record: Record) -> None:
+        self._entry = record.entry
+        modules = {record.frames[index].module for it in record.passes for index in it.stack}
+        found = (
+            name for name, own in _FRAMEWORKS.items() if any(within(it, own) for it in modules)
+        )
+        self.framework: Framework = "evaluate" if record.entry == "evaluate" else next(found, "")
+        self._has_a_pool = record.scoring is not None
+
+    def lines(self, function: str) -> str:
+        """How to time a function line by line."""
+        if self._entry == "script":
+            return f"--lines {function}"
+        if self._entry == "cell":
+            return f"%%evalkit --lines {function}"
+        return f"evalkit.profiling(lines=[{function}])"
+
+    def background(self, strategy: str) -> tuple[str, str]:
+        """The fix, and the advice."""
+        option = f"strategy={strategy!r}"
+        if self._has_a_pool:
+            return option, f"Run the metrics in the background, with {option}."
+        if self.framework == "lightning":
+            return (
+                "from evalkit.integrations.lightning import AsyncMetrics\n"
+                f"callbacks = [AsyncMetrics(metrics, {option})]",
+                f"Return (output, target) from the step, and score it with AsyncMetrics({option}).",
+            )
+        if self.framework == "ignite":
+            return (
+                "from evalkit.integrations.ignite import attach\n"
+                f"attach(engine, metrics, {option})",
+                f"Do this work in metrics, and run them with evalkit's attach(..., {option}).",
+            )
+        return (
+            f"import evalkit\npool = evalkit.AsyncEvaluator(metrics, {option})",
+            f"Move this work into the metrics of an evalkit.AsyncEvaluator with {option}.",
+        )
+
+    def prefetch(self) -> tuple[str, str]:
+        if self.framework == "evaluate":
+            return "prefetch=2", "Load batches ahead, with prefetch=2."
+        if self.framework == "trainer":
+            return self.loader_workers(2)
+        fix = "import evalkit\nloader = evalkit.prefetch(loader)"
+        return fix, "Load batches ahead, with evalkit.prefetch(loader)."
+
+    def loader_workers(self, count: int) -> tuple[str, str]:
+        fix = f"{'dataloader_' * (self.framework == 'trainer')}num_workers={count}"
+        return fix, f"Load batches in worker processes, with {fix}."
+
+    def persistent_workers(self) -> str:
+        return "dataloader_" * (self.framework == "trainer") + "persistent_workers=True"
+
+    def batch_size(self, size: int) -> str:
+        return "per_device_eval_" * (self.framework == "trainer") + f"batch_size={size}"
+
+    def sort_by_length(self) -> str:
+        if self.framework == "trainer":
+            return "eval_dataset = sorted(eval_dataset, key=lambda it: len(it['input_ids']))"
+        return "dataset = sorted(dataset, key=length_of_a_sample)"
+
+    def precision(self, device: str, short: str) -> str:
+        if self.framework == "trainer":
+            return f"{short}=True"
+        if self.framework == "lightning":
+            return f"precision={short.removeprefix('fp') + '-mixed'!r}"
+        dtype = {"bf16": "bfloat16", "fp16": "float16"}[short]
+        return f"with torch.autocast({device!r}, torch.{dtype}):"
+
+    def less_often(self) -> str:
+        settings = {"trainer": "eval_steps", "lightning": "val_check_interval"}
+        return settings.get(self.framework, "")
+
+    def keep_less(self) -> str:
+        return "preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1)" * (
+            self.framework == "trainer"
+        )

@@ -1,0 +1,83 @@
+"""Keeps a script's profile from being lost when the job is terminated or killed."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from evalkit.base.patches import wrapped
+from evalkit.report.profile import Profile
+
+SAVE_EVERY = 10.0  # seconds, or longer if saving would take over 1% of the time
+
+
+@contextlib.contextmanager
+def before_sigterm(report: Callable[[], None]) -> Iterator[None]:
+    """Run `report` on SIGTERM, and then the script's own handler, or else the default action.
+
+    The script sets and gets its handler as usual, and does not see ours.
+    """
+    owner, install = os.getpid(), signal.signal
+    theirs: Any = signal.getsignal(signal.SIGTERM)
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        try:
+            if os.getpid() == owner and theirs != signal.SIG_IGN:
+                report()
+        finally:
+            if callable(theirs):
+                theirs(number, frame)
+            elif theirs != signal.SIG_IGN:
+                install(number, signal.SIG_DFL)
+                os.kill(os.getpid(), number)
+
+    def wrap_setting(original: Any) -> Any:
+        def set_handler(number: int, handler: Any) -> Any:
+            nonlocal theirs
+            if number != signal.SIGTERM or os.getpid() != owner:
+                return original(number, handler)
+            original(number, handler)  # it checks the handler and the thread
+            if handler != signal.SIG_IGN:  # which child processes inherit
+                original(number, handle)
+            previous, theirs = theirs, handler
+            return previous
+
+        return set_handler
+
+    def wrap_getting(original: Any) -> Any:
+        return lambda number: theirs if original(number) is handle else original(number)
+
+    if theirs != signal.SIG_IGN:
+        install(signal.SIGTERM, handle)
+    try:
+        with wrapped(signal, "signal", wrap_setting), wrapped(signal, "getsignal", wrap_getting):
+            yield
+    finally:
+        if signal.getsignal(signal.SIGTERM) is handle:
+            install(signal.SIGTERM, theirs)
+
+
+@contextlib.contextmanager
+def saving_regularly(profile: Profile, path: os.PathLike[str]) -> Iterator[None]:
+    """So that a job which is killed leaves a recent profile."""
+    stop = threading.Event()
+
+    def save() -> None:
+        pause = SAVE_EVERY
+        while not stop.wait(pause):
+            began = time.thread_time()
+            with contextlib.suppress(Exception):  # the save at the end reports what is wrong
+                profile.snapshot().save(path)
+            pause = max(SAVE_EVERY, 100 * (time.thread_time() - began))
+
+    thread = threading.Thread(target=save, name="evalkit saver", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()

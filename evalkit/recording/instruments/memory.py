@@ -1,0 +1,116 @@
+"""The memory of the host and the GPU over time, and the variable that makes it grow."""
+
+import functools
+import sys
+from array import array
+from time import perf_counter_ns
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from evalkit.recording.holders import Holder, holders_on, line_that_fills
+from evalkit.recording.instrument import Draft, Instrument
+from evalkit.timing.record import Growth, Memory, Stack
+
+_MOST_READINGS = 2**18
+_WORTH_A_LOOK = 4 << 20  # bytes of growth
+
+
+class MemoryUse(Instrument):
+    measures = "memory"
+
+    def start(self) -> None:
+        self._process = psutil.Process()
+        self._readings = array("q")  # the time, the host's bytes and the device's
+        self._stride, self._ticks = 1, 0
+        self._looked_at = self._base = self._read(perf_counter_ns())
+        self._looks: list[tuple[int, dict[Any, Holder]]] = []  # the first and last, with times
+        self._best: tuple[int, int, int, Holder] | None = None  # bytes grown, from when to when
+        self.context.on_tick.append(self._tick)
+
+    def _read(self, now: int) -> int:
+        cuda = getattr(sys.modules.get("torch"), "cuda", None)
+        on_device = getattr(cuda, "is_initialized", bool)()
+        host, device = (
+            self._process.memory_info().rss,
+            cuda.memory_allocated() if cuda and on_device else 0,
+        )
+        self._readings.extend((now, host, device))
+        if len(self._readings) >= 3 * _MOST_READINGS:  # from here on, half as many
+            kept = np.array(self._readings).reshape(-1, 3)[::2]
+            self._readings, self._stride = array("q", kept.tobytes()), self._stride * 2
+        return host + device
+
+    def _tick(self, now: int, elapsed: int) -> None:
+        self._ticks += 1
+        if self.working and self._ticks % self._stride == 0:
+            with self.guarded():
+                used, log = self._read(now), self.context.log
+                # Looks get rarer as memory grows, so that there are only a few dozen.
+                if not log.validating:
+                    self._looked_at, self._base, self._looks = used, used, []
+                elif used - self._looked_at > max(_WORTH_A_LOOK, (used - self._base) // 4):
+                    self._looked_at = used
+                    log.before_next_batch.append(self._look)
+
+    def _look(self, frame: FrameType) -> None:
+        """On the calling thread, which alone can read its frames' variables safely."""
+        with self.guarded():
+            now, holders = perf_counter_ns(), holders_on(self.context.stacks, frame)
+            for then, earlier in self._looks[:1]:
+                for key in holders.keys() & earlier.keys():
+                    grown = holders[key].nbytes - earlier[key].nbytes
+                    if grown > (self._best[0] if self._best else 0):
+                        self._best = grown, then, now, holders[key]
+            self._looks = [*self._looks[:1], (now, holders)]
+
+    def snapshot(self, draft: Draft) -> None:
+        self._read(draft.end)
+        times, *used = np.array(self._readings[:], np.int64).reshape(-1, 3).T
+        batches, growths = draft.batches, []
+        at = np.maximum(np.searchsorted(times, batches["end"], side="right") - 1, 0)
+        for where, series in zip(("host", "device"), used, strict=True):
+            batches["memory" if where == "host" else "device_memory"] = series[at]
+            found = (
+                self._growth(where, draft, number, times, series)
+                for number in range(len(draft.passes))
+            )
+            growths += sorted(filter(None, found), key=lambda it: -it.per_batch * it.batches)[:1]
+        draft.fields["memory"] = Memory(int(used[0].max()), int(used[1].max()), tuple(growths))
+
+    def _growth(
+        self, where: Any, draft: Draft, number: int, times: NDArray[Any], series: NDArray[Any]
+    ) -> Growth | None:
+        """Growth that goes on. The first batches fill caches, and temporaries come and go."""
+        found = draft.passes[number]
+        count, (low, high) = (
+            len(found.starts),
+            np.searchsorted(times, [found.start, found.calls[-1, 1]]),
+        )
+        if count < 4 or high - low < 4:
+            return None
+        done = functools.partial(np.searchsorted, found.starts)
+        floors = [int(part.min()) for part in np.array_split(series[low:high], 4)]
+        steps = np.diff(done([part[0] for part in np.array_split(times[low:high], 4)]))
+        per_batch = float(min(np.diff(floors) / np.maximum(steps, 1)))
+        stack: Stack = ()
+        name = ""
+        if self._best is not None:
+            grown, then, now, holder = self._best
+            if (
+                found.start <= then
+                and now <= found.end
+                and (holder.on_device == (where == "device"))
+            ):
+                held = grown / max(int(done(now) - done(then)), 1)
+                if held > per_batch / 4 and floors[-1] - floors[0] > held * count / 8:
+                    per_batch, name = held, holder.name
+                    stack = (self.context.stacks.line(holder.function, line_that_fills(holder)),)
+        if per_batch <= 0:
+            return None
+        expected = max(count, (found.loader.length or 0) if found.loader else 0)
+        at_end = int(series[high - 1] + per_batch * (expected - count))
+        return Growth(where, per_batch, expected, at_end, stack, name)

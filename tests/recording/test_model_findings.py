@@ -1,0 +1,205 @@
+"""Each finding about the model, its metrics and its memory, with its cause and without."""
+
+import linecache
+import multiprocessing
+import time
+
+import pytest
+import torch
+import torchmetrics
+from pytest import approx
+from torch import nn
+from torch.utils.data import DataLoader
+
+from evalkit import profiling
+from evalkit.recording import drafting
+
+
+def findings(function):
+    with profiling() as profile, torch.no_grad():
+        function()
+    return {finding.kind: finding for finding in profile.findings}
+
+
+class Encoder(nn.Embedding):
+    def __init__(self):
+        super().__init__(9, 4)
+
+    def forward(self, ids, **_):
+        time.sleep(ids.numel() * 4e-5)
+        return super().forward(ids)
+
+
+@pytest.mark.parametrize("told_by", ["attention_mask", "lengths", "padding"])
+@pytest.mark.parametrize(("order", "width"), [(list, None), (sorted, 200), (sorted, None)])
+def test_padding(told_by, order, width):
+    if told_by != "attention_mask" and width:
+        width = 120  # nothing else tells a fixed width from the longest sequence
+    model, lengths = Encoder(), torch.tensor(order(([120] + [15] * 7) * 8))
+
+    def validate():
+        for batch in lengths.split(8):
+            mask = torch.arange(width or batch.max()) < batch[:, None]
+            ids = mask * (1 + torch.arange(mask.size(1)) % 8)
+            model(ids, **{told_by: {"attention_mask": mask.long(), "lengths": batch}.get(told_by)})
+
+    found = findings(validate).get("padding")
+    if order is sorted and not width:
+        assert found is None
+    else:
+        assert found.evidence["fixed_length"] == bool(width)
+        assert found.evidence["tokens_left"] == approx(28.125 / (width or 120), abs=0.01)
+
+
+@pytest.mark.parametrize("size", [2, 200])
+def test_small_batches_are_not_called_starved(size):
+    model, loader = nn.Linear(4, 2), DataLoader(torch.ones(12_000, 4), size)
+    found = findings(lambda: [model(inputs) for inputs in loader])
+    assert ("small-batches" in found) == (size == 2)
+    assert size > 2 or (next(iter(found)), "starved" in found) == ("small-batches", False)
+
+
+class Conv2d(nn.Conv2d):
+    def forward(self, inputs):
+        time.sleep(0.04)
+        return super().forward(inputs)
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+@pytest.mark.parametrize("features", [(), ("bf16", "channels_last")])
+def test_precision_and_memory_format_need_the_hardware(monkeypatch, features, tuned):
+    monkeypatch.setattr(drafting, "cpu_features", lambda: features)
+    model = nn.Sequential(Conv2d(3, 4, 3))
+    model = model.to(memory_format=torch.channels_last) if tuned else model
+    with torch.autocast("cpu", enabled=tuned):
+        found = findings(lambda: [model(images) for images in torch.ones(8, 2, 3, 8, 8)])
+    assert list(found) == ["precision", "memory-format"] * (bool(features) and not tuned)
+    assert [it.changes_score for it in found.values()] == [True, False][: len(found)]
+
+
+def test_passes_for_each_sample_are_counted():
+    model, loader = Encoder(), DataLoader(torch.randint(9, (8, 400)), 2)
+
+    def validate():
+        for ids in loader:
+            sum(model(ids.roll(shift, 1)) for shift in range(4))
+
+    assert findings(validate)["slow-layer"].evidence == {"passes": 4}
+
+
+@pytest.mark.parametrize("loss_first", [False, True])
+def test_an_encoder_that_runs_for_the_loss_and_to_generate(loss_first):
+    class Translator(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.decoder = Encoder(), Encoder()
+
+        def forward(self, ids, labels):
+            return self.encoder(ids), self.decoder(labels)
+
+        def generate(self, ids):
+            self.encoder(ids, labels=ids[:, :9])
+            return [self.decoder(ids[:, :end]) for end in (200, 201, 202)]
+
+    def validate():
+        for ids in torch.randint(9, (6, 2, 500)):
+            if loss_first:
+                model(ids, ids[:, :99])
+            model.generate(ids)
+            if not loss_first:
+                model(ids, ids[:, :99])
+
+    model = Translator()
+    twice = findings(validate)["double-forward"]
+    assert twice.seconds == approx(6 * 0.04, rel=0.3) and twice.evidence["module"] == "encoder"
+
+
+def test_a_decoder_that_repeats_a_token_does_not_run_twice():
+    def validate():
+        for ids in torch.randint(9, (6, 500)):
+            model(ids, past_key_values=cache)
+            model(ids, past_key_values=cache)
+
+    model, cache = Encoder(), type("DynamicCache", (), {})()
+    assert "double-forward" not in findings(validate)
+
+
+@pytest.mark.parametrize("call", ["__call__", "update"])
+def test_calling_a_metric_where_update_would_do(call):
+    class Costly(torchmetrics.MeanMetric):
+        def compute(self):
+            time.sleep(0.03)
+            return super().compute()
+
+    model, metric = Encoder(), Costly()
+    found = findings(
+        lambda: [getattr(metric, call)(model(it)) for it in torch.ones(12, 500).long()]
+    )
+    assert (next(iter(found), "") == "metric-forward") == (call == "__call__")
+
+
+@pytest.mark.slow
+def test_pycocotools_has_a_faster_twin():
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    truth = COCO()
+    box = {"category_id": 1, "bbox": [0, 0, 9, 9], "area": 81, "iscrowd": 0, "score": 0.5}
+    boxes = [{**box, "id": n + 1, "image_id": n % 100} for n in range(1500)]
+    images = [{"id": n} for n in range(100)]
+    truth.dataset = {"images": images, "categories": [{"id": 1}], "annotations": boxes}
+    truth.createIndex()
+
+    def validate():
+        [model(ids) for ids in torch.ones(3, 9).long()]
+        COCOeval(truth, truth, "bbox").evaluate()
+
+    model = Encoder()
+    assert "faster_coco_eval" in next(iter(findings(validate).values())).fix
+
+
+@pytest.mark.slow
+def test_waiting_for_a_new_process_pool():
+    def validate():
+        [model(ids) for ids in torch.ones(3, 9).long()]
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            pool.apply(torch.get_num_threads)
+
+    model = Encoder()
+    assert findings(validate)["worker-startup"].evidence == {"method": "spawn"}
+
+
+class Wide(nn.Module):
+    """Its output is so large that the allocator cannot put it in memory that was freed."""
+
+    def forward(self, inputs):
+        time.sleep(0.02)
+        return torch.ones(10_000, 1000)
+
+
+@pytest.mark.parametrize("keeps", [True, False])
+def test_a_loop_that_keeps_its_logits(keeps):
+    def validate():
+        kept = []
+        for inputs in DataLoader(range(16)):
+            logits = model(inputs)
+            kept.append(logits if keeps else logits.argmax())
+
+    model = Wide()
+    growth = findings(validate).get("memory-growth")
+    assert (growth is not None) == keeps
+    if keeps:
+        assert growth.evidence["megabytes_per_batch"] == approx(40, rel=0.1)
+        assert linecache.getline(growth.file, growth.line).strip().startswith("kept.append(")
+
+
+def test_after_running_out_of_memory_the_growth_comes_first():
+    model, kept = Wide(), []
+    with pytest.raises(RuntimeError), profiling() as profile, torch.no_grad():
+        for inputs in DataLoader(range(1000)):
+            kept.append(model(inputs)), time.sleep(0.02)
+            if len(kept) == 12:
+                torch.empty(2**50)
+    first = profile.findings[0]
+    assert first.kind == "memory-growth" and first.evidence["megabytes_at_end"] > 30_000
+    assert "12 of 1,000 batches" in profile.verdict

@@ -5,11 +5,13 @@ It needs the `corpus` extra. `python benchmarks/corpus.py timm_resnet` prints on
 
 import contextlib
 import functools
+import multiprocessing
 import random
 import statistics
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import torch
@@ -105,7 +107,11 @@ def measure(build):
 
 
 def main():
-    results = [measure(build) for build in CASES]
+    # A process for each, since some of these libraries cannot be imported together.
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        results = list(pool.map(measure, CASES))
     of = {key: [it[key] for it in results] for key in results[0]}
     report("The first finding is the best fix", 100 * statistics.mean(of["right"]), "%", least=90)
     report("Largest `unaccounted`", max(of["unaccounted"]), "%", most=5)

@@ -99,10 +99,10 @@ def ignite_slow_transform():
     steps = transforms.Compose([transforms.Resize(64), transforms.ToTensor()])
     data = datasets.FakeData(160, (3, 400, 400), transform=steps)
     model = nn.Sequential(nn.Conv2d(3, 8, 5, 4), nn.Flatten(), nn.Linear(1800, 10))
-    evaluator = create_supervised_evaluator(model, {"accuracy": Accuracy()})
+    evaluator, stored = create_supervised_evaluator(model, {"accuracy": Accuracy()}), list(data)
     return Case(
         lambda: evaluator.run(DataLoader(data, 8)),
-        {"starved": lambda: evaluator.run(DataLoader(data, 8, num_workers=2))},
+        {"starved": lambda: evaluator.run(DataLoader(stored, 8))},
         {"data": FETCH, "predict": [(model, "forward")]},
     )
 
@@ -157,6 +157,6 @@ def lightning_classifier():
         {
             "data": FETCH,
             "predict": [(calling.net, "forward")],
-            "accumulate": [(calling.auroc, "forward")],
+            "accumulate": [(calling.auroc, "forward"), (calling, "log")],
         },
     )

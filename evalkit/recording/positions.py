@@ -51,6 +51,9 @@ class Positions:
         flags = (times <= ends[last]) + 2 * begun + 4 * self._training.covers(times)
         return np.stack([previous, following, flags], 1)
 
+    def in_a_pass(self, times: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(self.situations(times)[:, 2] & 1, bool)
+
     def label(self, stack: Stack, previous: int, following: int, flags: int) -> Label:
         during, begun, trains = flags & 1, bool(flags & 2), flags & 4
         if trains:

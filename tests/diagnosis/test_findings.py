@@ -140,8 +140,10 @@ def test_the_remedy_for_a_backlog_is_one_that_the_user_can_apply(pool, fix):
     assert (backlog.fix, backlog.evidence["waited_for_room"]) == (fix, 3)
 
 
-@pytest.mark.parametrize(("load", "threads"), [(WAITS, 4), (NATIVE, 1)])
-def test_fewer_threads_are_no_remedy_for_a_model_that_waits_or_has_one(load, threads):
+@pytest.mark.parametrize(("load", "threads"), [(WAITS, 4), (NATIVE, 1), (ALL_CORES, 4)])
+def test_other_processes_are_not_blamed_if_the_model_waits_has_one_thread_or_all_cores(
+    load, threads
+):
     assert run(each=[("predict", 0.1, load)], threads=threads, queued=1.5).findings == []
 
 

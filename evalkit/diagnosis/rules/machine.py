@@ -30,7 +30,9 @@ def busy_machine(run: Analysis) -> Iterator[Finding]:
     record, machine = run.record, run.record.machine
     if run.forecaster is None or machine.gpu or not 1 < machine.torch_threads <= machine.cores:
         return
-    if run.matters(lost := min(record.queued, _model_time(run, cores_over=0.3))):
+    # Threads also wait for each other, such as a tokenizer's. Then this process has every core.
+    has_all = _model_time(run, cores_over=0.85 * machine.cores)
+    if run.matters(lost := min(record.queued, _model_time(run, cores_over=0.3) - has_all)):
         fix = f"torch.set_num_threads({machine.torch_threads // 2})"
         yield found(
             lost,

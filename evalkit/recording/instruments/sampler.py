@@ -77,6 +77,7 @@ class Sampler(Instrument):
         if self._stacks is not None:
             stacks = list(self._numbers)
             log[:, _LABEL] = self._labels(log, stacks, draft)
+            _even_out(log, draft, 2 * INTERVAL_NS * self._slowdown)
             draft.sampled = _spans(log[log[:, _UNCOVERED] > 0])
             draft.fields["samples"] = _summed(log, [stack for stack, _ in stacks])
             draft.repeats += self._repeated_builds()
@@ -140,7 +141,7 @@ class Sampler(Instrument):
             code, position = top[CODE], frame and frame.f_lasti
             uncovered = number = 0
             if self._stacks is not None:
-                uncovered, number = self._sample(self._stacks, frame, top, now, elapsed)
+                uncovered, number = self._sample(self._stacks, frame, top, now)
                 self._set_switch(quick=False)
 
         # A thread that has released the GIL stays in one call, and does not delay the sampler.
@@ -166,16 +167,14 @@ class Sampler(Instrument):
             listener(now, elapsed)
 
     def _sample(
-        self, stacks: StackTable, frame: FrameType | None, top: list[int], now: int, elapsed: int
+        self, stacks: StackTable, frame: FrameType | None, top: list[int], now: int
     ) -> tuple[int, int]:
         """This sample's share of the time that no span covers, and the number of its stack."""
         code, covered, share = top[CODE], top[NESTED], 0
         walk = stacks.walk(frame)
         if code < 0:
             uncovered = now - top[START] - covered
-            share = max(
-                0, min(uncovered - self._shared_out, elapsed + 2 * INTERVAL_NS * self._slowdown)
-            )
+            share = max(0, uncovered - self._shared_out)
             self._shared_out = max(uncovered, self._shared_out)
         if walk.constructor is not None and walk.constructor is not self._constructor:
             built = walk.constructor.f_code.co_qualname.removesuffix(".__init__")
@@ -198,6 +197,20 @@ class Sampler(Instrument):
             for (stack, name), times in merged.items()
             if times > 1
         ]
+
+
+def _even_out(log: Rows, draft: Draft, slack: int) -> None:
+    """After many samples inside spans, the next one says little about the gaps between them.
+
+    It keeps a usual share. In a validation loop, the rest goes to all of that loop's samples.
+    """
+    excess = np.maximum(log[:, _UNCOVERED] - log[:, _ELAPSED] - slack, 0)
+    log[:, _UNCOVERED] -= excess
+    in_loop = draft.positions.in_a_pass
+    shares = log[:, _UNCOVERED] * in_loop(log[:, _AT])
+    if shares.any():
+        spare = excess[in_loop(log[:, _AT] - log[:, _ELAPSED])].sum()
+        log[:, _UNCOVERED] += (shares * (spare / shares.sum())).astype(np.int64)
 
 
 def _spans(log: Rows) -> Rows:

@@ -12,13 +12,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from evalkit.base.libraries import within
 from evalkit.recording import roles
 from evalkit.recording.loop_log import LoopLog
 from evalkit.recording.passes import FoundPass, Loop, Shapes
 from evalkit.recording.training import TrainingClock
-from evalkit.timing.record import START_UP, TRAINING, UNACCOUNTED, Label, Stack
+from evalkit.timing.record import PROFILER, START_UP, TRAINING, UNACCOUNTED, Label, Stack
 
 _TRAINING = Label(TRAINING, source="sampled")
+_OUR_LOOP = ("evalkit.experiments.loop",)
 
 
 class Positions:
@@ -114,6 +116,8 @@ class Positions:
         role = self._role(below)
         if role is not None and role.phase in ("predict", "scorer-init"):
             return role
+        if role is None and within(shapes.points[site[parting]].function.module, _OUR_LOOP):
+            return PROFILER
         name = role.name if role else "" if before else self._called(below)
         return _sampled("scorer-init" if before else "compute", name)
 

@@ -246,7 +246,7 @@ def test_slow_is_not_dead_and_the_straggler_is_named():
     result = evaluate(model, numbered(3), {"m": Total()}, devices=cpus(3))
     assert result.metrics == {"m": 3}
     assert [it.evidence["rank"] for it in result.profile.findings if it.kind == "straggler"] == [1]
-    assert "to start 3 ranks" in result.profile.verdict and "on predict" in result.profile.verdict
+    assert result.profile.verdict.startswith("Rank 1 works for")
 
 
 @pytest.mark.slow

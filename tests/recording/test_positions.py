@@ -1,18 +1,19 @@
 """Unedited loops. A sleep is the work being measured, and is long beside the sampler's step."""
 
+import contextlib
 import linecache
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import python, script
+from helpers import Total, numbered, python, script
 from pytest import approx
 from torch import nn
 from torch.utils.data import DataLoader
 
 import evalkit
-from evalkit import Profile, profiling
+from evalkit import Profile, evaluate, profiling
 
 X = torch.ones(2, 4)
 
@@ -272,3 +273,14 @@ def test_a_snapshot_can_be_taken_from_any_thread_and_changes_nothing():
             counts.append(len(threads.submit(profile.snapshot).result().batches()))
     assert counts == [1, 2, 3, 4] and profile.summary().calls["predict"] == 4
     assert profile.snapshot().wall == profile.wall
+
+
+def test_what_evaluate_does_after_the_loop_is_not_the_users_compute(monkeypatch):
+    @contextlib.contextmanager
+    def slow_to_restore(*_):
+        yield
+        time.sleep(0.2)
+
+    monkeypatch.setattr("evalkit.experiments.loop.restoring", slow_to_restore)
+    seconds = evaluate(torch.nn.Identity(), numbered(4), {"m": Total()}).profile.seconds
+    assert seconds["compute"] < 0.1 < seconds["profiler"]

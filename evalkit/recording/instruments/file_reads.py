@@ -63,12 +63,16 @@ class FileReads(Instrument):
 
     def _open(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         file = original(*args, **kwargs)
-        if threading.get_ident() == self._thread and self.working:
-            try:
-                if isinstance(name := getattr(file, "name", None), str | os.PathLike):
+        try:
+            if threading.get_ident() == self._thread and self.working:
+                name = getattr(file, "name", None)
+                if isinstance(name, str | os.PathLike):
                     self._note(os.path.abspath(name), file.mode)
-            except Exception as error:
-                self.give_up(error)
+        except Exception as error:
+            self.give_up(error)
+        except BaseException:  # Ctrl-C, before the caller owns the file
+            file.close()
+            raise
         return file
 
     def _note(self, path: str, mode: str) -> None:

@@ -90,7 +90,8 @@ def _batches(passes: list[FoundPass], spans: Rows) -> Rows:
 
 
 def _timed_batches(spans: Rows) -> Rows:
-    """Without a torch module, each explicit `predict` is a batch."""
+    """Without a torch module, each explicit `predict` is a batch. Only the first are listed."""
+    spans = spans[: 2**17]  # or the table would take as much memory as the spans
 
     def of(*phases: str) -> Rows:
         codes = np.flatnonzero(np.bincount(spans["label"])).tolist()

@@ -1,6 +1,6 @@
 """What the rules and the verdict can look at."""
 
-from functools import cached_property
+from functools import cache, cached_property
 
 from evalkit.diagnosis.culprits import Culprits
 from evalkit.diagnosis.fixes import Fixes
@@ -20,24 +20,24 @@ class Analysis:
         self.ledger = Ledger(record)
         self.blame = Blame(record)
         self.fixes = Fixes(record)
-        self._culprits = Culprits(self.ledger, self.blame)
+        self._culprit_in = cache(Culprits(self.ledger, self.blame).of)
 
     def matters(self, seconds: float) -> bool:
         return seconds >= max(WORTH_SECONDS, WORTH_SHARE * self.ledger.validation)
 
     def line_of(self, *phases: str) -> Frame | None:
         """The slowest line of the slowest function in these phases, if the sampler saw one."""
-        culprit = self._culprits.of(*phases)
+        culprit = self._culprit_in(*phases)
         return culprit.line if culprit else None
 
     def where(self, *phases: str) -> str:
         """A sentence that names that line, with its own time."""
-        culprit = self._culprits.of(*phases)
+        culprit = self._culprit_in(*phases)
         return culprit.sentence if culprit else ""
 
     def look_inside(self, *phases: str) -> str:
         """A sentence on how to see more."""
-        culprit = self._culprits.of(*phases)
+        culprit = self._culprit_in(*phases)
         if culprit is None or culprit.inside or not culprit.function.isidentifier():
             return "profile.tree() shows what is inside." * (self.record.entry != "script")
         return f"To time it line by line, use `{self.fixes.lines(culprit.function)}`."

@@ -27,3 +27,10 @@ class EvalkitWarning(UserWarning):
 
     def __str__(self) -> str:
         return visible_lines(super().__str__())
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    # torch's CPU allocator raises a plain RuntimeError.
+    return isinstance(error, RuntimeError) and "can't allocate memory" in str(error.args[:1])

@@ -82,7 +82,7 @@ def check_writable(path: StrPath) -> None:
         raise InputError(f"Cannot write {path}: its folder is missing or read-only. Create it.")
 
 
-def write_atomically(path: StrPath, data: bytes) -> None:
+def write_atomically(path: StrPath, data: bytes | memoryview) -> None:
     """Afterwards `path` holds either all of `data` or what it held before."""
     check_writable(path)
     target = Path(path).expanduser()

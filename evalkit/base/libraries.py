@@ -11,6 +11,18 @@ METRIC_LIBRARIES = (
     "evalkit.metrics",
 )
 
+# Slow to import, and safe to have imported in a process that forks.
+PRELOADABLE = (
+    *("evalkit", "torch", "torchvision", "timm", "transformers", "numpy", "scipy", "pandas"),
+    *("sklearn", "skimage", "torchmetrics", "torcheval", "ignite", "monai", "pycocotools"),
+    *("lightning", "pytorch_lightning"),
+)
+
+
+def has_gpu_code(kind: str) -> bool:
+    """By the qualified name of what does a metric's work. A function of the user's may lack it."""
+    return within(kind, ("evalkit.metrics", "torch")) and "composed" not in kind
+
 
 @functools.cache
 def _installed_roots() -> tuple[Path, ...]:

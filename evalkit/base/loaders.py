@@ -66,6 +66,25 @@ def unwrap(source: Any) -> tuple[Any, list[Passthrough[Any]]]:
     return source, wrappers
 
 
+class _Rewrapped(Passthrough[T]):
+    __slots__ = ("_wrappers",)
+
+    def __init__(self, source: Iterable[T], wrappers: list[Passthrough[T]]) -> None:
+        super().__init__(source)
+        self._wrappers = wrappers
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._wrapped, self._wrappers)
+
+    def _iterate_over(self, source: Iterable[T]) -> Iterator[T]:
+        return through(self._wrappers, source)
+
+
+def rewrapped(wrappers: list[Passthrough[T]], source: Iterable[T]) -> Iterable[T]:
+    """Another source, inside the wrappers that `unwrap` took off."""
+    return _Rewrapped(source, wrappers) if wrappers else source
+
+
 def through(wrappers: list[Passthrough[T]], batches: Iterable[T]) -> Iterator[T]:
     """`batches`, passed through the wrappers that `unwrap` took off."""
     for wrapper in wrappers:

@@ -18,6 +18,11 @@ def usable_cores() -> int:
     return max(1, min([visible or 1, *map(math.ceil, _quotas())]))
 
 
+def local_ranks() -> int:
+    """How many ranks share this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
 def _quotas() -> Iterator[float]:
     folders = {CGROUP_ROOT, CGROUP_ROOT / "cpu"}
     with contextlib.suppress(OSError):

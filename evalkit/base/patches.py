@@ -1,8 +1,10 @@
-"""Replacing attributes for the length of a profile, also in modules yet to be imported."""
+"""Replacing attributes for the length of a block, also in modules yet to be imported."""
 
 import contextlib
+import functools
 import importlib.util
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -17,6 +19,7 @@ class _Patch:
     def __init__(self, owner: object, name: str) -> None:
         self._owner, self._name = owner, name
         self._original = self._installed = getattr(owner, name)
+        self._is_inherited = name not in getattr(owner, "__dict__", (name,))
         self.wraps: list[Wrap] = []
 
     @property
@@ -30,9 +33,12 @@ class _Patch:
             value = wrap(value)
         setattr(self._owner, self._name, value)
         self._installed = value
+        if self._is_inherited and not self.wraps:
+            delattr(self._owner, self._name)
 
 
-_patches: dict[tuple[int, str], _Patch] = {}
+# Weak, so that an owner whose block never ends can still be collected.
+_patches: "weakref.WeakValueDictionary[tuple[int, str], _Patch]" = weakref.WeakValueDictionary()
 _lock = Lock()
 
 
@@ -41,9 +47,8 @@ def wrapped(owner: object, name: str, wrap: Wrap) -> Iterator[None]:
     """Set `owner.name` to `wrap(owner.name)`. Blocks may end in any order, on any thread."""
     key = id(owner), name
     with _lock:
-        if key not in _patches or not _patches[key].is_in_place:
-            _patches[key] = _Patch(owner, name)
-        patch = _patches[key]
+        if (patch := _patches.get(key)) is None or not patch.is_in_place:
+            patch = _patches[key] = _Patch(owner, name)
         patch.wraps.append(wrap)
     try:
         with _lock:
@@ -56,6 +61,21 @@ def wrapped(owner: object, name: str, wrap: Wrap) -> Iterator[None]:
                 patch.install()
             if not patch.wraps and _patches.get(key) is patch:
                 del _patches[key]
+
+
+def set_to(owner: object, name: str, value: Any) -> contextlib.AbstractContextManager[None]:
+    return wrapped(owner, name, lambda _: value)
+
+
+def instead(
+    owner: object, name: str, ours: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """A call of `owner.name(...)` becomes `ours(the_original, ...)`. The signature stays."""
+
+    def wrap(original: Any) -> Any:
+        return functools.update_wrapper(functools.partial(ours, original), original, updated=())
+
+    return wrapped(owner, name, wrap)
 
 
 class _Finder:

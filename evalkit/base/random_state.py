@@ -31,16 +31,16 @@ def may_rewind() -> bool:
 
 
 @contextlib.contextmanager
-def fixed_seed() -> Iterator[None]:
+def fixed_seed(seed: int = 0) -> Iterator[None]:
     """Draw the same numbers in every process, and afterwards go on as if none had been drawn."""
     if not may_rewind():
         yield
         return
     before = RandomState.current()
     try:
-        random.seed(0)
-        np.random.seed(0)
-        torch.default_generator.manual_seed(0)
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
         yield
     finally:
         before.restore()

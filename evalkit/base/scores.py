@@ -1,14 +1,24 @@
 """The single numbers in a dict of scores, for progress bars, headings and loggers."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
+
+
+@dataclass(frozen=True)
+class Detailed:
+    """A metric's score, on its way out of a pool with what intervals and cases are made from."""
+
+    score: Any
+    left_out: dict[int, dict[Any, float]]  # by block, the numbers in the score without it
+    rows: dict[int, dict[tuple[str, str], Any]]  # by batch, and by metric and column
 
 
 def numbers(scores: Mapping[Any, Any], joiner: str) -> Iterator[tuple[str, Any]]:
     """The scores that are one number each, also those in nested dicts, by their joined keys."""
     for key, value in scores.items():
-        if isinstance(value, Mapping):
+        if isinstance(value := value.score if isinstance(value, Detailed) else value, Mapping):
             yield from ((f"{key}{joiner}{name}", it) for name, it in numbers(value, joiner))
         elif isinstance(value, Real) or getattr(value, "shape", None) in ((), (1,)):
             yield str(key), value

@@ -50,5 +50,9 @@ def megabytes(nbytes: float) -> str:
     )
 
 
+def percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share < 0.995 else f"{share:.0%}"
+
+
 def counted(count: int, singular: str, plural: str = "") -> str:
     return f"{count:,} {singular if count == 1 else plural or singular + 's'}"

@@ -7,6 +7,7 @@ needs it fails, with an error that says so. The profiler turns that error into o
 import copy
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -43,7 +44,7 @@ def _guarded(function: Callable[P, T]) -> Callable[P, T]:
 def module_call_hook() -> tuple[type, str, Callable[..., Any]]:
     """A class attribute that every eager module call consults, and the call that it replaces."""
     _ = Module._compiled_call_impl
-    return Module, "_compiled_call_impl", lambda module: module._call_impl
+    return Module, "_compiled_call_impl", operator.attrgetter("_call_impl")
 
 
 @_guarded
@@ -69,6 +70,11 @@ def is_loss(kind: type) -> bool:
 @_guarded
 def is_dropout(module: Module) -> bool:
     return isinstance(module, torch.nn.modules.dropout._DropoutNd)
+
+
+@_guarded
+def forward_hooks(module: Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 @_guarded

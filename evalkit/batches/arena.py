@@ -17,10 +17,18 @@ import torch
 
 from evalkit.base.file_descriptors import nameless_file
 from evalkit.base.interrupts import Lock
-from evalkit.batches.packing import Array, Packed, dense, is_array, is_plain
+from evalkit.batches.packing import (
+    Array,
+    Packed,
+    copy_array,
+    dense,
+    is_array,
+    is_plain,
+)
 
 _ALIGN = 64
 _LARGEST = 8 << 30
+_QUICK_COPY = 1 << 14  # bytes; up to here, getting the GIL back takes longer than the copy
 
 
 class Slot(NamedTuple):
@@ -35,10 +43,10 @@ class Slot(NamedTuple):
 class Arena:
     """The owner's side. Raises OSError wherever the system has no memory to share."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, largest: int | None = _LARGEST) -> None:
         if sys.platform == "win32":
             raise OSError("descriptors cannot be handed to a child process on Windows")
-        self._size = min(size, _LARGEST)
+        self._size = min(size, largest or size)
         self._file = nameless_file()
         try:
             self._file.truncate(self._size)
@@ -59,30 +67,47 @@ class Arena:
     def put(self, packed: Packed) -> tuple[Packed, int] | None:
         """Give the batch with a `Slot` for each array, and its block. None if there is no room."""
         leaves = list(packed.leaves)
-        arrays = {at: x for at, x in enumerate(leaves) if is_array(x) and is_plain(x) and x.nbytes}
-        block = offset = self._allocate(sum(_aligned(x.nbytes) for x in arrays.values()) or _ALIGN)
-        if block is None or offset is None:
+        arrays, size = [], 0
+        for at, leaf in enumerate(leaves):
+            if is_array(leaf) and is_plain(leaf) and (nbytes := leaf.nbytes):
+                arrays.append((at, leaf, size, nbytes))
+                size += _aligned(nbytes)
+        if (block := self._allocate(size or _ALIGN)) is None:
             return None
         try:
-            for at, array in arrays.items():
-                self._write(array, offset)
-                leaves[at] = Slot(offset, array.nbytes, array.dtype, tuple(array.shape))
-                offset += _aligned(array.nbytes)
+            for at, array, offset, nbytes in arrays:
+                self._write(array, block + offset, nbytes)
+                leaves[at] = Slot(block + offset, nbytes, array.dtype, tuple(array.shape))
         except BaseException:
             self.free(block)
             raise
         return Packed(packed.skeleton, leaves), block
 
-    def _write(self, array: Array, offset: int) -> None:
+    def get(self, packed: Packed) -> Packed:
+        """Copies of what `put` stored."""
+
+        def copy(leaf: Any) -> Any:
+            if type(leaf) is not Slot:
+                return copy_array(leaf) if is_array(leaf) else leaf
+            if self._memory is None:
+                raise OSError("the arena is closed")
+            return copy_array(_view(_window(self._memory, leaf), leaf))
+
+        return Packed(packed.skeleton, list(map(copy, packed.leaves)))
+
+    def _write(self, array: Array, offset: int, nbytes: int) -> None:
         memory = self._memory  # stays mapped meanwhile, if another thread closes the arena
         try:
             if memory is None:
                 raise OSError("the arena is closed")
-            if isinstance(array, torch.Tensor):
-                source = dense(array)
-                ctypes.memmove(self._address + offset, source.data_ptr(), source.nbytes)
-            else:
+            if not isinstance(array, torch.Tensor):
                 np.ndarray(array.shape, array.dtype, memory, offset)[...] = array
+                return
+            source = dense(array)
+            if nbytes <= _QUICK_COPY:
+                memory[offset : offset + nbytes] = ctypes.string_at(source.data_ptr(), nbytes)
+            else:
+                ctypes.memmove(self._address + offset, source.data_ptr(), nbytes)
         finally:
             # Otherwise a stored traceback would keep the whole arena mapped.
             del memory
@@ -133,6 +158,16 @@ def _aligned(size: int) -> int:
     return -(-size // _ALIGN) * _ALIGN
 
 
+def _window(memory: mmap.mmap, slot: Slot) -> Any:
+    return np.frombuffer(memory, np.uint8, slot.nbytes, slot.offset)
+
+
+def _view(window: Any, slot: Slot) -> Any:
+    if isinstance(slot.dtype, torch.dtype):
+        return torch.frombuffer(window, dtype=slot.dtype).view(slot.shape)
+    return window.view(slot.dtype).reshape(slot.shape)
+
+
 class ArenaReader:
     """A worker's side. It gives out views, and notices when a metric keeps one."""
 
@@ -145,12 +180,10 @@ class ArenaReader:
         return Packed(packed.skeleton, leaves)
 
     def _view(self, slot: Slot) -> Array:
-        window = np.frombuffer(self._memory, np.uint8, slot.nbytes, slot.offset)
+        window = _window(self._memory, slot)
         # Every torch or NumPy view of `window` keeps it alive.
         self._views.append(weakref.ref(window))
-        if isinstance(slot.dtype, torch.dtype):
-            return torch.frombuffer(window, dtype=slot.dtype).view(slot.shape)
-        return window.view(slot.dtype).reshape(slot.shape)
+        return _view(window, slot)
 
     def still_in_use(self) -> bool:
         """Whether anything that `open` gave out since the last call has been kept."""

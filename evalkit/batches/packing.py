@@ -42,7 +42,7 @@ class Packed(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return len(self.skeleton) + sum(map(size_of, self.arrays))
+        return len(self.skeleton) + sum(map(size_of, self.arrays if self.skeleton else self.leaves))
 
     def map(self, function: Callable[[Any], Any]) -> "Packed":
         """The same nest, with `function` applied to each tensor and NumPy array."""
@@ -59,9 +59,19 @@ class Packed(NamedTuple):
 
 def pack(value: object) -> Packed:
     """Arrays are not copied yet, and what cannot be copied is shared."""
-    if type(value) is tuple and all(type(item) is torch.Tensor for item in value):
-        return Packed(b"", [item.detach() if item.requires_grad else item for item in value])
-    return Packer().run(value)
+    return pack_plain(value) or Packer().run(value)
+
+
+def pack_plain(value: object) -> Packed | None:
+    """`pack` for a tuple of plain tensors, which takes no time. None for anything else."""
+    if type(value) is not tuple:
+        return None
+    leaves = []
+    for item in value:
+        if type(item) is not torch.Tensor:
+            return None
+        leaves.append(item.detach() if item.requires_grad else item)
+    return Packed(b"", leaves)
 
 
 def is_array(leaf: object) -> bool:
@@ -77,16 +87,18 @@ def is_plain(array: Array) -> bool:
 
 
 def size_of(array: Array) -> int:
-    if isinstance(array, torch.Tensor) and array.is_sparse:
+    if not isinstance(array, torch.Tensor):
+        return array.nbytes
+    if array.is_sparse:
         return torch_private.sparse_bytes(array)
-    if isinstance(array, torch.Tensor) and not is_plain(array):
-        return array.numel() * array.element_size()
-    return array.nbytes
+    return array.numel() * array.element_size()
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` with its values laid out in order in memory. Not a copy if they already are."""
-    return tensor.resolve_conj().resolve_neg().contiguous()
+    if tensor.is_conj() or tensor.is_neg():  # asking keeps the GIL, and resolving gives it away
+        tensor = tensor.resolve_conj().resolve_neg()
+    return tensor.contiguous()
 
 
 def outside_inference() -> AbstractContextManager[Any]:
@@ -101,8 +113,10 @@ def copy_array(array: Array) -> Array:
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False):
             return copy_array(array)
+    if array.numel() < _PARALLEL_COPY:
+        return array.clone()
     simple = array.is_cpu and is_plain(array) and not (array.is_conj() or array.is_neg())
-    if simple and array.numel() >= _PARALLEL_COPY and array.is_contiguous():
+    if simple and array.is_contiguous():
         # On one core: woken OpenMP threads go on spinning on the cores that the workers need.
         twin = _empty_like(array)
         ctypes.memmove(twin.data_ptr(), array.data_ptr(), array.nbytes)

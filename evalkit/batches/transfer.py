@@ -43,10 +43,10 @@ def off_host(packed: Packed) -> list[torch.Tensor]:
 
 
 def move_array(array: Array, device: torch.device) -> Array:
-    """`array` on `device`. Only a copy that goes to an accelerator may return before it is done."""
+    """`array` on `device`. Only a copy to CUDA may return early: MPS would read the source late."""
     if not isinstance(array, torch.Tensor):
         return array
-    return array.to(device, non_blocking=device.type != "cpu")
+    return array.to(device, non_blocking=device.type == "cuda")
 
 
 def move_batch(value: Any, device: torch.device) -> Any:
@@ -68,9 +68,26 @@ def pinned_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
 
 
-def snapshot_to_host(packed: Packed) -> tuple[Packed, Ready]:
-    """Start to copy a batch to the CPU. The copy may be read once `ready()` has returned."""
-    events: list[torch.cuda.Event] = []
+class Arrival:
+    """Of copies that are on their way to the host. A call waits for them."""
+
+    def __init__(self) -> None:
+        self.events: list[torch.cuda.Event] = []
+
+    def __call__(self) -> None:
+        for event in self.events:
+            event.synchronize()
+
+    @property
+    def is_over(self) -> bool:
+        return all(event.query() for event in self.events)
+
+
+def snapshot_to_host(packed: Packed) -> tuple[Packed, Arrival]:
+    """Start to copy a batch to the CPU. The copy may be read once it has arrived."""
+    arrival = Arrival()
+    if not off_host(packed):
+        return packed.map(copy_array), arrival
 
     def copy(array: Array) -> Array:
         if not isinstance(array, torch.Tensor) or array.is_cpu:
@@ -85,15 +102,11 @@ def snapshot_to_host(packed: Packed) -> tuple[Packed, Ready]:
         with torch.cuda.stream(side):
             host.copy_(staged, non_blocking=True)
         staged.record_stream(side)  # or the allocator could hand it out again too soon
-        events.append(side.record_event(torch.cuda.Event(blocking=True)))
+        arrival.events.append(side.record_event(torch.cuda.Event(blocking=True)))
         return host
 
-    def ready() -> None:
-        for event in events:
-            event.synchronize()
-
     with outside_inference():
-        return packed.map(copy), ready
+        return packed.map(copy), arrival
 
 
 def send_to_device(value: Any, device: torch.device) -> tuple[Any, Ready]:
@@ -102,9 +115,14 @@ def send_to_device(value: Any, device: torch.device) -> tuple[Any, Ready]:
         return move_batch(value, device), lambda: None
 
     def copy(array: Array) -> Array:
-        if isinstance(array, torch.Tensor) and array.is_cpu and is_plain(array):
-            array = array.clone() if 0 in array.stride() else array  # expanded: cannot be pinned
-            array = array.pin_memory()
+        if (
+            isinstance(array, torch.Tensor)
+            and array.is_cpu
+            and is_plain(array)
+            and not array.is_pinned()
+        ):
+            # `pin_memory` would pin all that lies between the elements of a strided view.
+            array = torch.empty_like(array, pin_memory=True).copy_(array)
         return move_array(array, device)
 
     # Only dense tensors can be handed from one stream to another, so the others go at once.

@@ -9,7 +9,7 @@ from evalkit.base.errors import InputError
 from evalkit.base.loaders import Passthrough
 from evalkit.timing.labels import code_of, printable
 from evalkit.timing.record import UNACCOUNTED, Label
-from evalkit.timing.recorder import LOCALS
+from evalkit.timing.recorder import ROUTE
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,11 +25,11 @@ class Phase:
         self.code = code_of(self.label)
 
     def __enter__(self) -> None:
-        for local in LOCALS:
+        if (local := ROUTE.local) is not None:
             local.track.enter(self.code)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        for local in LOCALS:
+        if (local := ROUTE.local) is not None:
             local.track.exit(self.code)
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
@@ -141,10 +141,14 @@ class Wait:
     queue_full = Phase("wait", "queue full")
     device = Phase("wait", "device")
     ranks = Phase("wait", "ranks")
+    weights = Phase("wait", "copying weights")
+    validator = Phase("wait", "validator")
 
 
 # evalkit's own work on a batch, which is kept apart from the metrics' time.
 PACKING = Phase("accumulate", "(packing)")  # taking it apart into arrays and the rest
 HAND_OVER = Phase("accumulate", "(hand-over)")  # to a worker, a rank or another device
 COPIES = Phase("accumulate", "(copies)")  # one for each metric, wherever that runs
-OVERHEAD = frozenset(phase.label for phase in (PACKING, HAND_OVER, COPIES))
+SHRINKING = Phase("accumulate", "(shrinking)")  # by the metrics, before it is copied
+OVERHEAD = frozenset(phase.label for phase in (PACKING, HAND_OVER, COPIES, SHRINKING))
+INTERVALS = Phase("compute", "(intervals)")  # the scores without each block

@@ -120,6 +120,7 @@ class Machine(Struct, frozen=True):
     torch: str = ""
     python: str = ""
     features: tuple[str, ...] = ()  # of the GPU in use, or else the CPU: "bf16" and the like
+    spare_gpus: Count = 0  # that no rank on this machine uses
 
 
 class Load(Struct, frozen=True):
@@ -176,6 +177,15 @@ class ModelCalls(Struct, frozen=True):
     repeat_seconds: Amount = 0.0
 
 
+class Trial(Struct, frozen=True):
+    """Some model calls, replayed with the change that a finding advises."""
+
+    kind: str  # of the finding
+    speedup: Annotated[float, Meta(gt=0, le=1e18)] | None = None
+    output_change: Amount | None = None  # as a share of the largest output
+    note: str = ""  # why there is no speed-up to report
+
+
 class Pass(Struct, frozen=True):
     """One validation pass."""
 
@@ -230,6 +240,17 @@ class Scoring(Struct, frozen=True):
     in_order: tuple[str, ...] = field(name="replayed")  # metrics that have one worker each
     kinds: dict[str, str]  # metric name to the qualified name of what computes it
     batch_bytes: Count
+    reason: str = ""  # why "auto" chose this strategy
+
+
+class Costs(Struct, frozen=True):
+    """Seconds to hand a batch over. The defaults are from benchmarks/forecast.py."""
+
+    thread: Amount = 0.00008
+    process: Amount = 0.00025
+    prefetch: Amount = 0.00005
+    per_byte: Amount = 1 / 5e9
+    first_start: Amount = 0.0  # of worker processes, which have to import their libraries
 
 
 class Feed(Struct, frozen=True):
@@ -255,10 +276,12 @@ class Record(Struct, frozen=True, kw_only=True):
     frames: tuple[Frame, ...] = ()
     samples: tuple[Sample, ...] = ()
     model_calls: tuple[ModelCalls, ...] = ()
+    trials: tuple[Trial, ...] = ()
     repeats: tuple[Repeats, ...] = ()
     lines: tuple[LineTime, ...] = ()
     feeds: tuple[Feed, ...] = ()
     scoring: Scoring | None = None
+    costs: Costs | None = None
     loader_workers: Count = 0
     queued: Amount = 0.0  # seconds that the threads which outlived the run waited for a core
     ended_by: str = ""  # the exception or signal that cut the run short
@@ -271,3 +294,6 @@ class Record(Struct, frozen=True, kw_only=True):
     worker_frames: tuple[Frame, ...] = ()  # of DataLoader workers
     worker_samples: tuple[Sample, ...] = ()
     scores: dict[str, float] = {}  # those that are one number, where evalkit computed them
+    system_share: Amount = 0.0  # of the CPU time in `predict`, what the operating system took
+    command: str = ""
+    commit: str = ""

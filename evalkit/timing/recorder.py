@@ -20,20 +20,48 @@ Portable: TypeAlias = tuple[Label, int, int, int, int]
 
 MAX_FEEDS = 200
 
-# Each running recorder's per-thread tracks: the shortest way from a phase to its track.
-LOCALS: list["_PerThread"] = []
+
+class _Several:
+    """Stands for the tracks of profiles that run at the same time."""
+
+    def __init__(self, recorders: tuple["Recorder", ...]) -> None:
+        self._locals, self.track = [recorder.local for recorder in recorders], self
+
+    def enter(self, code: int) -> None:
+        for local in self._locals:
+            local.track.enter(code)
+
+    def exit(self, code: int) -> None:
+        for local in self._locals:
+            local.track.exit(code)
+
+
+class _Route:
+    """`local.track` is the shortest way from a phase to this thread's track."""
+
+    __slots__ = ("local",)
+
+    def __init__(self) -> None:
+        self.local: _PerThread | _Several | None = None
+
+
+ROUTE = _Route()
 
 
 class Active:
     """The recorders that are running. The tuple is replaced whole, so readers need no lock."""
 
     recorders: tuple["Recorder", ...] = ()
+    changes = 0
     _lock = Lock()
 
     @classmethod
     def become(cls, recorders: tuple["Recorder", ...]) -> None:
-        cls.recorders = recorders
-        LOCALS[:] = [recorder.local for recorder in recorders]
+        cls.recorders, cls.changes = recorders, cls.changes + 1
+        if len(recorders) > 1:
+            ROUTE.local = _Several(recorders)
+        else:
+            ROUTE.local = recorders[0].local if recorders else None
 
     @classmethod
     def add(cls, recorder: "Recorder") -> None:

@@ -1,16 +1,17 @@
 """A `Record` as versioned JSON."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 
 from evalkit.base.errors import InputError
-from evalkit.base.files import StrPath, read_text, write_atomically
+from evalkit.base.files import StrPath, read_text
 from evalkit.timing.record import CALLER, Batches, Record, Spans, Total
 
-FORMAT = "evalkit-profile"
-VERSION = 1
+T = TypeVar("T")
+
 MAX_BYTES = 256 << 20
 
 
@@ -20,16 +21,57 @@ class _Envelope(msgspec.Struct):
     run: msgspec.Raw = msgspec.Raw(b"null")
 
 
-def encode(record: Record) -> bytes:
-    run = msgspec.json.encode(record, enc_hook=_columns)
-    return msgspec.json.encode(_Envelope(FORMAT, VERSION, msgspec.Raw(run)))
+class Format(NamedTuple):
+    """One kind of file. All kinds have the same envelope, limit and refusals."""
+
+    kind: str
+    version: int
+    saved_by: str
+
+    def encode(self, run: Any, **conclusions: Any) -> bytes:
+        """`conclusions` are for other programs. Loading ignores them."""
+        head = {"format": f"evalkit-{self.kind}", "version": self.version}
+        return msgspec.json.encode({**head, **conclusions, "run": run}, enc_hook=_plain) + b"\n"
+
+    def load(self, path: StrPath, decode: Callable[[msgspec.Raw], T]) -> T:
+        text = read_text(path, MAX_BYTES)
+        try:
+            return self.decode(text, decode)
+        except _Refused as refused:
+            raise InputError(f"{path} {refused}") from None
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            raise InputError(
+                f"{path} is cut short, damaged or not an evalkit {self.kind} ({error}). "
+                f"Save it again with {self.saved_by}."
+            ) from None
+
+    def decode(self, text: str | msgspec.Raw, decode: Callable[[msgspec.Raw], T]) -> T:
+        envelope = msgspec.json.decode(text, type=_Envelope, strict=False)
+        kind = envelope.format.removeprefix("evalkit-")
+        if envelope.format in ("evalkit-profile", "evalkit-result") and kind != self.kind:
+            raise _Refused(f"is a {kind}. Open it with evalkit.{kind.title()}.load().")
+        if envelope.format != f"evalkit-{self.kind}" or envelope.version < 1:
+            raise ValueError("it is in another format")
+        if envelope.version > self.version:
+            raise _Refused(
+                f"has the newer {kind} format {envelope.version}, and this evalkit reads up to "
+                f"{self.version}. Upgrade evalkit to open it."
+            )
+        return decode(envelope.run)
 
 
-def save(record: Record, path: StrPath) -> None:
+class _Refused(Exception):
+    pass
+
+
+FORMAT = Format("profile", 1, "profile.save() or --json")
+
+
+def encoded_within(record: Record, limit: int, **conclusions: Any) -> bytes:
     """What is written can always be loaded: too many spans are folded into totals."""
-    while len(data := encode(record)) >= MAX_BYTES and len(record.spans.rows) > 1:
+    while len(data := FORMAT.encode(record, **conclusions)) > limit and len(record.spans.rows) > 1:
         record = _with_half_the_spans(record)
-    write_atomically(path, data + b"\n")
+    return data
 
 
 def _with_half_the_spans(record: Record) -> Record:
@@ -44,28 +86,24 @@ def _with_half_the_spans(record: Record) -> Record:
 
 
 def load(path: StrPath) -> Record:
-    text = read_text(path, MAX_BYTES)
-    try:
-        envelope = msgspec.json.decode(text, type=_Envelope, strict=False)
-        if envelope.format != FORMAT or envelope.version < 1:
-            raise ValueError("it is in another format")
-        if envelope.version <= VERSION:
-            record = msgspec.json.decode(envelope.run, type=Record, dec_hook=_table, strict=False)
-            _check(record)
-            return record
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise InputError(
-            f"{path} is cut short, damaged or not an evalkit profile ({error}). "
-            "Save it again with profile.save() or --json."
-        ) from None
-    raise InputError(
-        f"{path} has the newer profile format {envelope.version}, and this evalkit reads up to "
-        f"{VERSION}. Upgrade evalkit to open it."
-    )
+    return FORMAT.load(path, _record)
 
 
-def _columns(table: Spans | Batches) -> dict[str, list[int]]:
-    return {name: table.rows[name].tolist() for name in table.DTYPE.names or ()}
+def decode(data: msgspec.Raw) -> Record:
+    """A profile inside another file."""
+    return FORMAT.decode(data, _record)
+
+
+def _record(run: msgspec.Raw) -> Record:
+    record = msgspec.json.decode(run, type=Record, dec_hook=_table, strict=False)
+    _check(record)
+    return record
+
+
+def _plain(value: Spans | Batches | np.generic) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    return {name: value.rows[name].tolist() for name in value.DTYPE.names or ()}
 
 
 def _table(kind: Any, columns: Any) -> Any:

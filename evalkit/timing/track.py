@@ -98,10 +98,11 @@ class Track:
         took = end - start
         stack[depth][NESTED] += took
         stack.pop()
-        self._log += _pack(self.lane, code, depth, start, end, took - nested)
+        log = self._log
+        log += _pack(self.lane, code, depth, start, end, took - nested)
         if token is not None or took > _BRIEF_NS:
             self._probed(code, token, took)
-        if len(self._log) >= self._limit:
+        if len(log) >= self._limit:
             self._fold()
 
     def add(self, code: int, start: int, end: int, own: int, depth: int = 0) -> None:

@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 import numpy.random  # noqa: F401  (once in the template, and not in every child)
 import psutil
 
-from evalkit.workers import pickling
+from evalkit.workers import pickling, tensor_file
 from evalkit.workers.channel import Channel
 from evalkit.workers.failure import Failure
 from evalkit.workers.settings import Settings
@@ -127,6 +127,8 @@ def main(descriptors: list[int]) -> NoReturn:
     try:
         settings: Settings = pickle.loads(owner.receive())
         settings.apply()
+        if owner.receive():  # whether the last descriptor is a file of tensors
+            tensor_file.receive(owner.descriptors.pop())
         _forward_output(owner)
         ForkingPickler.reducer_override = staticmethod(pickling.reduce_received)  # type: ignore[assignment]
         if sys.platform == "linux":  # from 3.14 the default could not find code sent by value

@@ -16,6 +16,7 @@ import pickle
 import sys
 import uuid
 import weakref
+from collections.abc import Container, Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -27,42 +28,52 @@ from torch.utils.data import DataLoader
 from evalkit.base import torch_private
 from evalkit.base.errors import InputError
 from evalkit.base.interrupts import Lock
-from evalkit.base.libraries import is_installed, within
+from evalkit.base.libraries import PRELOADABLE, is_installed, within
 from evalkit.batches.packing import Uncopyable, dense, is_plain, reduce_subclass
-from evalkit.workers import unpickling
-
-# Slow to import, and safe to have imported in a process that forks.
-PRELOADABLE = (
-    *("evalkit", "torch", "torchvision", "timm", "transformers", "numpy", "scipy", "pandas"),
-    *("sklearn", "skimage", "torchmetrics", "torcheval", "ignite", "monai", "pycocotools"),
-    *("lightning", "pytorch_lightning"),
-)
+from evalkit.workers import tensor_file, unpickling
+from evalkit.workers.tensor_file import TensorFile
 
 _CACHED = type(functools.cache(len))
 _by_token: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 _token_of: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 _received: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_WITH_THREADS = "stay in this process with threads"
 _lock = Lock()  # cloudpickle's list of modules to send by value is global
 
 
 class Pickled(NamedTuple):
     data: bytes
     libraries: frozenset[str]  # modules that opening it will import, and that may be preloaded
+    tensors: TensorFile | None = None  # which the child must be started with
 
 
-def for_child(value: object, what: str) -> Pickled:
+def for_new_child(
+    value: object,
+    what: str,
+    without_values: Iterable[torch.Tensor] = (),
+    *,
+    instead: str = _WITH_THREADS,
+) -> Pickled:
+    """As `for_child`, for the start of any number of children, who share its large tensors.
+
+    The tensors in `without_values` arrive empty, to be filled by a faster route.
+    """
+    return for_child(value, what, instead, empty=set(map(id, without_values)), shares=True)
+
+
+def for_child(value: object, what: str, instead: str = _WITH_THREADS, **options: Any) -> Pickled:
     """Pickle `value` for a child process, or say which part of `what` cannot go."""
     with _lock:
         try:
-            return _Pickler(to_child=True, user_modules=True).run(value)
+            return _Pickler(to_child=True, user_modules=True, **options).run(value)
         except Uncopyable:  # perhaps a global of the user's module, which importing would rebuild
             pass
         try:
-            return _Pickler(to_child=True).run(value)
+            return _Pickler(to_child=True, **options).run(value)
         except Uncopyable as error:
             raise InputError(
                 f"{what} cannot be sent to another process, because it holds {error}. Make that "
-                "object where it is used, or stay in this process with threads."
+                f"object where it is used, or {instead}."
             ) from error.__cause__
 
 
@@ -101,7 +112,14 @@ def _is_users_file(file: str) -> bool:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, to_child: bool, user_modules: bool = False) -> None:
+    def __init__(
+        self,
+        to_child: bool,
+        user_modules: bool = False,
+        empty: Container[int] = (),
+        shares: bool = False,
+    ) -> None:
+        self._empty, self._tensors = empty, TensorFile() if shares else None
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=5)
         self._to_child, self._user_modules = to_child, user_modules
@@ -117,11 +135,23 @@ class _Pickler(cloudpickle.Pickler):
                 self.dump(self._definitions[:])  # the memo makes these the same objects
             except Exception as error:
                 raise Uncopyable(self._last) from error
-        return Pickled(self._file.getvalue(), frozenset(self._libraries))
+        return Pickled(self._file.getvalue(), frozenset(self._libraries), self._tensors)
 
     def reducer_override(self, value: Any) -> Any:
         self._last = value
+        if isinstance(value, tuple):  # a named one, of which a group of batches has hundreds
+            return NotImplemented
         if isinstance(value, torch.Tensor):
+            if id(value) in self._empty:
+                layout = value.shape, torch.empty_like(value, device="meta").stride(), value.dtype
+                return (
+                    unpickling.empty_tensor,
+                    (type(value), *layout, value.requires_grad),
+                    vars(value),
+                    None,
+                    None,
+                    unpickling.set_attributes,
+                )
             return reduce_subclass(value) or self._reduce_tensor(value)
         if isinstance(value, CodeType):  # cloudpickle would drop its file's name
             file = value.co_filename
@@ -193,6 +223,10 @@ class _Pickler(cloudpickle.Pickler):
         ):
             return unpickling.channels_last, (tensor.contiguous(), layout)
         flat = dense(tensor.detach().cpu()).as_strided((tensor.numel(),), (1,))
+        if self._tensors is not None and flat.nbytes >= tensor_file.LARGE:
+            offset = self._tensors.add(flat.view(torch.uint8).numpy().data)
+            if offset is not None:
+                return tensor_file.tensor_at, (offset, flat.nbytes, flat.dtype, tuple(tensor.shape))
         data = (
             pickle.PickleBuffer(flat.view(torch.uint8).numpy().data) if len(flat) else bytearray()
         )

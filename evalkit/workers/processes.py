@@ -22,6 +22,8 @@ from evalkit.workers.settings import Settings
 
 POLL = 0.25  # how often a blocked owner checks that a silent child is alive
 NOTHING: Any = object()
+# These are imported where they are used, so a pickle does not name them.
+_USED_UNNAMED = {"scipy.ndimage", "scipy.spatial", "evalkit.metrics.kernels.compiled"}
 _DESCRIPTORS_TO_START = 10  # at the peak, when a template has to be started too
 
 
@@ -75,17 +77,16 @@ class Child:
         self.name = name
         self._output, self._label, self._owner = output, label, os.getpid()
         settings = pickling.dumps(pickle.dumps(Settings.capture(entry, threads)))
-        self._setup = [settings, pickled.data]
-        # SciPy's parts are imported where they are used, so a pickle does not name them.
-        lazy = {"scipy.ndimage", "scipy.spatial"} & sys.modules.keys()
-        preload = {entry.__module__, *pickled.libraries, *lazy}
+        tensors = pickled.tensors.descriptors if pickled.tensors else []
+        self._setup = [settings, pickling.dumps(bool(tensors)), pickled.data]
+        preload = {entry.__module__, *pickled.libraries, *(_USED_UNNAMED & sys.modules.keys())}
         with contextlib.ExitStack() as undo:
             require_descriptors(_DESCRIPTORS_TO_START, name)
             self._dumps = undo.enter_context(nameless_file(append=True))
             ours, theirs = socket.socketpair()
             undo.callback(ours.close)
             with theirs:
-                files = [self._dumps.fileno(), *descriptors]
+                files = [self._dumps.fileno(), *descriptors, *tensors]
                 self._process = starting.start(theirs, files, preload, for_gpu)
             self.channel = Channel(ours)
             undo.pop_all()

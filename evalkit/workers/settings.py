@@ -5,7 +5,7 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,12 @@ _SWITCHES: list[_Switch] = [
     *(_attribute(f"mkldnn.{name}") for name in ("enabled", "matmul.fp32_precision")),
     *(_attribute(f"cuda.matmul.allow_{t}_reduced_precision_reduction") for t in ("fp16", "bf16")),
     *map(_attention, ("flash", "mem_efficient", "math", "cudnn")),
+    _attribute("cuda.matmul.allow_fp16_accumulation"),
+    (
+        torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed,
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp,
+    ),
+    (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
 ]
 
 
@@ -55,6 +61,23 @@ def _readable_switches() -> dict[int, Any]:
         with contextlib.suppress(RuntimeError):
             values[at] = read()
     return values
+
+
+def _set_switches(values: dict[int, Any]) -> None:
+    for at, value in values.items():
+        read, write = _SWITCHES[at]
+        if read() != value:
+            write(value)
+
+
+@contextlib.contextmanager
+def restoring_switches() -> Iterator[None]:
+    """For a block that changes one of torch's global switches."""
+    before = _readable_switches()
+    try:
+        yield
+    finally:
+        _set_switches(before)
 
 
 def _working_folder() -> str | None:
@@ -97,9 +120,6 @@ class Settings:
         if self.threads > 1:
             torch.set_num_threads(self.threads)
             threadpoolctl.threadpool_limits(self.threads)
-        for at, value in self.switches.items():
-            read, write = _SWITCHES[at]
-            if read() != value:
-                write(value)
+        _set_switches(self.switches)
         torch.default_generator.seed()  # or every fork would draw the same numbers
         np.random.seed()

@@ -56,6 +56,12 @@ def start(
         return _templates[for_gpu].fork([channel.fileno(), *descriptors], modules)
 
 
+def preloaded() -> set[str]:
+    """The packages that a new worker would not have to import."""
+    template = _templates.get(False)
+    return set(template.packages) if template else set()
+
+
 @uninterrupted()
 def shutdown() -> None:
     """End the idle processes that are kept for a fast start. Pools still open keep working."""
@@ -72,8 +78,13 @@ def _interpreter(
     path = [entry for entry in sys.path if os.path.isabs(entry)]
     path.append(str(Path(__file__).parents[2]))
     environment = {**_MALLOC, **os.environ, **dict.fromkeys(THREAD_VARIABLES, "1"), **variables}
+    python = sys.executable
+    if sys.platform == "win32" and sys.prefix != sys.base_prefix:
+        # A virtual environment's python.exe starts another process, and a socket can only be
+        # shared with a known one. So this does what that launcher does.
+        python, environment["__PYVENV_LAUNCHER__"] = sys._base_executable, python
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", _BOOT, json.dumps([module, path, descriptors])],
+        [python, "-P", "-c", _BOOT, json.dumps([module, path, descriptors])],
         env=environment,
         cwd=Path(sys.executable).anchor,  # the owner's may be deleted, and torch's import needs one
         stdin=subprocess.PIPE if sys.platform == "win32" else subprocess.DEVNULL,
@@ -119,6 +130,7 @@ class _Template:
                 EVALKIT_OWNER=str(os.getpid()),
                 PYTORCH_NVML_BASED_CUDA_CHECK="1",  # a library's import must not initialise CUDA
             )
+        self.packages = {"torch", "numpy", "evalkit"}
         self._children = 0
         self._retired = False
 
@@ -127,6 +139,7 @@ class _Template:
         with theirs:
             request = [json.dumps(modules).encode()]
             socket.send_fds(self._control, request, [theirs.fileno(), *descriptors])
+        self.packages.update(name.partition(".")[0] for name in modules)
         self._children += 1
         return _Forked(status, self)
 

@@ -22,6 +22,13 @@ from evalkit.base.machine import usable_cores
 GRACE = 2.0  # seconds that a thread gets to finish the call it is in
 
 
+_AS_THEY_ARE = contextlib.nullcontext()
+
+
+def cpu_autocast() -> torch.dtype | None:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+
+
 class Modes(NamedTuple):
     """The switches that torch keeps for each thread."""
 
@@ -31,14 +38,19 @@ class Modes(NamedTuple):
 
     @classmethod
     def current(cls) -> "Modes":
-        autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), cpu_autocast())
+
+    def applied(self) -> contextlib.AbstractContextManager[None]:
+        return _AS_THEY_ARE if self == self.current() else self._switched()
+
+    @classmethod
+    def are_for_scoring(cls, autocast: torch.dtype | None) -> bool:
+        """Whether they already are `Modes(cpu_autocast=autocast)`. Quicker than `applied`."""
+        in_another = torch.is_grad_enabled() or torch.is_inference_mode_enabled()
+        return not in_another and cpu_autocast() == autocast
 
     @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        if self == self.current():
-            yield
-            return
+    def _switched(self) -> Iterator[None]:
         autocast = torch.autocast("cpu", self.cpu_autocast, enabled=self.cpu_autocast is not None)
         with torch.inference_mode(self.inference), torch.set_grad_enabled(self.grad), autocast:
             yield

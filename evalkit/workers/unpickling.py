@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from evalkit.base.torch_private import with_subclass
 from evalkit.batches.packing import outside_inference
 
 
@@ -55,6 +56,15 @@ def plain_tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) ->
         if not data:
             return torch.empty(shape, dtype=dtype, device="cpu")
         return torch.frombuffer(data, dtype=dtype).view(shape).clone()
+
+
+def empty_tensor(kind: type, shape: Any, stride: Any, dtype: torch.dtype, learns: bool) -> Any:
+    tensor = torch.empty_strided(shape, stride, dtype=dtype, device="cpu")
+    return tensor if kind is torch.Tensor else with_subclass(kind, tensor, learns)
+
+
+def set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
 
 
 def channels_last(tensor: torch.Tensor, memory_format: str) -> torch.Tensor:

@@ -1,10 +1,11 @@
-"""The built-in metrics. All are mergeable, so they can use every worker and rank."""
+"""The built-in metrics. They are mergeable, so they can use every worker and rank."""
 
 from evalkit.metrics.classification import Classification
 from evalkit.metrics.composed import Apply, Mean, PerBatch
 from evalkit.metrics.contract import Metric
 from evalkit.metrics.dice import Dice
 from evalkit.metrics.ranking import AUROC, AveragePrecision
+from evalkit.metrics.retrieval import Retrieval
 from evalkit.metrics.surface import SurfaceDistance
 
 __all__ = [
@@ -16,5 +17,6 @@ __all__ = [
     "Mean",
     "Metric",
     "PerBatch",
+    "Retrieval",
     "SurfaceDistance",
 ]

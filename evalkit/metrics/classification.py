@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
-from evalkit.metrics import inputs, kernels
+from evalkit.metrics import cases, inputs, kernels
 from evalkit.metrics.faults import NAN_LABEL
+from evalkit.metrics.kernels.argmax import largest
 from evalkit.metrics.kernels.counts_numpy import SMALL
 from evalkit.metrics.labelled import LabelMetric, ratio
+from evalkit.metrics.sums import Sum
 
 _MOST_WAITING = 32
 
@@ -42,17 +44,38 @@ class Classification(LabelMetric):
         ks = top_k if isinstance(top_k, Iterable) else [top_k]
         self.top_k = tuple(whole_number("Each of top_k", k) for k in ks)
 
+    @property
+    def shrink(self) -> Any:
+        return None if self.top_k else super().shrink
+
     def update(self, output: Any, target: Any) -> None:
         output, target = inputs.as_pair(output, target)
         classes = self.num_classes
+        if inputs.are_large_scores(output, target, classes) and not (
+            self.top_k or cases.are_wanted()
+        ):
+            counts = kernels.class_counts_of_scores(output, target, self.ignore_index)
+            if counts is not None:
+                self._sums["counts"].add(counts)
+                return
         predicted, truth = inputs.label_pair(output, target, classes, self.threshold)
         if self.top_k and output.shape != (len(truth), classes, *truth.shape[1:]):
             raise InputError("top_k needs a score for every class, and the output has none.")
         if not (isinstance(truth, np.ndarray) and self._set_aside(predicted, truth)):
             self._count(predicted, truth)
+        if cases.are_wanted() and truth.ndim and len(truth):
+            cases.give(self, self._columns(torch.as_tensor(predicted), torch.as_tensor(truth)))
         if self.top_k:
             truth = torch.as_tensor(truth, dtype=torch.int64, device=output.device)
             self._sums["top_k"].add(self._within_top_k(output, truth))
+
+    def _columns(self, predicted: torch.Tensor, truth: torch.Tensor) -> dict[str, torch.Tensor]:
+        predicted, truth = (it.reshape(len(it), -1).long() for it in (predicted, truth))
+        counts = truth != (NAN_LABEL if self.ignore_index is None else self.ignore_index)
+        columns = {"accuracy": Sum.widen(((predicted == truth) & counts).sum(1)) / counts.sum(1)}
+        if truth.shape[1] == 1:
+            columns |= {"predicted": predicted[:, 0].clone(), "target": truth[:, 0].clone()}
+        return columns
 
     def _count(self, predicted: Any, truth: Any) -> None:
         classes, ignore = self.num_classes, self.ignore_index
@@ -65,7 +88,7 @@ class Classification(LabelMetric):
         if not 0 < truth.size < SMALL:
             return False
         pair = np.array((predicted, truth), np.int64)
-        if inputs.largest(pair.view(np.uint64)) >= self.num_classes:  # negatives look huge
+        if largest(pair.view(np.uint64)) >= self.num_classes:  # negatives look huge
             return False
         self._waiting.append(pair.reshape(2, -1))
         if len(self._waiting) >= _MOST_WAITING:

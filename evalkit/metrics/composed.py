@@ -5,13 +5,14 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from evalkit.base.errors import InputError
 from evalkit.batches.counting import count_samples
+from evalkit.metrics import cases
 from evalkit.metrics.adapters import adapt
 from evalkit.metrics.contract import (
     accepts,
@@ -19,6 +20,7 @@ from evalkit.metrics.contract import (
     check_mergeable,
     current_index,
     move_to,
+    shrink_of,
     takes,
 )
 from evalkit.metrics.inputs import as_tensor
@@ -30,6 +32,16 @@ def _function(owner: str, name: str, value: Callable[..., Any]) -> Callable[...,
     if not callable(value):
         raise InputError(f"{owner} needs a function as {name}, not {value!r}.")
     return value
+
+
+class _Early(NamedTuple):
+    """What `shrink` has already worked out, for `update`."""
+
+    value: Any
+
+
+def _is_early(args: tuple[Any, ...]) -> bool:
+    return len(args) == 1 and type(args[0]) is _Early
 
 
 class PerBatch:
@@ -63,11 +75,14 @@ class Apply:
     """`metric`, or a dict of metrics, fed `*fn(*args)`: post-processing that runs in the worker.
 
     If `fn` returns anything but a tuple, that is the one argument. A keyword goes to `fn` if that
-    takes it, and otherwise to the metrics that do.
+    takes it, and otherwise to the metrics that do. With `shrink`, `fn` runs before a large batch
+    is copied, on its device, and must not change it.
     """
 
-    def __init__(self, fn: Callable[..., Any], metric: Any) -> None:
-        self._fn = _function("Apply", "fn", fn)
+    _shrinks = False
+
+    def __init__(self, fn: Callable[..., Any], metric: Any, *, shrink: bool = False) -> None:
+        self._fn, self._shrinks = _function("Apply", "fn", fn), shrink
         self._named = isinstance(metric, Mapping)
         members = metric.items() if self._named else [("given to Apply", metric)]
         self._members = {name: adapt(member, name) for name, member in members}
@@ -84,17 +99,34 @@ class Apply:
     def _accepts(self, keyword: str) -> bool:
         return takes(self._fn, keyword) or any(accepts(part, keyword) for part in self._parts())
 
+    @property
+    def shrink(self) -> Any:
+        return self._shrunk if self._shrinks else None
+
+    def _shrunk(self, *args: Any) -> tuple[_Early]:
+        args = self._applied(args, {})
+        members = self._members.items()
+        return (_Early({k: it(*args) if (it := shrink_of(m)) else args for k, m in members}),)
+
+    def _applied(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        result = self._fn(*args, **kwargs)
+        return result if isinstance(result, tuple) else (result,)
+
     def update(self, *args: Any, **kwargs: Any) -> Any:
         rest = {key: value for key, value in kwargs.items() if not takes(self._fn, key)}
         if unused := [key for key in rest if not self._accepts(key)]:
             raise InputError(f"Neither Apply's fn nor its metrics take the keyword {unused[0]}=.")
-        result = self._fn(*args, **{key: kwargs[key] for key in kwargs.keys() - rest.keys()})
-        args = result if isinstance(result, tuple) else (result,)
+        own = {key: kwargs[key] for key in kwargs.keys() - rest.keys()}
+        each = (
+            args[0].value
+            if _is_early(args)
+            else dict.fromkeys(self._members, self._applied(args, own))
+        )
         values = {}
         for name, member in self._members.items():
             with self._phases.get(name) or contextlib.nullcontext():
                 value = member.update(
-                    *args, **{k: v for k, v in rest.items() if accepts(member, k)}
+                    *each[name], **{k: v for k, v in rest.items() if accepts(member, k)}
                 )
             values[name] = None if value is member else value
         return self._shaped(values)
@@ -154,11 +186,20 @@ class Mean:
     """The mean of `fn(output, target)` over samples: a loss, without a second pass.
 
     `fn` gives a batch's mean, or a value for each sample. `weight(output, target)` gives the
-    batch's weight where that is not its number of samples, such as its number of tokens.
+    batch's weight where that is not its number of samples, such as its number of tokens. With
+    `shrink`, both run before a large batch is copied, on its device, and must not change it.
     """
 
-    def __init__(self, fn: Callable[..., Any], weight: Callable[..., Any] | None = None) -> None:
-        self._inner = _function("Mean", "fn", fn)
+    _shrinks = False
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        weight: Callable[..., Any] | None = None,
+        *,
+        shrink: bool = False,
+    ) -> None:
+        self._inner, self._shrinks = _function("Mean", "fn", fn), shrink
         self._weight = weight if weight is None else _function("Mean", "weight", weight)
         self.reset()
 
@@ -168,9 +209,20 @@ class Mean:
     def _accepts(self, keyword: str) -> bool:
         return takes(self._inner, keyword)
 
-    def update(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+    @property
+    def shrink(self) -> Any:
+        return (lambda *args: (_Early(self._weighed(args, {})),)) if self._shrinks else None
+
+    def _weighed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[torch.Tensor, ...]:
         values = Sum.widen(as_tensor(self._inner(*args, **kwargs), "What Mean's fn returns"))
-        weight, mean = self._weigh(args, kwargs, values), values.mean()
+        return values, self._weigh(args, kwargs, values)
+
+    def update(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        values, weight = args[0].value if _is_early(args) else self._weighed(args, kwargs)
+        mean = values.mean()
+        if cases.are_wanted() and values.numel():
+            rows = values.reshape(len(values) if values.ndim else 1, -1)
+            cases.give(self, {"": rows.mean(1)})
         # A batch of weight 0, say one wholly ignored, has the mean NaN and counts for nothing.
         self._total.add(torch.where(weight == 0, 0.0, mean * weight))
         self._weights.add(weight)

@@ -16,6 +16,10 @@ class Metric(Protocol):
     One that also has `merge(other)` can use several workers. `merge` must work in place, be
     associative and commutative, and leave `other` unchanged. Without it, one worker gets all the
     batches, in order.
+
+    One that has `shrink(*args)` can make a large batch small before it is copied, as an argmax
+    does. That runs on the calling thread, on the batch's own device, and gives a tuple which
+    `update` must take in place of `args`. It must change neither the batch nor the metric.
     """
 
     def update(self, *args: Any, **kwargs: Any) -> Any: ...
@@ -37,6 +41,10 @@ def current_index(own_count: int) -> int:
 
 def can_merge(metric: object) -> bool:
     return callable(getattr(metric, "merge", None))
+
+
+def shrink_of(metric: object) -> Any:
+    return shrink if callable(shrink := getattr(metric, "shrink", None)) else None
 
 
 def needs_no_copy(metric: object) -> bool:

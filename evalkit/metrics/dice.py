@@ -22,13 +22,15 @@ class Dice(CaseMetric):
         self.include_background = bool(include_background)
 
     def update(self, output: Any, target: Any) -> None:
-        classes = self.num_classes
-        predicted, truth = inputs.label_pair(
-            *inputs.as_pair(output, target), classes, self.threshold
-        )
-        if not len(truth):
-            return
-        counts = kernels.case_counts(predicted, truth, classes, self._faults)
+        classes, counts = self.num_classes, None
+        output, target = inputs.as_pair(output, target)
+        if inputs.are_large_scores(output, target, classes):
+            counts = kernels.case_counts_of_scores(output, target)
+        if counts is None:
+            predicted, truth = inputs.label_pair(output, target, classes, self.threshold)
+            if not len(truth):
+                return
+            counts = kernels.case_counts(predicted, truth, classes, self._faults)
         hits, guessed, actual = Sum.widen(counts[..., self._first_class :]).unbind(1)
         both = guessed + actual
         self._add_cases(torch.stack([2 * hits / both, hits / (both - hits)]), actual > 0)

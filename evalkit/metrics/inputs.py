@@ -1,7 +1,7 @@
 """From outputs and targets to labels. Types and shapes decide; nothing is guessed from values."""
 
-import math
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,12 @@ import torch
 from numpy.typing import NDArray
 
 from evalkit.base.errors import EvalkitWarning, InputError
-from evalkit.metrics import kernels
 from evalkit.metrics.faults import NAN_LABEL
+from evalkit.metrics.kernels import argmax, choice
+from evalkit.metrics.kernels.counts_numpy import MOST_PAIRS
 
 _READY = frozenset({torch.float32, torch.int64})
+_LABELS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
 
 
 def as_tensor(value: Any, what: str) -> torch.Tensor:
@@ -49,7 +51,7 @@ def _from_numpy(value: Any, what: str) -> torch.Tensor:
 def as_pair(output: Any, target: Any) -> tuple[torch.Tensor, torch.Tensor]:
     output, target = as_tensor(output, "The output"), as_tensor(target, "The target")
     if target.device != output.device:
-        target = target.to(output.device, non_blocking=not output.is_cpu)
+        target = target.to(output.device, non_blocking=output.is_cuda)
     return output, target
 
 
@@ -73,14 +75,40 @@ def label_pair(
 
     They are NumPy arrays on the CPU path, and tensors on the other.
     """
-    if not kernels.uses_numpy(output):
+    if not choice.uses_numpy(output):
         return _label_tensors(output, target, classes, threshold)
     if output.dtype is torch.float32 and target.dtype is torch.int64:
         scores, labels = output.numpy(), target.numpy()
         if labels.ndim == 1 and scores.shape == (len(labels), classes):
-            return _argmax(scores), labels  # a classifier's batch, where each call shows
+            return argmax.of_array(scores), labels  # a classifier's batch, where each call shows
     predicted, truth = _label_tensors(output, target, classes, threshold)
     return predicted.numpy(), truth.numpy()
+
+
+def are_large_scores(output: torch.Tensor, target: torch.Tensor, classes: int) -> bool:
+    """Whether they are (N, classes, ...) floats and integer labels that one kernel may count."""
+    if (classes + 1) ** 2 > MOST_PAIRS or output.numel() < choice.WORTH_COMPILING:
+        return False
+    if output.shape[1:2] != (classes,):
+        return False
+    labels = without_channel(target, (len(output), *output.shape[2:]))
+    is_plain = labels is not None and target.shape[1:2] != (classes,)  # or it may be one-hot
+    return is_plain and output.is_floating_point() and target.dtype in _LABELS
+
+
+@dataclass(frozen=True)
+class ToLabels:
+    """Scores as labels, on their device. It is a label metric's `shrink`."""
+
+    classes: int
+    threshold: float | None
+
+    def __call__(self, output: Any, target: Any, *rest: Any) -> tuple[Any, ...]:
+        # A subclass may carry what a metric needs, such as an affine, unless the target does too.
+        if type(output) in (torch.Tensor, type(target)) and output.is_floating_point():
+            pair = as_tensor(output, "The output"), as_tensor(target, "The target")
+            output = _from_scores(*pair, self.classes, self.threshold)
+        return output, target, *rest
 
 
 def _label_tensors(
@@ -107,14 +135,14 @@ def _label_tensors(
             EvalkitWarning,
             stacklevel=1,
         )
-    return _integers(predicted), _integers(truth)
+    return integers(predicted), integers(truth)
 
 
 def _looks_one_hot(target: torch.Tensor, classes: int) -> bool:
     """On a device the values cannot be looked at, so there only a stack of images is suspect."""
     if target.shape[1:2] != (classes,) or not target.numel():
         return False
-    return bool((target.sum(1) == 1).all()) if kernels.uses_numpy(target) else target.ndim > 3
+    return bool((target.sum(1) == 1).all()) if choice.uses_numpy(target) else target.ndim > 3
 
 
 def _from_scores(
@@ -138,36 +166,12 @@ def _from_scores(
             f"output's shape is {tuple(scores.shape)}. If the classes come last, use "
             ".movedim(-1, 1). If it holds labels, use .long()."
         )
-    if kernels.uses_numpy(scores):
-        return torch.from_numpy(_argmax(as_numpy(scores)))
-    best, labels = scores.max(1)
-    return labels.masked_fill_(best.isnan(), NAN_LABEL)
+    if choice.uses_numpy(scores):
+        return torch.from_numpy(argmax.of_tensor(scores))
+    return argmax.on_a_device(scores)
 
 
-def _argmax(scores: NDArray[Any]) -> NDArray[Any]:
-    if scores.ndim == 2:
-        labels = scores.argmax(1)  # NaN counts as the largest
-        best = scores[np.arange(len(labels)), labels]
-    elif scores.strides[1] == scores.itemsize or scores.shape[1] > 127:
-        labels = scores.argmax(1)
-        best = np.take_along_axis(scores, labels[:, None], 1)[:, 0]
-    else:  # a plane at a time, which NumPy vectorises and its own argmax does not
-        best, labels = scores[:, 0].copy(), np.zeros(scores[:, 0].shape, np.int8)
-        for label in range(1, scores.shape[1]):
-            wins = (scores[:, label] > best).view(np.int8)
-            np.maximum(labels, np.multiply(wins, label, out=wins), out=labels)
-            np.maximum(best, scores[:, label], out=best)
-    if best.size and math.isnan(largest(best)):
-        return np.where(np.isnan(best), np.int64(NAN_LABEL), labels)
-    return labels
-
-
-def largest(values: NDArray[Any]) -> Any:
-    """`values.max()`, in a third of the time for a small array."""
-    return values.item(values.argmax())
-
-
-def _integers(labels: torch.Tensor) -> torch.Tensor:
+def integers(labels: torch.Tensor) -> torch.Tensor:
     if labels.dtype == torch.bool:
         return labels.to(torch.uint8)  # not a view: in a mask from Pillow, True is the byte 255
     if not labels.is_floating_point():

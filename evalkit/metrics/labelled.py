@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
+from evalkit.metrics import cases, inputs
 from evalkit.metrics.contract import check_mergeable
 from evalkit.metrics.faults import LabelFaults
+from evalkit.metrics.kernels import choice
 from evalkit.metrics.sums import Sum
 
 
@@ -35,6 +37,12 @@ class LabelMetric:
         self._sums = {name: Sum() for name in self._SUMS}
         self._faults = LabelFaults(self.num_classes)
 
+    @property
+    def shrink(self) -> Any:
+        """None for a subclass of the user's, whose `update` may need the scores."""
+        is_ours = type(self).__module__.startswith("evalkit.metrics.")
+        return inputs.ToLabels(self.num_classes, self.threshold) if is_ours else None
+
     def merge(self, other: Self) -> None:
         check_mergeable(self, other, *(name for name in vars(self) if not name.startswith("_")))
         self._faults.merge(other._faults)
@@ -55,16 +63,33 @@ class CaseMetric(LabelMetric):
     _SUMS = ("by_class", "by_case", "present", "cases", "missed")
     _SCORES: tuple[str, ...]
 
+    def __init__(self, num_classes: int, threshold: float | None) -> None:
+        super().__init__(num_classes, threshold)
+        choice.compiled_for(
+            choice.WORTH_COMPILING
+        )  # now, and not in the first batch of each worker
+
     def _add_cases(self, scores: torch.Tensor, present: torch.Tensor) -> None:
         """`scores` is (score, case, class), and `present` is (case, class)."""
         scores = torch.where(present, scores, 0.0)
         classes = present.sum(1)
+        if cases.are_wanted():
+            cases.give(self, self._columns(scores, present))
         self._sums["by_class"].add(scores.sum(1))
         self._sums["by_case"].add((scores.sum(2) / classes.clamp(min=1)).sum(1))
         self._sums["present"].add(present.sum(0))
         self._sums["cases"].add(
             torch.stack([torch.ones_like(classes), classes.clamp(max=1)]).sum(1)
         )
+
+    def _columns(self, scores: torch.Tensor, present: torch.Tensor) -> dict[str, torch.Tensor]:
+        """NaN where a case's truth lacks the class, or all classes."""
+        columns = dict(zip(self._SCORES, scores.sum(2) / present.sum(1), strict=True))
+        if (classes := present.shape[1]) > 1:
+            for name, by_class in zip(self._SCORES, scores.where(present, math.nan), strict=True):
+                labels = range(self.num_classes - classes, self.num_classes)
+                columns |= {f"{name}_{it}": own for it, own in zip(labels, by_class.T, strict=True)}
+        return columns
 
     def _averages(self, first_class: int) -> dict[str, Any]:
         classes, names = self.num_classes - first_class, self._SCORES

@@ -1,4 +1,4 @@
-"""Exact AUROC and average precision for two classes, as scikit-learn defines them."""
+"""Exact AUROC and average precision, as scikit-learn defines them."""
 
 import math
 from collections.abc import Iterator
@@ -9,9 +9,12 @@ import torch
 from numpy.typing import NDArray
 
 from evalkit.base.errors import InputError
-from evalkit.metrics import inputs, kernels
+from evalkit.metrics import by_class, cases, inputs
 from evalkit.metrics.contract import check_mergeable
 from evalkit.metrics.faults import NAN_LABEL, label_error
+from evalkit.metrics.kernels import choice
+from evalkit.metrics.kernels.sorting import sorted_keys
+from evalkit.metrics.sums import Sum
 
 _WINDOW = 4096
 
@@ -19,7 +22,15 @@ _WINDOW = 4096
 class _Ranking:
     """On the CPU it keeps the scores of each class apart, and so needs no labels."""
 
-    def __init__(self) -> None:
+    _by_class: by_class.ByClass | None = None
+
+    def __init__(
+        self,
+        num_classes: int | None = None,
+        num_labels: int | None = None,
+        average: str | None = None,
+    ) -> None:
+        self._by_class = by_class.ByClass.of(num_classes, num_labels, average)
         self.reset()
 
     def reset(self) -> None:
@@ -27,8 +38,13 @@ class _Ranking:
         self._unsplit: list[tuple[torch.Tensor, torch.Tensor]] = []  # splitting them would sync
 
     def update(self, output: Any, target: Any) -> None:
+        if self._by_class is not None:
+            self._unsplit.append(self._by_class.kept(*inputs.as_pair(output, target)))
+            return
         scores, truth = self._checked(*inputs.as_pair(output, target))
-        if kernels.uses_numpy(scores):
+        if cases.are_wanted():
+            cases.give(self, {"score": Sum.widen(scores).clone(), "label": truth.long().clone()})
+        if choice.uses_numpy(scores):
             for kept, part in zip(self._scores, _split(scores, truth), strict=True):
                 kept.append(part)
         else:
@@ -39,7 +55,7 @@ class _Ranking:
         if output.ndim == 2 and output.shape[1] == 2 and target.numel() == len(output):
             raise InputError(
                 f"{type(self).__name__} needs one score for each sample, and the output has two. "
-                "Pass output.softmax(1)[:, 1], with Apply if need be."
+                "Pass output.softmax(1)[:, 1], with Apply if need be, or else num_classes=2."
             )
         if all(
             inputs.without_channel(a, b.shape) is None
@@ -52,7 +68,7 @@ class _Ranking:
         return output.reshape(-1), target.reshape(-1)
 
     def merge(self, other: Self) -> None:
-        check_mergeable(self, other)
+        check_mergeable(self, other, "_by_class")
         for kept, theirs in zip(self._scores, other._scores, strict=True):
             kept.extend(theirs)  # shared, as they are never written to
         self._unsplit += other._unsplit
@@ -68,16 +84,7 @@ class _Ranking:
         late = [_split(scores.cpu(), labels.cpu()) for scores, labels in self._unsplit]
         sides = [[*kept, *(pair[side] for pair in late)] for side, kept in enumerate(self._scores)]
         negatives, positives = (np.concatenate(side or [np.empty(0)]) for side in sides)
-        return _sorted_keys(negatives), _sorted_keys(positives)
-
-
-def _sorted_keys(scores: NDArray[Any]) -> NDArray[Any]:
-    """Sorts in place, and turns floats into integers of the same order, which search faster."""
-    scores.sort()
-    if scores.dtype.kind != "f":
-        return scores
-    bits = scores.view(f"i{scores.itemsize}")  # a sign and a magnitude
-    return np.subtract(np.iinfo(bits.dtype).min, bits, out=bits, where=bits < 0)
+        return sorted_keys(negatives), sorted_keys(positives)
 
 
 def _check(nan: bool, bad_label: bool) -> None:
@@ -89,6 +96,10 @@ def _check(nan: bool, bad_label: bool) -> None:
 
 def _split(scores: torch.Tensor, truth: torch.Tensor) -> tuple[NDArray[Any], NDArray[Any]]:
     values, labels = inputs.as_numpy(scores), inputs.as_numpy(truth)
+    if (compiled := choice.compiled_for(len(values))) and values.dtype.kind == "f":
+        both, arrays = np.empty_like(values), map(np.ascontiguousarray, (values, labels))
+        if (count := compiled.split_by_label(*arrays, both)) >= 0:
+            return both[:count], both[count:]
     negatives, positives = (values.take(np.flatnonzero(labels == side)) for side in (0, 1))
     _check(bool(np.isnan(values.max(initial=0))), len(negatives) + len(positives) < len(values))
     return negatives, positives
@@ -120,24 +131,34 @@ def _below(haystack: Any, needles: Any, side: Any = "left") -> Any:
 class AUROC(_Ranking):
     """The chance that a positive scores above a negative. A tie counts half.
 
-    With several labels for each sample, all of them are pooled. That is the micro average, as from
-    scikit-learn's `average="micro"`, and not its default, the macro average.
+    With `num_classes` or `num_labels`, each is scored against the rest. `average` is then "macro"
+    by default, or "weighted", "micro", or "none" for a list. Without them, several labels for each
+    sample are all pooled, which is the micro average.
     """
 
     _needs_no_copy = _exact = True
 
-    def compute(self) -> float:
+    def compute(self) -> Any:
+        if self._by_class is not None:
+            return self._by_class.compute(self._unsplit, by_class.area_under_the_curve)
         negatives, positives = self._sorted()
         pairs = len(negatives) * len(positives)
         if not pairs:
             return math.nan
+        is_array = isinstance(negatives, np.ndarray) and negatives.dtype == positives.dtype
+        if is_array and (compiled := choice.compiled_for(len(negatives) + len(positives))):
+            won, lost = (
+                compiled.pairs_below(negatives, positives),
+                compiled.pairs_below(positives, negatives),
+            )
+            return (pairs + won - lost) / (2 * pairs)
         few, many = sorted((positives, negatives), key=len)
         doubled = 0  # twice the pairs that `few` wins, so that it stays a whole number
         for before, window, needles in _windows(many, few):
             doubled += 2 * before * len(needles)
             if len(window):
                 below = _below(window, needles)
-                tied = _places(window.take(below - (below == len(window)) * 1) == needles)
+                tied = _places(window[below - (below == len(window)) * 1] == needles)
                 ties = _below(window, needles[tied], "right") - below[tied]
                 doubled += 2 * int(below.sum()) + int(ties.sum())
         return (doubled if few is positives else 2 * pairs - doubled) / (2 * pairs)
@@ -146,12 +167,14 @@ class AUROC(_Ranking):
 class AveragePrecision(_Ranking):
     """The mean, over the positives, of the precision at each one's score.
 
-    With several labels for each sample, all of them are pooled: the micro average, as for `AUROC`.
+    It takes several classes or labels as `AUROC` does. Without them, it is the micro average.
     """
 
     _needs_no_copy = _exact = True
 
-    def compute(self) -> float:
+    def compute(self) -> Any:
+        if self._by_class is not None:
+            return self._by_class.compute(self._unsplit, by_class.average_precision)
         negatives, positives = self._sorted()
         total = 0.0
         for ours, theirs in zip(

@@ -69,7 +69,7 @@ def test_every_class_gives_the_librarys_own_result(library):
         ),
         (lambda: tm.ClasswiseWrapper(tmc.MulticlassRecall(3, average=None)), False),
         (lambda: 2 * tmc.MulticlassRecall(3) + tmc.MulticlassF1Score(3), False),
-        (lambda: tmc.MulticlassAUROC(3), False),
+        (lambda: tmc.MulticlassAUROC(3), True),
     ],
 )
 def test_torchmetrics_collections_wrappers_and_arithmetic(make, mergeable, strategy):

@@ -13,6 +13,7 @@ from ignite.metrics import Frequency, GpuInfo, Metric, MetricsLambda, RunningAve
 
 from evalkit.base.interrupts import Lock
 from evalkit.base.patches import wrapped
+from evalkit.batches.walking import leaves
 from evalkit.metrics.adapters.common import refused
 
 
@@ -34,11 +35,21 @@ def _fed(metric: Any) -> list[Any]:
     return [metric]
 
 
+def _keep_on_cpu(metric: Any) -> None:
+    """`reset` makes the state on `_device`, which would start CUDA in a worker."""
+    if "_device" in vars(metric):
+        metric._device = torch.device("cpu")
+    for _, part in leaves(vars(metric), width=100):
+        if isinstance(part, Metric):
+            _keep_on_cpu(part)
+
+
 class InOrder:
     def __init__(self, metric: Any) -> None:
         self._inner = metric
 
     def reset(self) -> None:
+        _keep_on_cpu(self._inner)
         self._inner.reset()
 
     def update(self, *args: Any) -> None:

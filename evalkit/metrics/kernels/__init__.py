@@ -1,6 +1,6 @@
-"""The built-in metrics' arithmetic, and the one place that chooses NumPy or torch for it.
+"""The built-in metrics' arithmetic.
 
-Labels on the CPU become NumPy arrays. Others stay tensors, and their kernels never make the host
+Labels on the CPU become NumPy arrays. Others stay tensors, and only surface distances make the host
 wait for the device.
 """
 
@@ -10,11 +10,7 @@ import numpy as np
 import torch
 
 from evalkit.metrics.faults import LabelFaults
-from evalkit.metrics.kernels import counts_numpy, counts_torch, surface_numpy, surface_torch
-
-
-def uses_numpy(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu
+from evalkit.metrics.kernels import choice, counts_numpy, counts_torch, surface_numpy, surface_torch
 
 
 def class_counts(
@@ -34,6 +30,24 @@ def case_counts(predicted: Any, truth: Any, classes: int, faults: LabelFaults) -
         return torch.from_numpy(np.stack([counts_numpy.count(*case, classes) for case in cases]))
     flat = predicted.reshape(len(truth), -1), truth.reshape(len(truth), -1)
     return counts_torch.count(*flat, classes, faults)
+
+
+def class_counts_of_scores(scores: torch.Tensor, target: torch.Tensor, ignore: int | None) -> Any:
+    """`class_counts` with the argmax in the same pass, or None where that cannot be done."""
+    return (
+        counts_numpy.count_scores(scores, target.numpy(), ignore)
+        if choice.uses_numpy(scores)
+        else None
+    )
+
+
+def case_counts_of_scores(scores: torch.Tensor, target: torch.Tensor) -> torch.Tensor | None:
+    cases = []
+    for case in zip(scores.split(1), target, strict=True):
+        if (counts := class_counts_of_scores(*case, None)) is None:
+            return None
+        cases.append(counts)
+    return torch.from_numpy(np.stack(cases))
 
 
 def surface_distances(

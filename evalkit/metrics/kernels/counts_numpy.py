@@ -11,10 +11,12 @@ import torch
 from numpy.typing import NDArray
 
 from evalkit.metrics.faults import check_labels
+from evalkit.metrics.kernels import argmax, choice
 
 _CHUNK = 1 << 20  # labels at a time, which bounds the temporaries
 MOST_PAIRS = 1 << 16  # up to here, one histogram of pairs beats three of labels
 _LANES = 4
+_NO_LABEL = -(2**63) + 12345
 SMALL = 4096  # below this many labels, a call costs more than the counting
 
 
@@ -25,6 +27,8 @@ def count(
     predicted, truth = predicted.reshape(-1), truth.reshape(-1)
     if len(truth) < SMALL:
         return _count(predicted, truth, None, classes, ignore)
+    if (counts := _count_compiled(predicted, truth, classes, ignore)) is not None:
+        return counts
     starts = _run_starts(predicted, truth)
     if starts is not None:
         lengths = np.diff(starts, append=len(truth))
@@ -32,6 +36,37 @@ def count(
     pairs = _count_pairs(predicted, truth, ignore, classes)
     guessed, true, weights = pairs or (predicted, truth, None)
     return _count(guessed, true, weights, classes, ignore)
+
+
+def count_scores(
+    scores: torch.Tensor, truth: NDArray[Any], ignore: int | None = None
+) -> NDArray[np.int64] | None:
+    """`count` of the argmax over dimension 1, in one pass. None as for `_count_compiled`."""
+    compiled = _kernels_for(scores.numel(), classes := scores.shape[1])
+    if not (compiled and argmax.suits_a_kernel(scores)) or truth.size < classes**2:
+        return None
+    counts, labels = np.zeros((3, classes), np.int64), np.ravel(truth)
+    is_valid = compiled.count_argmax(*argmax.as_bits(scores), labels, _label(ignore), counts)
+    return counts if is_valid else None
+
+
+def _count_compiled(
+    predicted: NDArray[Any], truth: NDArray[Any], classes: int, ignore: int | None
+) -> NDArray[np.int64] | None:
+    """None if no kernel suits, and also for a bad label, which NumPy then names."""
+    if not (compiled := _kernels_for(len(truth), classes)):
+        return None
+    counts = np.zeros((3, classes), np.int64)
+    is_valid = compiled.count_labels(np.ravel(predicted), np.ravel(truth), _label(ignore), counts)
+    return counts if is_valid else None
+
+
+def _kernels_for(size: int, classes: int) -> Any:
+    return choice.compiled_for(size) if (classes + 1) ** 2 <= MOST_PAIRS else None
+
+
+def _label(ignore: int | None) -> int:
+    return _NO_LABEL if ignore is None else ignore
 
 
 def _run_starts(predicted: NDArray[Any], truth: NDArray[Any]) -> NDArray[Any] | None:

@@ -1,8 +1,11 @@
 """The same counts in torch operations of fixed shapes, so that the host never waits."""
 
+import functools
+
 import torch
 
 from evalkit.metrics.faults import LabelFaults
+from evalkit.metrics.kernels import argmax
 from evalkit.metrics.kernels.counts_numpy import MOST_PAIRS
 
 _MOST_BINS = 1 << 16
@@ -16,6 +19,10 @@ def count(
     ignore: int | None = None,
 ) -> torch.Tensor:
     """(cases, 3, classes) from labels shaped (cases, n). A bad label is noted in `faults`."""
+    if truth.numel() > argmax.PIECE and truth.shape[1] > 1:
+        width = min(truth.shape[1] - 1, max(1, argmax.PIECE // len(truth)))
+        pieces = zip(predicted.split(width, 1), truth.split(width, 1), strict=True)
+        return functools.reduce(torch.add, (count(*it, classes, faults, ignore) for it in pieces))
     predicted, truth = predicted.long(), truth.long()
     if ignore is None:
         faults.note(predicted, truth)

@@ -2,7 +2,8 @@
 
 A distance transform answers for every voxel, when only the other surface's voxels are asked about.
 Here one axis is transformed, and each asked voxel then looks along the other axes, nearest offset
-first, until nothing further out could be closer. The few that are far off go to a k-d tree.
+first, until nothing further out could be closer. Those that are far off go to a k-d tree
+or, if they are many, as in a prediction of noise, to the whole transform.
 """
 
 import functools
@@ -14,11 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evalkit.metrics.faults import check_labels
+from evalkit.metrics.kernels import choice
 
 Mask = NDArray[np.bool_]
 Box = tuple[slice, ...]
 
 _REACH = 12  # how many voxels along each axis the direct search goes
+_QUERY_COST = 30  # voxels of a whole transform that take as long as one far query of a k-d tree
 _FAR = 127  # steps along the first axis that stand for "none within reach"
 
 
@@ -36,26 +39,35 @@ def distances(
             both = _nearest(ours, theirs, spacing), _nearest(theirs, ours, spacing)
             scores[:, at] = (
                 max(side.max() for side in both),
-                max(np.quantile(side, 0.95) for side in both),
+                max(map(_quantile_95, both)),
                 sum(side.sum() for side in both) / sum(map(len, both)),
             )
     return scores
 
 
-def _bounds(mask: Mask) -> Box | None:
+def _quantile_95(values: NDArray[np.float64]) -> float:
+    """`np.quantile` selects four times, and this once."""
+    below, share = divmod(0.95 * (len(values) - 1), 1)
+    top = np.partition(values, int(below))[int(below) :]
+    return float(top[0] + share * (top[1:].min() - top[0]) if share else top[0])
+
+
+def _bounds(labels: NDArray[Any]) -> Box | None:
+    """The box around all that is not 0."""
     box: list[slice] = []
+    mask = labels.view(np.uint8) if labels.itemsize == 1 else (labels != 0).view(np.uint8)
     for _ in range(mask.ndim):  # each step shrinks what the next one reads
-        used = np.flatnonzero(mask.reshape(len(mask), -1).any(1))
+        used = np.flatnonzero(mask.reshape(len(mask), -1).max(1))
         if not len(used):
             return None
         box.append(slice(used[0], used[-1] + 1))
-        mask = np.asarray(mask[box[-1]].any(0))
+        mask = np.asarray(mask[box[-1]].max(0))
     return tuple(box)
 
 
 def _boxes(labels: NDArray[Any], classes: int, side: str) -> list[Box | None]:
     """The box around each class but 0. This holds the only pass over the whole volume."""
-    outer = _bounds(labels != 0)
+    outer = _bounds(labels)
     if outer is None:
         return [None] * (classes - 1)
     inside = labels[outer]
@@ -92,33 +104,36 @@ class _Surface:
             interior &= flat[margin - step : len(flat) - margin - step]
             interior &= flat[margin + step : len(flat) - margin + step]
         indices = np.flatnonzero(core ^ interior) + margin
-        self.points = np.stack(np.unravel_index(indices, padded.shape)) + self.origin[:, None] - 1
+        self.points = np.empty(
+            (len(box), len(indices)), np.int32 if len(flat) < 2**31 else np.int64
+        )
+        indices = indices.astype(self.points.dtype)
+        for row, step, start in zip(self.points, padded.strides, self.origin.tolist(), strict=True):
+            np.floor_divide(indices, step, out=row)  # vectorised, as `unravel_index` is not
+            indices -= row * step
+            row += start - 1
         self.shape = np.array(padded.shape) - 2
 
 
 @functools.lru_cache(maxsize=32)
-def _rings(spacing: tuple[float, ...]) -> tuple[list[tuple[float, NDArray[Any]]], float]:
-    """Offsets along all axes but the first, grouped by squared length, and how far they reach."""
+def _offsets(spacing: tuple[float, ...]) -> tuple[NDArray[Any], NDArray[Any], float]:
+    """Along all axes but the first, shortest first. With their squared lengths, and their reach."""
     reach = (_REACH * min(spacing)) ** 2
-    rings: dict[float, list[tuple[int, ...]]] = {}
-    for offset in itertools.product(range(-_REACH, _REACH + 1), repeat=len(spacing) - 1):
-        length = sum((steps * size) ** 2 for steps, size in zip(offset, spacing[1:], strict=True))
-        if length <= reach:
-            rings.setdefault(length, []).append(offset)
-    return [(length, np.array(rings[length])) for length in sorted(rings)], reach
+    offsets = np.array(list(itertools.product(range(-_REACH, _REACH + 1), repeat=len(spacing) - 1)))
+    lengths = ((offsets * spacing[1:]) ** 2).sum(1)
+    order = np.argsort(lengths)[: np.sum(lengths <= reach)]
+    return offsets[order], lengths[order], reach
 
 
 def _nearest(asked: _Surface, surface: _Surface, spacing: tuple[float, ...]) -> NDArray[np.float64]:
     """The distance from each voxel of `asked` to the nearest of `surface`."""
-    rings, reach = _rings(spacing)
+    offsets, lengths, reach = _offsets(spacing)
     corner = surface.origin - 2 * _REACH
     steps = np.full(surface.shape + 4 * _REACH, _FAR, np.uint8)
     strides = np.array(steps.strides)
     flat = steps.reshape(-1)
-    flat[strides @ (surface.points - corner[:, None])] = 0
-    for planes in (steps[2 * _REACH : -_REACH], steps[_REACH : -2 * _REACH][::-1]):
-        for before, plane in itertools.pairwise(planes):
-            np.minimum(plane, before + np.uint8(1), out=plane)
+    flat[_flat(surface.points, strides) - strides @ corner] = 0
+    _sweep(steps[_REACH:-_REACH].reshape(len(steps) - 2 * _REACH, -1))
     squares = (np.arange(256) * spacing[0]) ** 2
     squares[_REACH + 1 :] = math.inf
 
@@ -126,8 +141,39 @@ def _nearest(asked: _Surface, surface: _Surface, spacing: tuple[float, ...]) -> 
     close = (local >= _REACH) & (local < np.array(steps.shape)[:, None] - _REACH)
     active = np.flatnonzero(close.all(0))
     result = np.full(local.shape[1], math.inf)
-    where, best = (strides @ local)[active] - _REACH * strides[1:].sum(), result[active]
-    for number, (length, offsets) in enumerate(rings):
+    where = _flat(local, strides)[active] - _REACH * strides[1:].sum()
+    shifts = (offsets + _REACH) @ strides[1:]
+    result[active] = _search(flat, where, shifts, lengths, squares)
+    far = np.flatnonzero(result > reach)
+    np.sqrt(result, out=result)
+    if len(far):
+        result[far] = _far_off(asked.points[:, far], surface.points, spacing)
+    return result
+
+
+def _flat(points: NDArray[Any], strides: NDArray[Any]) -> NDArray[Any]:
+    """`strides @ points`, for which NumPy has no fast loop in integers."""
+    return functools.reduce(np.add, map(np.multiply, points, strides))
+
+
+def _sweep(planes: NDArray[np.uint8]) -> None:
+    if compiled := choice.compiled_for(planes.size):
+        compiled.sweep(planes)
+        return
+    for turn in (planes[_REACH:], planes[:-_REACH][::-1]):
+        for before, plane in itertools.pairwise(turn):
+            np.minimum(plane, before + np.uint8(1), out=plane)
+
+
+def _search(steps: Any, where: Any, shifts: Any, lengths: Any, squares: Any) -> NDArray[Any]:
+    """For each place, the least squared distance that the rings of offsets around it find."""
+    result = np.full(len(where), math.inf)
+    if compiled := choice.compiled_for(len(steps)):
+        compiled.search_rings(steps, where, shifts, lengths, squares, result)
+        return result
+    radii, starts = np.unique(lengths, return_index=True)
+    active, best = np.arange(len(where)), result.copy()
+    for number, (length, ring) in enumerate(zip(radii, np.split(shifts, starts[1:]), strict=True)):
         if number < 4 or number % 2:
             unsettled = np.flatnonzero(best > length)
             if len(unsettled) < 0.8 * len(best):
@@ -135,18 +181,27 @@ def _nearest(asked: _Surface, surface: _Surface, spacing: tuple[float, ...]) -> 
                 active, where, best = active[unsettled], where[unsettled], best[unsettled]
             if not len(unsettled):
                 break
-        shifts = ((offsets + _REACH) @ strides[1:]).tolist()
-        fewest = functools.reduce(np.minimum, (flat[shift:].take(where) for shift in shifts))
+        fewest = functools.reduce(np.minimum, (steps[it:].take(where) for it in ring.tolist()))
         np.minimum(best, (squares + length).take(fewest), out=best)
     result[active] = best
-
-    far = np.flatnonzero(result > reach)
-    np.sqrt(result, out=result)
-    if len(far):
-        from scipy.spatial import KDTree
-
-        tree = KDTree(
-            surface.points.T * spacing, leafsize=32, balanced_tree=False, compact_nodes=True
-        )
-        result[far] = tree.query(asked.points[:, far].T * spacing)[0]
     return result
+
+
+def _far_off(
+    asked: NDArray[Any], surface: NDArray[Any], spacing: tuple[float, ...]
+) -> NDArray[Any]:
+    from scipy.ndimage import distance_transform_edt
+    from scipy.spatial import KDTree
+
+    corner = np.minimum(asked.min(1), surface.min(1))[:, None]
+    shape = np.maximum(asked.max(1), surface.max(1)) - corner[:, 0] + 1
+    if asked.shape[1] * _QUERY_COST < shape.prod():
+        tree = KDTree(surface.T * spacing, leafsize=32, balanced_tree=False, compact_nodes=True)
+        return tree.query(asked.T * spacing)[0]
+    elsewhere = np.ones(shape, bool)
+    elsewhere[tuple(surface - corner)] = False
+    nearest = distance_transform_edt(elsewhere, spacing, False, return_indices=True)
+    places = asked - corner
+    flat = np.ravel_multi_index(tuple(places), shape)
+    axes = zip(nearest, places, spacing, strict=True)
+    return np.sqrt(sum(((it.take(flat) - own) * size) ** 2 for it, own, size in axes))

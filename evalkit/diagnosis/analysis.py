@@ -45,9 +45,7 @@ class Analysis:
     @cached_property
     def model_seconds(self) -> float:
         """On a GPU, the host only queues the model's work."""
-        lanes = enumerate(self.record.lanes)
-        devices = [at for at, lane in lanes if lane.kind == "gpu" and lane.rank is None]
-        return max(self.ledger.time("predict", lane) for lane in (CALLER, *devices))
+        return max(self.ledger.time("predict", lane) for lane in (CALLER, *self.ledger.devices))
 
     @cached_property
     def batch_size(self) -> float:
@@ -64,6 +62,22 @@ class Analysis:
         elsewhere = ledger.spans_of(*NOT_VALIDATION[:-1], Wait.start.label.phase)
         excused = elsewhere["own"][elsewhere["start"] < ledger.loop[0] * 1e9].sum() / 1e9
         return max(0.0, ledger.stages()["before"] - float(excused) - ledger.seconds["scorer-init"])
+
+    @cached_property
+    def data_behind_the_gil(self) -> float:
+        """Seconds of `data` in which the loop only waited for worker threads to let go of the GIL.
+
+        The first batch shows what loading takes without them, since they have no work yet.
+        """
+        ledger, scoring = self.ledger, self.record.scoring
+        if scoring is None or scoring.strategy != "thread" or ledger.batches < 4:
+            return 0.0
+        held = ledger.gil_seconds(ledger.of("data"))
+        data, calls = ledger.spans_of("data"), ledger.spans_of("predict")
+        if not len(calls):
+            return 0.0
+        alone = data["own"][data["start"] < calls["end"].min()].sum() / 1e9 * ledger.batches
+        return max(0.0, held - alone) if ledger.seconds["data"] > 3 * alone else 0.0
 
     @cached_property
     def forecaster(self) -> Forecaster | None:

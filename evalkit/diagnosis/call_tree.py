@@ -12,6 +12,13 @@ IN_WORKERS = "data (in workers)"
 _SMALLEST = 0.002  # of its phase, for a node to be listed
 # Naming a function of these says little about what to change.
 _LOW_LEVEL = ("torch", "numpy", "scipy", "PIL", "pandas", "contextlib", "functools", "threading")
+_PLUMBING = (
+    "torch.nn.modules.module",
+    "contextlib",
+    "evalkit.experiments",
+    "evalkit.pool",
+    "evalkit.integrations.scripts",
+)
 
 
 @dataclass
@@ -48,7 +55,7 @@ def is_plumbing(frame: Frame) -> bool:
     """Such as a decorator's wrapper, or the way from calling a module to its `forward`."""
     if frame.submodule is not None or not frame.library:
         return False
-    return "<locals>" in frame.function or frame.module in ("torch.nn.modules.module", "contextlib")
+    return "<locals>" in frame.function or within(frame.module, _PLUMBING)
 
 
 def build(

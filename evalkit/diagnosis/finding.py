@@ -26,6 +26,7 @@ class Finding:
     # Two sentences of `message`, for the verdict.
     _lead: str = field(default="", repr=False)
     _advice: str = field(default="", repr=False)
+    _estimate: str = field(default="", repr=False)  # the sentence that a trial makes untrue
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"evidence": {}, **state})  # an earlier release's pickle has none
@@ -40,6 +41,7 @@ def found(
     at: Frame | None = None,
     fix: str = "",
     changes_score: bool = False,
+    estimate: str = "",
     **evidence: Any,
 ) -> Finding:
     """For a rule to yield. `observation` is one or more sentences, and `advice` is one."""
@@ -47,12 +49,13 @@ def found(
     finding = Finding(
         "",
         seconds,
-        " ".join(filter(None, (lead, *details, advice, more))),
+        " ".join(filter(None, (lead, *details, advice, more, estimate))),
         evidence=evidence,
         fix=fix,
         changes_score=changes_score,
         _lead=lead,
         _advice=advice,
+        _estimate=estimate,
     )
     return replace(finding, file=at.file, line=at.line, function=at.function) if at else finding
 
@@ -69,22 +72,3 @@ def rule(kind: str) -> Callable[[Rule], Rule]:
 def all_rules() -> dict[str, Rule]:
     modules_in("evalkit.diagnosis.rules")
     return _rules
-
-
-def _is_explained(general: Finding, findings: list[Finding]) -> bool:
-    """Whether it only says that scoring is slow, where another finding says why."""
-    causes = (it for it in findings if it.kind in _CAUSES and it.line == general.line)
-    vague = general.kind in ("slow-metric", "slow-compute") and not general.fix
-    return vague and any(it.seconds > general.seconds / 2 for it in causes)
-
-
-_CAUSES = ("metric-forward", "faster-library", "worker-startup", "repeated-read", "repeated-build")
-
-
-def findings_of(run: Analysis) -> list[Finding]:
-    """The one that can win the most comes first, unless the run ran out of memory."""
-    rules = all_rules().items()
-    findings = [replace(it, kind=kind) for kind, check in rules for it in check(run)]
-    findings = [it for it in findings if not _is_explained(it, findings)]
-    urgent = "memory-growth" if run.record.out_of_memory else None
-    return sorted(findings, key=lambda it: (it.kind != urgent, -it.seconds, it.kind))

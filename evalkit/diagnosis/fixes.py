@@ -14,6 +14,14 @@ _FRAMEWORKS: dict[Framework, tuple[str, ...]] = {
 }
 
 
+def _settings(change: str) -> str:
+    return f"settings=evalkit.Settings({change})"
+
+
+def _attach(options: str) -> str:
+    return f"from evalkit.integrations.transformers import attach\nattach(trainer, {options})"
+
+
 class Fixes:
     """Each is code that runs as printed, with its import, or a setting."""
 
@@ -45,6 +53,11 @@ class Fixes:
                 f"callbacks = [AsyncMetrics(metrics, {option})]",
                 f"Return (output, target) from the step, and score it with AsyncMetrics({option}).",
             )
+        if self.framework == "trainer":
+            return (
+                _attach(f"metrics, {option}"),
+                f"Score each batch as it comes, with evalkit's attach(trainer, metrics, {option}).",
+            )
         if self.framework == "ignite":
             return (
                 "from evalkit.integrations.ignite import attach\n"
@@ -72,14 +85,25 @@ class Fixes:
         return "dataloader_" * (self.framework == "trainer") + "persistent_workers=True"
 
     def batch_size(self, size: int) -> str:
+        if self.framework == "evaluate":
+            return _settings(f"batch_size={size}")
         return "per_device_eval_" * (self.framework == "trainer") + f"batch_size={size}"
 
+    def channels_last(self) -> str:
+        if self.framework == "evaluate":
+            return _settings("channels_last=True")
+        return "model = model.to(memory_format=torch.channels_last)"
+
     def sort_by_length(self) -> str:
+        if self.framework == "evaluate":
+            return "**evalkit.tune(model, loader, metrics, vary=['sort_by', 'batch_size']).options"
         if self.framework == "trainer":
             return "eval_dataset = sorted(eval_dataset, key=lambda it: len(it['input_ids']))"
         return "dataset = sorted(dataset, key=length_of_a_sample)"
 
     def precision(self, device: str, short: str) -> str:
+        if self.framework == "evaluate":
+            return _settings(f"precision={short!r}")
         if self.framework == "trainer":
             return f"{short}=True"
         if self.framework == "lightning":
@@ -90,6 +114,22 @@ class Fixes:
     def less_often(self) -> str:
         settings = {"trainer": "eval_steps", "lightning": "val_check_interval"}
         return settings.get(self.framework, "")
+
+    def validate_in_background(self, option: str) -> str:
+        if self.framework == "trainer":
+            return _attach(", ".join(filter(None, ("background=True", option))))
+        job = ", ".join(filter(None, ("loader", "metrics", option)))
+        if self.framework == "lightning":
+            return (
+                "from evalkit.integrations.lightning import BackgroundValidation\n"
+                f"callbacks = [BackgroundValidation({job})]"
+            )
+        if self.framework == "ignite":
+            return (
+                "from evalkit.integrations.ignite import attach_background\n"
+                f"attach_background(trainer, model, {job})"
+            )
+        return f"import evalkit\nvalidator = evalkit.BackgroundValidator(model, {job})"
 
     def keep_less(self) -> str:
         return "preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1)" * (

@@ -1,42 +1,19 @@
-"""What each strategy would take, worked out from one serial run.
+"""What each strategy would take, worked out from one serial run."""
 
-A loop cannot beat the busiest of its resources: the calling thread, a worker, the cores, or the
-GIL. Each strategy moves work between these, and adds the cost of handing batches over.
-"""
-
-import math
-import operator
 from collections import defaultdict
-from dataclasses import astuple, dataclass
 
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
+from evalkit.base.libraries import has_gpu_code
 from evalkit.base.machine import default_workers
 from evalkit.diagnosis.ledger import OUTSIDE_THE_LOOP, Entry, Ledger, is_metric
-from evalkit.timing.phases import COPIES
-from evalkit.timing.record import CALLER, Label, Record
+from evalkit.diagnosis.overlap import SerialLoop, Work, held_up
+from evalkit.timing.phases import COPIES, HAND_OVER, Wait
+from evalkit.timing.record import CALLER, Costs, Label, Record
 
-# Seconds, measured by benchmarks/handover.py and benchmarks/forecast.py.
-START = {"thread": 0.001, "process": 0.03}  # a worker's start, first batch and end
-PER_BATCH = {"thread": 0.00008, "process": 0.00025, "prefetch": 0.00005}
-PER_BYTE = 1 / 5e9
-SWITCH = 0.005  # how long Python lets one thread keep the GIL from another
-
-
-@dataclass(frozen=True)
-class Work:
-    """Seconds in all, of CPU, with the GIL held, and asleep."""
-
-    wall: float = 0.0
-    cpu: float = 0.0
-    gil: float = 0.0
-    idle: float = 0.0
-
-    def __add__(self, other: "Work") -> "Work":
-        return Work(*map(operator.add, astuple(self), astuple(other)))
-
-    def __mul__(self, factor: float) -> "Work":
-        return Work(*(seconds * factor for seconds in astuple(self)))
+# Guesses, until a card has measured them: seconds to queue a metric's kernels for a batch, and the
+# bytes of a batch that they get through in a second.
+_GPU_LAUNCHES, _GPU_RATE = 0.0004, 100e9
 
 
 def is_serial(record: Record) -> bool:
@@ -62,6 +39,9 @@ class Forecaster:
         self.workers = whole_number("workers", workers)
         self._batches = max(ledger.batches, 1)
         self._loop = ledger.stages()["in"]
+        self._costs = record.costs or Costs()
+        # Without an estimate, a script's workers are taken to do its imports again.
+        self.first_start = record.costs.first_start if record.costs else ledger.time("imports")
 
         self.metrics: defaultdict[str, Work] = defaultdict(Work)
         self._data = self._copies = self._rest = Work()
@@ -96,7 +76,7 @@ class Forecaster:
         load = self._ledger.loads.get(entry.code)
         cores = min(load.cores, self._ledger.record.machine.cores) if load else 1.0
         gil = load.gil if load and load.gil is not None else 1.0
-        return Work(1.0, cores, min(gil, cores), max(0.0, 1 - cores)) * entry.seconds
+        return Work.of(entry.seconds, cores, gil)
 
     def forecast(self) -> dict[str, float]:
         wall = self._ledger.record.wall
@@ -104,10 +84,25 @@ class Forecaster:
         return {
             "serial": wall,
             "thread": fixed + self._background("thread"),
-            # A run that began with imports is a script, whose workers have to do them again.
-            "process": fixed + self._background("process") + self._ledger.time("imports"),
+            "process": fixed + self._background("process") + self.first_start,
             "prefetch": fixed + self._prefetched(),
+            **({"gpu": fixed + gpu} if (gpu := self._on_the_gpu()) is not None else {}),
         }
+
+    def _on_the_gpu(self) -> float | None:
+        """The host then only queues work, so the loop takes as long as it or the device does."""
+        ledger, record = self._ledger, self._ledger.record
+        lanes = ledger.devices
+        if (
+            not lanes
+            or not record.scoring
+            or not all(map(has_gpu_code, record.scoring.kinds.values()))
+        ):
+            return None
+        calls = self._batches * len(record.scoring.kinds)
+        host = self._loop - self.scoring.wall - ledger.time_in(Wait.device, HAND_OVER)
+        device = ledger.time("predict", lanes[0]) + calls * record.scoring.batch_bytes / _GPU_RATE
+        return max(host + calls * _GPU_LAUNCHES, device)
 
     def in_order(self) -> list[str]:
         """The metrics that one worker must own. Those of an unknown loop are taken to be such."""
@@ -115,42 +110,12 @@ class Forecaster:
         return [name for name in self.metrics if not scoring or name not in scoring.mergeable]
 
     def _background(self, strategy: str) -> float:
-        record, batches, owned = self._ledger.record, self._batches, self.in_order()
-        workers = self.workers if len(owned) < len(self.metrics) else min(self.workers, len(owned))
-        if not workers:
-            return self._loop + START[strategy]
+        record = self._ledger.record
         outputs = max((calls.output_bytes for calls in record.model_calls), default=0)
         nbytes = record.scoring.batch_bytes if record.scoring else outputs
-        handing = batches * (PER_BATCH[strategy] + nbytes * PER_BYTE)
-        caller = self._data + self._rest + Work(handing, handing, batches * PER_BATCH[strategy])
-
-        threads = max(1, self.cores // workers)  # a metric that used more than these slows down
-        copy = self._copies.wall / len(self.metrics)
-        alone = {name: max(it.wall, it.cpu / threads) + copy for name, it in self.metrics.items()}
-        one_call = sum(alone.values()) / batches
-        shared = sum(seconds for name, seconds in alone.items() if name not in owned) / batches
-        lanes = [sum(alone[name] for name in owned[slot::workers]) for slot in range(workers)]
-        busiest = max(*lanes, sum(lanes) / workers + shared * math.ceil(batches / workers))
-        last_call = max(shared, max(lanes) / batches)
-        bounds = [
-            caller.wall + last_call,
-            caller.wall / batches + busiest,
-            (caller.cpu + self.scoring.cpu) / self.cores + one_call / (2 * workers),
-        ]
-        if strategy == "thread":
-            bounds.append(caller.gil + self.scoring.gil + caller.wall / batches)
-            bounds.append(caller.wall + max(self._held_up(caller, self.scoring), last_call))
-        return max(bounds) + START[strategy] * workers
-
-    def _held_up(self, caller: Work, other: Work) -> float:
-        """How long `caller` waits for a thread that does `other`.
-
-        Every torch operation gives up the GIL and may wait a whole switch interval to get it back,
-        so a real model stands still while Python runs beside it. One that only waits asks seldom.
-        """
-        held = other.gil if other.gil > 0.5 * other.cpu else 0.0
-        busy = caller.cpu > 0.25 * caller.wall
-        return max(0.0, held - caller.idle) if busy else min(held, self._batches * SWITCH)
+        caller, owned = self._data + self._rest, self.in_order()
+        loop = SerialLoop(caller, self.metrics, self._copies, owned, self._batches, nbytes)
+        return loop.in_background(strategy, self.workers, self.cores, self._costs)
 
     def _prefetched(self) -> float:
         record, data, batches = self._ledger.record, self._data, self._batches
@@ -158,9 +123,9 @@ class Forecaster:
             return self._loop
         rest = self._rest + self.scoring
         bounds = [
-            rest.wall + self._held_up(rest, data) + data.wall / batches,
-            data.wall + self._held_up(data, rest) + rest.wall / batches,
+            rest.wall + held_up(rest, data, batches) + data.wall / batches,
+            data.wall + held_up(data, rest, batches) + rest.wall / batches,
             (data.cpu + rest.cpu) / self.cores,
             data.gil + rest.gil,
         ]
-        return min(max(bounds), self._loop) + batches * PER_BATCH["prefetch"]
+        return min(max(bounds), self._loop) + batches * self._costs.prefetch

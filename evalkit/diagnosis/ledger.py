@@ -19,6 +19,7 @@ from evalkit.timing.record import (
     UNACCOUNTED,
     Label,
     Load,
+    ModelCalls,
     Record,
     Rows,
 )
@@ -102,6 +103,11 @@ class Ledger:
         """By an entry's `code`."""
         return {load.label: load for load in self.record.loads}
 
+    def gil_seconds(self, entries: Iterable[Entry]) -> float:
+        """In which some thread held the GIL, and no native code kept other cores busy."""
+        loads = [(it.seconds, self.loads[it.code]) for it in entries if it.code in self.loads]
+        return sum(spent * (load.gil or 0.0) for spent, load in loads if load.cores < 1.3)
+
     def of(self, phase: str, lane: int = CALLER) -> list[Entry]:
         return self._by_phase.get((lane, phase), [])
 
@@ -146,34 +152,58 @@ class Ledger:
         codes = [entry.code for phase in phases for entry in self.of(phase)]
         return self._own_rows[np.isin(self._own_rows["label"], codes)]
 
+    @property
+    def busiest(self) -> ModelCalls | None:
+        """The model calls that took the longest."""
+        return max(self.record.model_calls, key=lambda calls: calls.seconds, default=None)
+
+    @property
+    def devices(self) -> list[int]:
+        """The lanes of this process's GPUs, without those of other ranks."""
+        lanes = enumerate(self.record.lanes)
+        return [at for at, lane in lanes if lane.kind == "gpu" and lane.rank is None]
+
     @cached_property
     def batches(self) -> int:
         """From whatever was timed once for each batch, or 0."""
+        found = self._batches_found()
         for phase in ("predict", "truth", "accumulate", "data"):
-            if calls := _most_calls(e for e in self.of(phase) if e.label.source == "explicit"):
+            calls = _most_calls(e for e in self.of(phase) if e.label.source == "explicit")
+            outside_the_loop = calls <= max(1, len(self.record.passes)) and calls < found
+            if calls and not outside_the_loop:
                 return calls
+        return found
+
+    def _batches_found(self) -> int:
         if self.record.passes:
             return sum(it.batches for it in self.record.passes)
         starts = sum(entry.calls for entry in self.entries_in(LOADER_START))
         fetches = sum(entry.calls for entry in self.entries_in(DATA)) - starts
-        busiest = max(self.record.model_calls, key=lambda calls: calls.seconds, default=None)
+        busiest = self.busiest
         if busiest and busiest.calls == fetches + starts:  # a loop that stops short of the end
             return busiest.calls
         return fetches if fetches > 0 else busiest.calls if busiest else 0
+
+    @cached_property
+    def samples(self) -> int:
+        """In all batches, or 0 unless that is known for each."""
+        counts = self.record.batches.rows["samples"] if self.record.batches else np.zeros(0)
+        return int(counts.sum()) if len(counts) == self.batches and counts.all() else 0
 
     @property
     def with_training(self) -> float:
         """Validation and training together."""
         return self.validation + self.seconds.get(TRAINING, 0.0)
 
-    def warm_up(self, phase: str) -> float:
+    def warm_up(self, phase: str, lane: int = CALLER) -> float:
         """What the first batch took beyond a usual one, where that stands out."""
-        extra = 0.0
-        for entry in self.of(phase) if phase in LOOP_PHASES else ():
+        extra, rows = 0.0, self.record.spans.rows
+        rows = rows[slice(*np.searchsorted(rows["lane"], [lane, lane + 1]))]
+        for entry in self.of(phase, lane) if phase in LOOP_PHASES else ():
             if entry.label.name == LOADER_START.label.name:
                 extra += entry.seconds
             elif entry.calls > 2 and entry.label.source != "sampled":
-                own = self._own_rows["own"][self._own_rows["label"] == entry.code] / 1e9
+                own = rows["own"][rows["label"] == entry.code] / 1e9
                 usual = float(np.median(own[1:])) if len(own) > 2 else float("inf")
                 extra += float(own[0]) - usual if len(own) and own[0] > 2 * usual else 0.0
         return extra if extra >= 0.001 else 0.0
@@ -207,6 +237,14 @@ class Ledger:
             return None
         first = (driving if len(driving) else scoring)["start"].min()
         return float(first) / 1e9, float(scoring["end"].max()) / 1e9
+
+    def seconds_in_loop(self, phase: str) -> float:
+        """Spans that were too short to keep count as in the loop, which is what makes so many."""
+        (begin, end), spans = self.loop or (0.0, 0.0), self.spans_of(phase)
+        middles = (spans["start"] + spans["end"]) / 2e9
+        return (
+            self.time(phase) - float(spans["own"][(middles < begin) | (end < middles)].sum()) / 1e9
+        )
 
     def stages(self) -> dict[str, float]:
         """Set-up and final computes between epochs count as before and after their loops."""

@@ -18,9 +18,14 @@ def verdict_of(run: Analysis, findings: list[Finding]) -> str:
     if not findings:
         stay = "No other strategy would be much faster, so stay serial."
         advice = stay if run.gains else "No change is expected to save much."
+        if run.record.model_calls and run.model_seconds > max(1.0, 0.7 * run.ledger.validation):
+            advice = (
+                "Only a faster model would help, and evalkit.tune() tries the settings for one."
+            )
         return f"{stopped}{_time_on_ranks(run) or _time_here(run)} {advice}"
     first, total = findings[0], _total(run)
-    gain = f"That could save up to {seconds(first.seconds)}" if first.seconds else ""
+    saves = "By a trial, that saves" if first.basis == "measured" else "That could save up to"
+    gain = f"{saves} {seconds(first.seconds)}" if first.seconds else ""
     return f"{stopped}{first._lead} {first._advice} " + (
         f"{gain}, and {total[0].lower()}{total[1:]}." if gain else f"{total}."
     )
@@ -58,6 +63,8 @@ def _time_here(run: Analysis) -> str:
     subject = _IN_WORDS.get(top.phase) or shortened(top.phase, 40)
     if top.parts and top.parts[0][1] > 0.8 * top.seconds:
         name = top.parts[0][0]
+        if Label(top.phase, name) == Wait.device.label:
+            subject, name = "waiting for the model", "on the GPU"
         subject += f" {name}" if Label(top.phase, name) in OVERHEAD else f" ({shortened(name, 40)})"
     return (
         f"{_total(run)}, and {top.seconds / total if total > 0 else 0.0:.0%} of that is {subject}."

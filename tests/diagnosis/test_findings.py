@@ -4,18 +4,34 @@ import re
 
 import numpy as np
 import pytest
+import torch
 from pytest import approx
+from torch.utils.data import DataLoader, TensorDataset
 
+import evalkit
 from evalkit import InputError, Profile
-from evalkit.timing.record import SPAN, Frame, Label, Lane, Load, Machine, Record, Scoring, Spans
+from evalkit.report.comparison import Comparison, Variant
+from evalkit.report.palette import colour
+from evalkit.timing.record import (
+    SPAN,
+    Costs,
+    Frame,
+    Label,
+    Lane,
+    Load,
+    Machine,
+    Record,
+    Scoring,
+    Spans,
+)
 
 WAITS, NATIVE, PYTHON, ALL_CORES = (0, 0), (1, 0), (1, 1), (4, 0)
 
 
-def run(*, before=(), each=(), after=(), lanes=None, threads=4, **fields):
+def run(*, before=(), each=(), after=(), lanes=None, threads=4, times=20, **fields):
     """20 batches on 4 cores. A step is (phase[/name], seconds, (cores, GIL share))."""
     labels, loads, rows = [], {}, []
-    all_lanes = {Lane("caller", "caller"): [*before, *list(each) * 20, *after], **(lanes or {})}
+    all_lanes = {Lane("caller", "caller"): [*before, *list(each) * times, *after], **(lanes or {})}
     for lane, steps in enumerate(all_lanes.values()):
         now = 0
         for name, seconds, load in steps:
@@ -88,6 +104,36 @@ CASES = {
 def test_a_fault_is_the_only_finding_and_its_absence_gives_none(kind):
     assert [finding.kind for finding in CASES[kind](True).findings] == [kind]
     assert CASES[kind](False).findings == []
+
+
+@pytest.mark.parametrize(("first", "kind"), [(0.001, "gil"), (0.1, "starved")])
+def test_data_that_is_only_slow_beside_worker_threads_is_waiting_for_the_gil(first, kind):
+    profile = run(
+        before=[("data", first, PYTHON), MODEL],
+        each=[("data", 0.1, PYTHON), MODEL],
+        **workers(PYTHON, 0.01, count=1),
+    )
+    assert [finding.kind for finding in profile.findings] == [kind]
+
+
+def test_a_workers_slow_first_batch_is_not_a_slow_metric():
+    steps = [("accumulate/m", 5, NATIVE), *[("accumulate/m", 0.01, NATIVE)] * 19]
+    profile = run(
+        each=[MODEL],
+        after=[("wait/workers finishing", 3.2, WAITS)],
+        lanes={Lane("worker 0", "process"): steps},
+        scoring=scoring("process", 1),
+    )
+    assert [(it.kind, it.seconds) for it in profile.findings] == [("worker-startup", approx(3.2))]
+
+
+@pytest.mark.parametrize(("entry", "fix"), [("evaluate", "strategy='process'"), ("script", "")])
+def test_processes_are_advised_where_a_second_run_repays_their_start(entry, fix):
+    each = [("predict", 0.1, PYTHON), ("accumulate/m", 0.1, PYTHON)]
+    costs = Costs(first_start=3.0)
+    (finding,) = run(each=each, scoring=scoring(), entry=entry, costs=costs).findings
+    assert finding.fix == fix and "pays from 2 runs in one program" in finding.message
+    assert "would save about 0 s" not in finding.message
 
 
 @pytest.mark.parametrize(("slowest", "expected"), [(2.7, []), (2.75, [2])])
@@ -170,9 +216,9 @@ def test_findings_are_ranked_and_point_to_the_next_step():
     ("model", "metric", "mergeable", "thread", "process"),
     [
         (WAITS, NATIVE, True, 2.3, 2.4),  # hidden behind the model, but for the last call
-        (WAITS, PYTHON, True, 6.1, 2.4),  # threads take turns at the GIL
+        (WAITS, PYTHON, True, 6.7, 2.4),  # threads take turns at the GIL, which costs a tenth
         (WAITS, NATIVE, False, 6.1, 6.1),  # one owner
-        (ALL_CORES, NATIVE, True, 3.5, 3.7),  # 14 core-seconds on 4 cores
+        (ALL_CORES, NATIVE, True, 3.8, 3.9),  # 14 core-seconds on 4 shared cores
     ],
 )
 def test_the_forecast_follows_the_busiest_resource(model, metric, mergeable, thread, process):
@@ -224,6 +270,52 @@ def test_a_scripts_workers_are_forecast_to_import_again():
 def test_only_a_serial_run_has_a_forecast():
     with pytest.raises(InputError, match="serial run"):
         CASES["backlog"](True).forecast()
+
+
+def test_a_diff_of_different_amounts_of_data_goes_by_batch():
+    fixed = {"before": [("scorer-init", 3, PYTHON)], "after": [("compute", 1, PYTHON)]}
+    short, long = run(each=[MODEL], **fixed), run(each=[MODEL], times=40, **fixed)
+    assert short.diff(long).regressions(5) == long.diff(short).regressions(5) == []
+    diff = long.diff(run(each=[("predict", 0.15, WAITS)], **fixed))  # quicker, but only in all
+    assert diff.regressions(10) == ["predict", "(wall)"]
+    assert "The first had 40 batches, and the second 20 batches." in diff.verdict
+    assert diff.table.loc["predict"].tolist() == approx([4, 3, -1, 0.1, 0.15])
+
+
+def test_the_verdict_the_colour_and_best_agree():
+    def compared(seconds):
+        serial = Variant("serial", 0.2, 0.001, 1.0, True)
+        comparison = Comparison(
+            (serial, Variant("thread", seconds, 0.001, 0.2 / seconds, True)), {}, {}
+        )
+        rows = comparison._page().tables[0].rows
+        green = [row[0] for row in rows if row[2].colour == colour("accumulate")]
+        return comparison.best, green, "stay serial" in comparison.verdict
+
+    assert compared(0.193) == ("serial", ["serial"], True)
+    assert compared(0.1) == ("thread", ["thread"], False)
+
+
+def test_a_diff_goes_by_sample_where_samples_are_known():
+    def profile(samples, batch_size):
+        loader = DataLoader(TensorDataset(*torch.zeros(2, samples, 1)), batch_size)
+        return evalkit.evaluate(
+            torch.nn.Identity(), loader, {"m": evalkit.metrics.Mean(torch.add)}
+        ).profile
+
+    rebatched, larger = (profile(16, 2).diff(it) for it in (profile(16, 4), profile(32, 4)))
+    assert "16 samples in 8 batches, and the second 16 samples in 4 batches" in rebatched.verdict
+    assert list(rebatched.table) == ["before", "after", "change"]
+    assert "For each sample" in larger.verdict and "after_per_sample" in larger.table
+
+
+def test_a_metric_timed_once_after_the_loop_is_not_one_batch():
+    model = torch.nn.Linear(1, 1).eval()
+    with evalkit.profiling() as profile, torch.no_grad():
+        outputs = [model(batch) for batch in DataLoader(torch.zeros(16, 1), 2)]
+        with evalkit.timed.accumulate:
+            torch.cat(outputs).mean()
+    assert profile.summary().calls["data"] == 8
 
 
 def test_a_diff_goes_phase_by_phase_and_ignores_noise():

@@ -30,6 +30,7 @@ def loader_startup(run: Analysis) -> Iterator[Finding]:
 def starved(run: Analysis) -> Iterator[Finding]:
     ledger, record = run.ledger, run.record
     waited = ledger.seconds["data"] - ledger.warm_up("data") + ledger.time_in(Wait.empty)
+    waited -= run.data_behind_the_gil
     if not run.matters(waited) or has_small_batches(run):
         return
     line, where, gain = run.line_of("data"), run.where("data"), run.gains.get("prefetch")

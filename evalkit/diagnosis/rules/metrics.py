@@ -1,16 +1,19 @@
 """Metrics that are slow, or are slow to feed."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from evalkit.base.libraries import within
 from evalkit.base.text import counted, seconds, shortened
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding, found, rule
 from evalkit.diagnosis.rules.model_speed import has_small_batches
-from evalkit.timing.phases import COPIES, PACKING, Wait
+from evalkit.timing.phases import COPIES, INTERVALS, PACKING, Wait
 from evalkit.timing.record import Frame, Sample
 
+_SOON = 5  # runs
 # Parts of a library function's or class's name, and the built-in that gives the same score.
 _BUILT_INS = {
     "SurfaceDistance": ("hausdorff", "surfacedistance", "surface_distance", "hd95"),
@@ -46,27 +49,54 @@ def slow_metric(run: Analysis) -> Iterator[Finding]:
     strategy = run.best_strategy()
     gain, large = run.gains[strategy], run.matters(spent / 2.5) and spent > 0.1
     fix, background = run.fixes.background(strategy)
+    once_started = _once_started(run, forecaster.first_start)
     forecast = f"That is forecast to save {seconds(max(gain, 0.0))}."
     if run.matters(gain) and (gain > spent / 3 or not large):
         holds_gil = run.gains["thread"] < gain / 2 and forecaster.scoring.gil > spent / 2
         one_worker = run.record.scoring is not None and name in forecaster.in_order()
         notes = [forecast, *["It holds the GIL, so threads would save much less."] * holds_gil]
+        notes += [once_started.sentence] if once_started and strategy == "thread" else []
         notes += ["The slowest is not mergeable, so it would get one worker."] * one_worker
         yield found(
-            gain, seen, background, " ".join(notes), at=line, fix=fix, metric=name, spent=spent
-        )
-    elif large:
-        cores = counted(forecaster.cores, "core")
-        yield found(
-            0.8 * spent,
+            gain,
             seen,
-            "Make that work faster, or do less of it.",
-            f"With {cores}, background workers would save about {seconds(max(gain, 0.0))}. "
-            + run.look_inside("accumulate"),
+            background,
+            " ".join(filter(None, notes)),
             at=line,
+            fix=fix,
             metric=name,
             spent=spent,
         )
+    elif large:
+        fix, advice = "", "Make that work faster, or do less of it."
+        cores, most = counted(forecaster.cores, "core"), 0.8 * spent
+        more = f"With {cores}, background workers would save about {seconds(max(gain, 0.0))}."
+        if once_started:
+            more = once_started.sentence
+            # A script ends with this run. Anything else is likely to validate again.
+            if once_started.runs <= _SOON and run.record.entry != "script":
+                (fix, advice), most = run.fixes.background("process"), once_started.gain
+        more = f"{more} {run.look_inside('accumulate')}".strip()
+        yield found(most, seen, advice, more, at=line, fix=fix, metric=name, spent=spent)
+
+
+class _OnceStarted(NamedTuple):
+    gain: float
+    runs: int
+    sentence: str
+
+
+def _once_started(run: Analysis, start: float) -> _OnceStarted | None:
+    """What processes give, where only their first start keeps them from being the best."""
+    warm, other = run.gains["process"] + start, max(run.gains["thread"], 0.0)
+    if run.gains["process"] > other or not run.matters(warm - other):
+        return None
+    runs = math.ceil(start / (warm - other))
+    sentence = (
+        f"strategy='process' would save {seconds(warm)} in each run like this, but its first start "
+        f"takes about {seconds(start)}. So it pays from {runs} runs in one program."
+    )
+    return _OnceStarted(warm, runs, sentence)
 
 
 def _sampled_in(run: Analysis, wanted: Callable[[list[Frame]], bool]) -> list[Sample]:
@@ -156,8 +186,9 @@ def built_in(run: Analysis) -> Iterator[Finding]:
 
 @rule("slow-compute")
 def slow_compute(run: Analysis) -> Iterator[Finding]:
-    if run.matters(spent := run.ledger.seconds["compute"]):
-        name = max(run.ledger.of("compute"), key=lambda entry: entry.seconds).label.name
+    own = [entry for entry in run.ledger.of("compute") if entry.label != INTERVALS.label]
+    if run.matters(spent := sum(entry.seconds for entry in own)):
+        name = max(own, key=lambda entry: entry.seconds).label.name
         line, which = run.line_of("compute"), f", mostly for {shortened(name, 60)}" * bool(name)
         yield found(
             spent,

@@ -66,7 +66,7 @@ def gradients(run: Analysis) -> Iterator[Finding]:
                 "That keeps every activation in memory.",
             ),
             "Call the model under `with torch.no_grad():`.",
-            "The 10% saving is an estimate.",
+            estimate="The 10% saving is an estimate.",
             at=line,
             fix="with torch.no_grad():",
             calls=sum(it.calls for it in calls),
@@ -90,13 +90,12 @@ def train_mode(run: Analysis) -> Iterator[Finding]:
 
 @rule("host-sync")
 def host_sync(run: Analysis) -> Iterator[Finding]:
-    ledger, lanes = run.ledger, enumerate(run.record.lanes)
-    devices = [at for at, lane in lanes if lane.kind == "gpu" and lane.rank is None]
+    ledger, devices = run.ledger, run.ledger.devices
     if not devices or ledger.loop is None:
         return
-    untimed = (it for it in run.blame.hotspots if it.phase in (UNACCOUNTED, "accumulate"))
+    untimed = (it for it in run.blame.hotspots if it.phase in (UNACCOUNTED, "accumulate", "wait"))
     reads = [it for it in untimed if _READS_THE_DEVICE.search(it.frame.source)]
-    waited = ledger.time_in(Wait.device) + sum(it.seconds for it in reads)
+    waited = ledger.time_in(Wait.device) + sum(it.seconds for it in reads if it.phase != "wait")
     # Without the waits the host could run ahead, but only into time that the device is idle for.
     idle = ledger.stages()["in"] - sum(ledger.lane_seconds(devices[0]).values())
     if run.matters(gain := min(waited, idle)):

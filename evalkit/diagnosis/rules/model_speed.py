@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from evalkit.base.text import seconds, shortened
+from evalkit.base.text import megabytes, seconds, shortened
 from evalkit.diagnosis import call_tree
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding, found, rule
@@ -37,10 +37,6 @@ def _time_in(run: Analysis, kinds: tuple[str, ...]) -> float:
     if run.record.machine.gpu:
         return 0.8 * run.model_seconds * bool(within)
     return run.model_seconds * within / (sum(spent.values()) or 1)
-
-
-def _busiest(run: Analysis) -> ModelCalls | None:
-    return max(run.record.model_calls, key=lambda it: it.seconds, default=None)
 
 
 @rule("padding")
@@ -81,26 +77,60 @@ def has_small_batches(run: Analysis) -> bool:
 
 @rule("small-batches")
 def small_batches(run: Analysis) -> Iterator[Finding]:
-    if has_small_batches(run) and (calls := _busiest(run)):
+    if has_small_batches(run) and (calls := run.ledger.busiest):
         batches, loop, size = run.ledger.batches, run.ledger.stages()["in"], round(run.batch_size)
-        fix = run.fixes.batch_size(128 if size < 16 else 256)
+        fix = run.fixes.batch_size(advised := 128 if size < 16 else 256)
         yield found(
             0.8 * loop,
             f"The loop runs {batches:,} batches of {size}, at {seconds(loop / batches)} each.",
             f"Use larger batches, such as {fix}.",
-            "At this size, most of the time is the fixed cost of each call. "
-            "The saving is an estimate.",
+            "At this size, most of the time is the fixed cost of each call.",
+            estimate="The saving is an estimate.",
             at=run.blame.frame(calls.stack),
             fix=fix,
             batches=batches,
             batch_size=size,
+            advised_size=advised,
         )
 
 
 def _large_model(run: Analysis) -> ModelCalls | None:
-    calls = _busiest(run)
+    calls = run.ledger.busiest
     large = calls and run.model_seconds / max(calls.calls, 1) >= _SMALLEST_CALL
     return calls if large and run.model_seconds > 0.2 else None
+
+
+@rule("large-batches")
+def large_batches(run: Analysis) -> Iterator[Finding]:
+    """The allocator keeps small blocks for reuse, and asks the system afresh for each large one."""
+    calls, share, memory = _large_model(run), run.record.system_share, run.record.memory
+    if calls is None or calls.device != "cpu" or memory is None or memory.host_peak < 1e9:
+        return
+    sizes = run.record.batches.rows["samples"].tolist() if run.record.batches else []
+    size, each = max(sizes, default=0), calls.seconds / calls.calls
+    if (
+        size >= 16
+        and each > 0.25
+        and share > 0.15
+        and run.matters(gain := share * run.model_seconds)
+    ):
+        fix = run.fixes.batch_size(advised := 8 if size >= 32 else 4)
+        yield found(
+            gain,
+            (
+                f"{shortened(calls.model, 60)} runs batches of {size} on the CPU, where "
+                f"{share:.0%} of its time goes to the operating system.",
+                "That is usually the cost of fresh memory, which peaks at "
+                f"{megabytes(memory.host_peak)}.",
+            ),
+            f"Use smaller batches, such as {fix}.",
+            estimate="The saving is an estimate.",
+            at=run.blame.frame(calls.stack),
+            fix=fix,
+            system_share=share,
+            batch_size=size,
+            advised_size=advised,
+        )
 
 
 @rule("precision")
@@ -119,12 +149,13 @@ def precision(run: Analysis) -> Iterator[Finding]:
             gain,
             f"{shortened(calls.model, 60)} spends {seconds(dense)} on matrix products in float32.",
             f"Run it in {short}, which this hardware has instructions for.",
-            f"Use `{fix}`. It changes the outputs slightly, so compare the scores. "
-            "The 40% saving is an estimate.",
+            f"Use `{fix}`. It changes the outputs slightly, so compare the scores.",
+            estimate="The 40% saving is an estimate.",
             at=run.blame.frame(calls.stack),
             fix=fix,
             changes_score=True,
             dense_seconds=dense,
+            precision=short,
         )
 
 
@@ -140,13 +171,14 @@ def memory_format(run: Analysis) -> Iterator[Finding]:
     if run.record.machine.gpu and calls.dtype == "float32":  # tensor cores need a short float
         return
     if run.matters(gain := 0.2 * (spent := _time_in(run, ("Conv2d",)))):
-        fix = "model = model.to(memory_format=torch.channels_last)"
+        fix = run.fixes.channels_last()
         yield found(
             gain,
             f"{shortened(calls.model, 60)} spends {seconds(spent)} on convolutions "
             "in the default memory format.",
             "Use channels_last, which is often faster on this hardware.",
-            f"Call `{fix}`. The 20% saving is an estimate.",
+            f"Use `{fix}`.",
+            estimate="The 20% saving is an estimate.",
             at=run.blame.frame(calls.stack),
             fix=fix,
             convolution_seconds=spent,
@@ -186,7 +218,7 @@ def _slow_part(run: Analysis) -> Iterator[Finding]:
         own = [
             frames[i] for it in under or layers[layer] for i in it.stack if not frames[i].library
         ]
-        calls = _busiest(run)
+        calls = run.ledger.busiest
         yield found(
             0.8 * spent,
             f"{shortened(name, 140)} takes {seconds(spent)} "
@@ -204,7 +236,7 @@ def _slow_part(run: Analysis) -> Iterator[Finding]:
 
 def _several_passes(run: Analysis) -> Iterator[Finding]:
     """Mirroring and sliding windows call the model again. Beams repeat each sample's row."""
-    record, calls = run.record, _busiest(run)
+    record, calls = run.record, run.ledger.busiest
     if calls is None or record.batches is None or not all(it.expected for it in record.passes):
         return
     samples = int(record.batches.rows["samples"].sum()) or 1

@@ -42,22 +42,6 @@ def setup(run: Analysis) -> Iterator[Finding]:
     )
 
 
-@rule("too-often")
-def too_often(run: Analysis) -> Iterator[Finding]:
-    ledger, passes = run.ledger, len(run.record.passes)
-    share = ledger.validation / (ledger.with_training or 1)
-    if ledger.seconds.get(TRAINING) and passes >= 4 and share > 0.25:
-        setting = run.fixes.less_often()
-        yield found(
-            ledger.validation / 2,
-            f"Validation runs {passes:,} times, and takes {share:.0%} of the time with training.",
-            "Validate half as often" + f", by doubling {setting}" * bool(setting) + ".",
-            at=run.blame.frame(run.record.passes[-1].stack),
-            passes=passes,
-            share=share,
-        )
-
-
 def _repeats_by_line(run: Analysis) -> Iterator[tuple[Frame, set[str], list[Repeats]]]:
     """Each line of the validation that repeats something, with the phases that it runs in."""
     by_line: dict[Frame, list[Repeats]] = {}

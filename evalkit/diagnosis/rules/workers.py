@@ -21,14 +21,21 @@ def _working(run: Analysis) -> float:
     return sum(it.seconds for it in entries if it.lane != CALLER and it.label.phase == "accumulate")
 
 
+def _first_batches(run: Analysis) -> float:
+    """How long the loop waited because a worker's first batch was slow, as it is with an import."""
+    ledger = run.ledger
+    lanes = [at for at, lane in enumerate(run.record.lanes) if lane.kind in ("thread", "process")]
+    longest = max((ledger.warm_up("accumulate", lane) for lane in lanes), default=0.0)
+    return min(longest, ledger.time_in(Wait.full, Wait.drain))
+
+
 def _gil_contention(run: Analysis) -> tuple[float, float] | None:
     """If it matters: how long worker threads hold the GIL, and what processes could save."""
     ledger, scoring = run.ledger, run.record.scoring
     if scoring is None or not scoring.workers or scoring.strategy != "thread":
         return None
     waiting = [*ledger.entries_in(Wait.full, Wait.drain), *ledger.of("predict")]
-    loads = [(it.seconds, ledger.loads[it.code]) for it in waiting if it.code in ledger.loads]
-    held = sum(spent * (load.gil or 0.0) for spent, load in loads if load.cores < 1.3)
+    held = ledger.gil_seconds(waiting) + run.data_behind_the_gil
     gain = min(_working(run), held) / 2
     mostly = held > 0.6 * min(_working(run), ledger.validation)
     return (held, gain) if mostly and run.matters(gain) else None
@@ -54,7 +61,7 @@ def backlog(run: Analysis) -> Iterator[Finding]:
         return
     full, at_the_end = ledger.time_in(Wait.full), ledger.time_in(Wait.drain)
     last_batch = _working(run) / max(ledger.batches, 1)  # which is always waited for
-    if run.matters(waited := full + at_the_end - last_batch):
+    if run.matters(waited := full + at_the_end - last_batch - _first_batches(run)):
         fix, advice, more = _remedy(scoring, run.record.machine.cores)
         yield found(
             waited,
@@ -98,6 +105,13 @@ def worker_startup(run: Analysis) -> Iterator[Finding]:
             ),
             "If you validate only once, use strategy='serial' or 'thread', without devices=.",
         )
+    if run.matters(waited := _first_batches(run)) and waited > 0.5:
+        yield found(
+            waited,
+            f"A worker's first batch is {seconds(waited)} slower than its others.",
+            "Keep one AsyncEvaluator for all epochs, so that its workers warm up only once.",
+            "The usual cause is a library that the metric imports on first use.",
+        )
     yield from _new_pools(run)
 
 
@@ -132,10 +146,14 @@ def _new_pools(run: Analysis) -> Iterator[Finding]:
 
 @rule("straggler")
 def straggler(run: Analysis) -> Iterator[Finding]:
-    ranks = {
-        lane.rank: {p: s for p, s in run.ledger.lane_seconds(at).items() if p != "wait"}
+    lanes = {
+        lane.rank: at
         for at, lane in enumerate(run.record.lanes)
         if lane.kind in ("rank", "caller") and lane.rank is not None
+    }
+    ranks = {
+        rank: {p: s for p, s in run.ledger.lane_seconds(at).items() if p != "wait"}
+        for rank, at in lanes.items()
     }
     if len(ranks) < 2:
         return
@@ -145,6 +163,8 @@ def straggler(run: Analysis) -> Iterator[Finding]:
         phases = ranks[slowest]
         usual = {p: statistics.mean(other.get(p, 0.0) for other in ranks.values()) for p in phases}
         phase = max(phases, key=lambda name: phases[name] - usual[name])
+        calls = (it.calls for it in run.ledger.of("predict", lanes[slowest]))
+        batches = max(calls, default=0)
         yield found(
             busy[slowest] - mean,
             (
@@ -152,7 +172,11 @@ def straggler(run: Analysis) -> Iterator[Finding]:
                 f"and the mean is {seconds(mean)}.",
                 f"Its extra time is mostly in {shortened(phase, 40)}, and the others wait for it.",
             ),
-            "Use smaller batches, or sort the samples by cost, so that the ranks get equal work.",
+            f"It has only {counted(batches, 'batch', 'batches')}, so make its costliest sample "
+            "cheaper, or split that into parts."
+            if 0 < batches <= 3
+            else "Sort the samples by cost, so that the ranks get equal work.",
+            "Smaller batches also divide more evenly." * (run.ledger.samples > run.ledger.batches),
             rank=slowest,
             phase=phase,
             mean=mean,

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
 
+_NOISE = 0.05  # of the first variant's time
+
 
 class Variant(NamedTuple):
     variant: str
@@ -42,13 +44,21 @@ class Comparison(Shown):
 
     @property
     def best(self) -> str:
-        """The fastest variant whose scores agree with the first."""
+        """The fastest variant with the same scores, or the first if none is clearly faster."""
         return self._best.variant
 
     @property
     def _best(self) -> Variant:
-        agreeing = (variant for variant in self._variants if variant.agrees)
-        return min(agreeing, key=lambda variant: variant.seconds, default=self._variants[0])
+        first = self._variants[0]
+        faster = (
+            it
+            for it in self._variants
+            if first.agrees
+            and it.agrees
+            and first.seconds - it.seconds
+            > max(_NOISE * first.seconds, (first.spread + it.spread) / 2)
+        )
+        return min(faster, key=lambda variant: variant.seconds, default=first)
 
     def _verdict(self) -> str:
         first, best = self._variants[0], self._best
@@ -59,8 +69,7 @@ class Comparison(Shown):
             f"'{shortened(v.variant, 40)}'" for v in self._variants if v.agrees is False
         )
         caveat = f" {wrong} gave different scores." if wrong else ""
-        noise = max(0.05 * first.seconds, (first.spread + best.spread) / 2)
-        if first.seconds - best.seconds > noise:
+        if best is not first:
             return (
                 f"{name} is {best.speedup:.1f} times as fast as {baseline}, with the same scores. "
                 f"It takes {seconds(best.seconds)} against {seconds(first.seconds)}.{caveat}"
@@ -70,7 +79,7 @@ class Comparison(Shown):
 
     def _colour(self, variant: Variant) -> str:
         """Green for the best, grey for the others that agree, and red for other scores."""
-        if variant is self._best:
+        if variant is self._best and variant.agrees:
             return colour("accumulate")
         return colour("unaccounted" if variant.agrees else "compute")
 
@@ -92,7 +101,8 @@ class Comparison(Shown):
         ]
         columns = ["", "time", "", "spread", "speed-up", "agrees", "forecast", "start-up", ""]
         note = (
-            "Time is the median of the warm runs, and start-up is what the first run took on top."
+            "Time is the median of the warm runs, spread is their slowest less their fastest, "
+            "and start-up is what the first run took on top."
         )
         reasons = {v.note.removeprefix("skipped: ") for v in self._variants if v.agrees is None}
         skipped = " ".join(f"Skipped: {shortened(reason, 300)}" for reason in sorted(reasons))

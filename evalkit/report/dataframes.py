@@ -10,8 +10,9 @@ from evalkit.base.checks import require
 from evalkit.base.text import visible
 from evalkit.diagnosis import call_tree
 from evalkit.diagnosis.hotspots import Blame
-from evalkit.diagnosis.ledger import NOT_VALIDATION, Ledger
-from evalkit.timing.record import BATCH, CALLER, Record
+from evalkit.diagnosis.ledger import Ledger
+from evalkit.report.per_batch import per_batch
+from evalkit.timing.record import Record
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -63,26 +64,19 @@ def tree(record: Record) -> "DataFrame":
 
 
 def batches(record: Record) -> "DataFrame":
-    rows = record.batches.rows if record.batches else np.zeros(0, BATCH)
-    passes = rows["validation"]
+    found = per_batch(Ledger(record))
+    rows = found.rows
     columns = {
-        "validation": passes,
-        "batch": np.arange(len(rows)) - np.searchsorted(passes, passes),
+        "validation": rows["validation"],
+        "batch": found.numbers,
         "samples": np.where(rows["samples"] > 0, rows["samples"], np.nan),
-        "seconds": (rows["end"] - rows["start"]) / 1e9,
+        "seconds": found.seconds,
         "memory": rows["memory"],
     }
     if rows["device_memory"].any():
         columns["device_memory"] = rows["device_memory"]
-    ledger = Ledger(record)
-    for phase in ledger.lane_seconds(CALLER) if len(rows) else ():
-        spans = ledger.spans_of(phase)
-        middles = (spans["start"] + spans["end"]) // 2
-        at = np.maximum(np.searchsorted(rows["start"], middles, side="right") - 1, 0)
-        inside = (rows["start"][at] <= middles) & (middles <= rows["end"][at])
-        if inside.any() and phase not in NOT_VALIDATION:
-            seconds = np.bincount(at[inside], spans["own"][inside], len(rows)) / 1e9
-            columns.setdefault(_printable(phase), seconds)
+    for phase, seconds in found.phases.items():
+        columns.setdefault(_printable(phase), seconds)
     return require("pandas").DataFrame(columns)
 
 

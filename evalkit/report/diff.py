@@ -1,13 +1,13 @@
 """Two profiles, phase by phase."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from evalkit.base.text import seconds, shortened, visible
-from evalkit.diagnosis.ledger import Ledger
+from evalkit.base.text import counted, seconds, shortened, visible
+from evalkit.diagnosis.ledger import OUTSIDE_THE_LOOP, Ledger
 from evalkit.report.dataframes import frame
 from evalkit.report.shown import Shown
 from evalkit.report.table import Cell, Page, Table
-from evalkit.timing.record import Record
+from evalkit.timing.record import UNACCOUNTED, Record
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -16,48 +16,159 @@ _NOISE_SHARE, _NOISE_SECONDS = 0.02, 0.01
 _TOTAL = "(wall)"
 
 
+class _Sizes(NamedTuple):
+    """Of two runs that did different amounts of work."""
+
+    unit: str
+    before: int
+    after: int
+
+
+class _Row(NamedTuple):
+    before: float
+    after: float
+    expected: float  # what `before` would have been on the second run's data
+    each: tuple[float, float] | None = None  # in the loop, for a sample or a batch
+
+    @property
+    def change(self) -> float:
+        return self.after - self.expected
+
+
 class Diff(Shown):
     def __init__(self, before: Record, after: Record) -> None:
         self._machines = before.machine, after.machine
-        old, new = Ledger(before).seconds, Ledger(after).seconds
-        pairs = {phase: (old.get(phase, 0.0), new.get(phase, 0.0)) for phase in old | new}
-        ordered = sorted(pairs.items(), key=lambda item: -abs(item[1][1] - item[1][0]))
-        self._phases = {phase: pair for phase, pair in ordered if any(pair)}
-        self._rows = {**self._phases, _TOTAL: (before.wall, after.wall)}
+        old, new = Ledger(before), Ledger(after)
+        self._sizes, self._counts = _sizes(old, new), _counts_in_words(old, new)
+        rows = {phase: _row(phase, old, new, self._sizes) for phase in old.seconds | new.seconds}
+        ordered = sorted(rows.items(), key=lambda item: -abs(item[1].change))
+        self._phases = {phase: row for phase, row in ordered if row.before or row.after}
+        extra = sum(row.expected - row.before for row in rows.values())
+        each = [row.each for row in rows.values() if row.each]
+        both = (sum(it[0] for it in each), sum(it[1] for it in each)) if each else None
+        total = _Row(before.wall, after.wall, before.wall + extra, both)
+        self._rows = {**self._phases, _TOTAL: total}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_sizes" not in state:  # an earlier release's rows are pairs of seconds
+            for name in ("_phases", "_rows"):
+                state[name] = {key: _Row(old, new, old) for key, (old, new) in state[name].items()}
+        vars(self).update({"_sizes": None, "_counts": "", **state})
 
     @property
     def table(self) -> "DataFrame":
-        """Seconds before and after, and the change, with the largest change first."""
-        rows = ((phase, old, new, new - old) for phase, (old, new) in self._rows.items())
-        return frame(rows, ["phase", "before", "after", "change"]).set_index("phase")
+        """Seconds before and after, and the change, with the largest change first.
+
+        If the runs had different amounts of data, two more columns have the loop's seconds for
+        each sample, or for each batch where the samples are not known.
+        """
+        rows = [
+            [phase, it.before, it.after, it.after - it.before] for phase, it in self._rows.items()
+        ]
+        columns = ["phase", "before", "after", "change"]
+        if self._sizes:
+            columns += [f"before_per_{self._sizes.unit}", f"after_per_{self._sizes.unit}"]
+            for cells, row in zip(rows, self._rows.values(), strict=True):
+                cells += row.each or [float("nan")] * 2
+        return frame(rows, columns).set_index("phase")
 
     def regressions(self, percent: float) -> list[str]:
-        """The rows that grew by over `percent`, and by over 2% of the wall time and 10 ms."""
-        noise = max(_NOISE_SECONDS, _NOISE_SHARE * self._rows[_TOTAL][0])
+        """The rows that grew by over `percent`, and by over 2% of the wall time and 10 ms.
+
+        Growth that comes from having more data does not count.
+        """
+        noise = max(_NOISE_SECONDS, _NOISE_SHARE * self._rows[_TOTAL].expected)
         return [
-            p for p, (old, new) in self._rows.items() if new - old > max(noise, old * percent / 100)
+            phase
+            for phase, row in self._rows.items()
+            if row.change > max(noise, row.expected * percent / 100)
         ]
 
+    def _verdict(self) -> str:
+        total = self._rows[_TOTAL]
+        sentences = [f"The run went from {seconds(total.before)} to {seconds(total.after)}."]
+        sentences += [self._counts] * bool(self._counts)
+        if self._sizes and total.each:
+            was, now = map(_small, total.each)
+            sentences.append(f"For each {self._sizes.unit}, the loop went from {was} to {now}.")
+        for phase, row in list(self._phases.items())[:1]:
+            lead = "On equal data, the" if self._sizes else "The"
+            sentences.append(
+                f"{lead} largest change is in {shortened(phase, 40)}, by {_signed(row.change)}."
+            )
+        return " ".join(sentences)
+
     def _page(self) -> Page:
-        old, new = self._rows[_TOTAL]
-        verdict = f"The run went from {seconds(old)} to {seconds(new)}"
-        for phase, (was, now) in list(self._phases.items())[:1]:
-            verdict += f". The largest change is in {shortened(phase, 40)}, by {_signed(now - was)}"
         rows: list[list[Cell]] = [
             [
-                shortened(p, 40),
-                seconds(a),
-                seconds(b),
-                _signed(b - a),
-                f"{b / a - 1:+.0%}" if a else "new",
+                shortened(phase, 40),
+                seconds(row.before),
+                seconds(row.after),
+                " to ".join(map(_small, row.each or ())),
+                _signed(row.change),
+                f"{row.change / row.expected:+.0%}" if row.expected else "new",
             ]
-            for p, (a, b) in self._rows.items()
+            for phase, row in self._rows.items()
         ]
         first, second = (f"{m.gpu or m.cpu} with {m.cores} cores" for m in self._machines)
         notes = [visible(f"The machines differ: {first}, and {second}.")] * (first != second)
-        table = Table("", ["phase", "before", "after", "change", ""], "lrrrr", rows)
-        return Page(verdict + ".", [table], footnotes=notes)
+        each = f"per {self._sizes.unit}" if self._sizes else ""
+        if self._sizes:
+            notes.append(
+                "The change is from what the first run would have taken on the second one's data. "
+                "Set-up and warm-up are not scaled."
+            )
+        table = Table("", ["phase", "before", "after", each, "change", ""], "lrrrrr", rows)
+        return Page(self._verdict(), [table], footnotes=notes)
+
+
+def _sizes(old: Ledger, new: Ledger) -> _Sizes | None:
+    """The same samples in batches of another size are the same work."""
+    if old.samples and new.samples:
+        sizes = _Sizes("sample", old.samples, new.samples)
+    else:
+        sizes = _Sizes("batch", old.batches, new.batches)
+    return sizes if sizes.before and sizes.after and sizes.before != sizes.after else None
+
+
+def _counts_in_words(old: Ledger, new: Ledger) -> str:
+    known = old.samples and new.samples
+    first, second = (
+        (f"{counted(it.samples, 'sample')} in " if known else "")
+        + counted(it.batches, "batch", "batches")
+        for it in (old, new)
+    )
+    differ = old.batches and new.batches and first != second
+    return f"The first had {first}, and the second {second}." if differ else ""
+
+
+def _row(phase: str, old: Ledger, new: Ledger, sizes: _Sizes | None) -> _Row:
+    before, after = old.seconds.get(phase, 0.0), new.seconds.get(phase, 0.0)
+    if sizes is None:
+        return _Row(before, after, before)
+    ratio = sizes.after / sizes.before
+    if phase == "compute":  # it may be a fixed cost or grow with the data, so both are allowed
+        low, high = sorted((before, before * ratio))
+        return _Row(before, after, min(max(after, low), high))
+    was, now = _in_the_loop(phase, old), _in_the_loop(phase, new)
+    each = (was / sizes.before, now / sizes.after) if was or now else None
+    return _Row(before, after, before + was * (ratio - 1), each)
+
+
+def _in_the_loop(phase: str, ledger: Ledger) -> float:
+    """The seconds that grow with the data."""
+    if phase in OUTSIDE_THE_LOOP or ledger.loop is None:
+        return 0.0
+    if phase == UNACCOUNTED:
+        timed = (it for it in ledger.seconds if it not in (UNACCOUNTED, *OUTSIDE_THE_LOOP))
+        rest = ledger.stages()["in"] - sum(ledger.seconds_in_loop(it) for it in timed)
+        return min(max(rest, 0.0), ledger.seconds[UNACCOUNTED])
+    return max(0.0, ledger.seconds_in_loop(phase) - ledger.warm_up(phase))
 
 
 def _signed(change: float) -> str:
     return "+" * (change >= 1e-6) + seconds(change)
+
+
+def _small(value: float) -> str:
+    return seconds(value) if value >= 0.0995 else f"{value * 1e3:.3g} ms"

@@ -1,4 +1,4 @@
-"""The notebook view and the stand-alone page: static HTML, with the timeline as an image."""
+"""The notebook view: static HTML, with the timeline as an image."""
 
 import base64
 import functools
@@ -8,63 +8,67 @@ import jinja2
 
 from evalkit.report.overview import page_of
 from evalkit.report.table import Page
-from evalkit.report.timeline import Timeline, timeline
+from evalkit.report.timeline import Timeline, loop_window, timeline
 from evalkit.timing.record import Record
 
-_WIDTH, _LETTER = 900, 7  # pixels
+_MOST_TICKS = 5  # that fit on a phone
 
 
 @functools.cache
-def _template(name: str) -> jinja2.Template:
+def templates() -> jinja2.Environment:
     loader = jinja2.PackageLoader("evalkit.report")
-    return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template(name)
+    found = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
+    found.filters["as_image"] = _as_image
+    found.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return found
 
 
-def render(page: Page, heading: str = "", picture: str = "") -> str:
+def render(page: Page, heading: str = "", timelines: dict[str, Timeline] | None = None) -> str:
     tables = [table.without_empty_columns() for table in page.tables]
-    return _template("fragment.html").render(
-        page=page, tables=tables, heading=heading, picture=picture
-    )
+    template = templates().get_template("fragment.html")
+    return template.render(page=page, tables=tables, heading=heading, **pictures(timelines or {}))
 
 
 def fragment(record: Record, heading: str = "") -> str:
-    page, lanes = page_of(record), timeline(record)
-    if lanes.note:
-        page = page._replace(footnotes=[lanes.note, *page.footnotes])
-    picture = base64.b64encode(_svg(lanes).encode()).decode() if lanes.legend else ""
-    return render(page, heading, picture)
+    page, drawn = page_of(record), timelines_of(record)
+    notes = [it.note for it in drawn.values() if it.note][:1]
+    return render(page._replace(footnotes=[*notes, *page.footnotes]), heading, drawn)
 
 
-def page(record: Record) -> str:
-    return _template("page.html").render(body=fragment(record))
+def timelines_of(record: Record) -> dict[str, Timeline]:
+    """The whole run, and the loop by itself if it would be too small to see."""
+    if not len(record.spans.rows):
+        return {}
+    drawn = {"Timeline": timeline(record)}
+    if window := loop_window(record):
+        drawn["The validation loop, enlarged"] = timeline(record, window)
+    return drawn
 
 
-def _svg(lanes: Timeline) -> str:
-    left = 14 + _LETTER * max(len(strip.name) for strip in lanes.strips)
-    pitch = 26 if len(lanes.strips) <= 6 else 18
-    bottom = pitch * len(lanes.strips)
-    keys, x, y = [], left, bottom + 38
-    for name, fill in list(lanes.legend.items())[:24]:
-        length = 30 + _LETTER * len(name)
-        if x + length > _WIDTH:
-            x, y = left, y + 18
-        keys.append((x, y, name, fill))
-        x += length
-    return _template("timeline.svg").render(
-        width=_WIDTH,
-        height=y + 6,
-        left=left,
-        bottom=bottom,
-        pitch=pitch,
-        scale=(_WIDTH - left - 24) / lanes.wall,
-        ticks=_ticks(lanes.wall),
-        strips=lanes.strips,
-        keys=keys,
-    )
+def pictures(timelines: dict[str, Timeline]) -> dict[str, object]:
+    """The variables of pictures.html."""
+    template = templates().get_template("timeline.svg")
+    drawn = []
+    for title, lanes in timelines.items():
+        pitch = 36 if len(lanes.strips) <= 6 else 26
+        height = pitch * len(lanes.strips) + 22
+        svg = template.render(lanes=lanes, pitch=pitch, height=height, ticks=_ticks(lanes))
+        drawn.append((title, svg, height))
+    legend = {name: fill for it in timelines.values() for name, fill in it.legend.items()}
+    return {"pictures": drawn, "legend": list(legend.items())[:24]}
 
 
-def _ticks(wall: float) -> list[tuple[float, str]]:
-    power = 10 ** math.floor(math.log10(wall / 8))
-    step = next(power * factor for factor in (1, 2, 5, 10) if wall / (power * factor) <= 8)
-    unit, per_second = ("s", 1) if wall >= 0.5 else ("ms", 1000)
-    return [(n * step, f"{n * step * per_second:g} {unit}") for n in range(int(wall / step) + 1)]
+def _as_image(svg: str) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
+
+
+def _ticks(lanes: Timeline) -> list[tuple[float, str]]:
+    """Each as a percentage of the width, and a label."""
+    length = lanes.end - lanes.start
+    power = 10 ** math.floor(math.log10(length / _MOST_TICKS))
+    step = next(power * it for it in (1, 2, 5, 10, 20) if length / (power * it) <= _MOST_TICKS)
+    unit, per_second = ("s", 1) if lanes.end >= 0.5 else ("ms", 1000)
+    return [
+        (100 * (n * step - lanes.start) / length, f"{n * step * per_second:.8g} {unit}")
+        for n in range(math.ceil(lanes.start / step), int(lanes.end / step) + 1)
+    ]

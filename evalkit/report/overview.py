@@ -2,15 +2,20 @@
 
 from evalkit.base.text import counted, megabytes, seconds, shortened, visible
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, findings_of
+from evalkit.diagnosis.finding import Finding
+from evalkit.diagnosis.ranking import findings_of
 from evalkit.diagnosis.verdict import verdict_of, what_would_not_help
 from evalkit.report import breakdown
 from evalkit.report.table import Page
-from evalkit.timing.record import IMPORTS, SAMPLE_SECONDS, START_UP, Record
+from evalkit.timing.record import IMPORTS, SAMPLE_SECONDS, START_UP, Machine, Record
 
 
 def page_of(record: Record) -> Page:
-    findings = findings_of(run := Analysis(record))
+    run = Analysis(record)
+    return page_with(run, findings_of(run))
+
+
+def page_with(run: Analysis, findings: list[Finding]) -> Page:
     advice = [(seconds(it.seconds) if it.seconds else "", _with_fix(it)) for it in findings]
     tables, remark = breakdown.tables(run.ledger, run.blame), what_would_not_help(run, findings)
     return Page(verdict_of(run, findings), tables, advice, remark, _footnotes(run))
@@ -31,6 +36,8 @@ def _footnotes(run: Analysis) -> list[str]:
             f"The loop took {seconds(stages['in'])}, with {seconds(stages['before'])} before "
             f"it{imports} and {seconds(stages['after'])} after."
         )
+    if record.scoring and record.scoring.reason:
+        notes.append(visible(f"'auto' chose {record.scoring.strategy!r}: {record.scoring.reason}."))
     if run.gains:
         times = (f"{name} {seconds(record.wall - gain)}" for name, gain in run.gains.items())
         notes.append(f"Forecast: {', '.join(times)}.")
@@ -49,6 +56,9 @@ def _footnotes(run: Analysis) -> list[str]:
         notes.append("Line timing slows the traced functions, so their phases look longer.")
     if folded := sum(total.count for total in record.folded):
         notes.append(f"The {folded:,} shortest spans are in the totals but not in the timeline.")
-    machine = record.machine
+    return [*notes, machine_in_words(record.machine) + "."]
+
+
+def machine_in_words(machine: Machine) -> str:
     hardware = [machine.gpu, machine.cpu, counted(machine.cores, "core")]
-    return [*notes, visible(", ".join(filter(None, hardware))) + "."]
+    return visible(", ".join(filter(None, hardware)))

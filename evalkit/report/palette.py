@@ -33,4 +33,6 @@ def colour(phase: str, name: str = "") -> str:
 
 
 def legend_entry(phase: str, name: str = "") -> str:
+    if phase == "unaccounted":
+        return "unaccounted: untimed code"
     return f"wait: {name}" if phase == "wait" and name in _WAITS else phase

@@ -21,8 +21,8 @@ def axes(ax: "Axes | None", height: float, width: float = 8.0) -> "Axes":
     return ax
 
 
-def name_rows(ax: "Axes", names: Iterable[str]) -> None:
-    labels = [shortened(name, 32) for name in names]
+def name_rows(ax: "Axes", names: Iterable[str], width: int = 32) -> None:
+    labels = [shortened(name, width) for name in names]
     ax.set_yticks(range(len(labels)), labels, parse_math=False)
     ax.set_ylim(len(labels) - 0.4, -0.6)
     ax.tick_params(axis="y", length=0)
@@ -70,7 +70,7 @@ def timeline(record: Record, ax: "Axes | None") -> "Axes":
         colours = [box.colour for box in strip.boxes]
         ax.broken_barh(extents, (at - 0.4, 0.8), facecolors=colours, linewidth=0, antialiased=False)
     name_rows(ax, (strip.name for strip in lanes.strips))
-    ax.set_xlim(0, lanes.wall)
+    ax.set_xlim(lanes.start, lanes.end)
     ax.set_xlabel(f"seconds. {lanes.note}" if lanes.note else "seconds")
     ax.set_title("Who did what, and when", loc="left")
     keys = dict(list(lanes.legend.items())[:16])

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 from evalkit.base.errors import InputError
 from evalkit.base.files import StrPath, write_atomically
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, findings_of
+from evalkit.diagnosis.finding import Finding
 from evalkit.diagnosis.forecast import forecast
 from evalkit.diagnosis.ledger import Ledger
+from evalkit.diagnosis.ranking import findings_of
 from evalkit.diagnosis.verdict import verdict_of
-from evalkit.report import dataframes, plots, trace
+from evalkit.report import dataframes, plots, saving, trace
 from evalkit.report.diff import Diff
 from evalkit.timing import storage
 from evalkit.timing.record import Record
@@ -120,8 +121,8 @@ class Profile:
         return plots.timeline(self._record, ax)
 
     def save(self, path: StrPath) -> None:
-        """Write versioned JSON."""
-        storage.save(self._record, path)
+        """Write versioned JSON, with the verdict and the findings on top."""
+        write_atomically(path, saving.encoded(self._record, storage.MAX_BYTES))
 
     @classmethod
     def load(cls, path: StrPath) -> "Profile":
@@ -130,9 +131,9 @@ class Profile:
 
     def to_html(self, path: StrPath) -> None:
         """Write one self-contained page."""
-        from evalkit.report import html
+        from evalkit.report import page
 
-        write_atomically(path, html.page(self._record).encode())
+        write_atomically(path, page.report(self._record).encode())
 
     def to_trace(self, path: StrPath) -> None:
         """Write a Chrome trace, which Perfetto opens."""

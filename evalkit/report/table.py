@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+_MOST_SCORES = 100
+
 
 class Bar(NamedTuple):
     share: float
@@ -36,3 +38,10 @@ class Page(NamedTuple):
     advice: Sequence[tuple[str, str]] = ()  # what can be won, and how
     remark: str = ""
     footnotes: Sequence[str] = ()
+
+
+def scores_page(columns: list[str], rows: list[list[Cell]]) -> Page:
+    """Each row is a name and its numbers."""
+    table = Table("", columns, "l".ljust(len(columns), "r"), rows[:_MOST_SCORES])
+    more = [f"{len(rows) - _MOST_SCORES:,} more scores are not shown."] * (len(rows) > _MOST_SCORES)
+    return Page("Scores", [table] if rows else [], footnotes=more)

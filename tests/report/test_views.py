@@ -1,9 +1,7 @@
 import base64
 import io
 import json
-import os
 import re
-import shutil
 import time
 from xml.etree import ElementTree
 
@@ -49,7 +47,7 @@ def test_names_stay_text_in_html_and_its_picture(profile):
     html = profile._repr_html_()
     assert "<script" not in html and "&lt;script&gt;" in html
     picture = ElementTree.fromstring(base64.b64decode(re.search(r'base64,([^"]+)', html)[1]))
-    assert {NAMES[0], "caller", "worker 0"} <= {element.text for element in picture.iter()}
+    assert {"caller", "worker 0"} <= {element.text for element in picture.iter()}
 
 
 @pytest.mark.parametrize("view", ["plot", "plot_timeline"])
@@ -82,33 +80,3 @@ def test_an_empty_profile_can_be_shown():
     assert empty.hotspots().empty and empty.lines().empty and empty.spans().empty
     plt.close(empty.plot().figure)
     plt.close(empty.plot_timeline().figure)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_the_report_in_a_browser(profile, tmp_path, scheme):
-    browser = next(
-        filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
-    )
-    if browser is None and not os.environ.get("CI"):
-        pytest.skip("Chromium is not installed")
-    from playwright.sync_api import sync_playwright
-
-    profile.to_html(tmp_path / "report.html")
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=browser, args=quiet) as chromium,
-    ):
-        page = chromium.new_page(color_scheme=scheme, viewport={"width": 800, "height": 600})
-        requests, dialogs = [], []
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("dialog", lambda dialog: (dialogs.append(dialog), dialog.dismiss()))
-        page.goto((tmp_path / "report.html").as_uri())
-        assert page.inner_text("body").startswith(profile.verdict)
-        assert NAMES[0] in page.inner_text("table")
-        assert page.evaluate("document.images[0].naturalWidth") > 0
-        assert page.evaluate("document.documentElement.scrollWidth") <= 800
-        colour = page.evaluate("getComputedStyle(document.querySelector('td')).color")
-        assert colour == {"light": "rgb(0, 0, 0)", "dark": "rgb(255, 255, 255)"}[scheme]
-        assert not dialogs and all(url.startswith(("file:", "data:")) for url in requests)

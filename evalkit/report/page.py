@@ -1,0 +1,96 @@
+"""The stand-alone report: one file, with its charts' scripts and data inside."""
+
+import base64
+import hashlib
+import time
+from importlib import resources
+
+import numpy as np
+
+from evalkit.base.text import counted, megabytes, seconds, shortened, visible, visible_lines
+from evalkit.diagnosis.analysis import Analysis
+from evalkit.diagnosis.ranking import findings_of
+from evalkit.report import charts, html
+from evalkit.report.overview import machine_in_words, page_with
+from evalkit.report.per_batch import PerBatch, per_batch
+from evalkit.report.table import Cell, Page, Table, scores_page
+from evalkit.timing.record import Record
+
+_SCRIPTS = ("common.js", "timeline.js", "batches.js", "flame.js", "start.js")
+_LAST_DATE = 2**35  # seconds since the epoch that every platform can show
+
+
+def report(record: Record, scores: Page | None = None, cases: Page | None = None) -> str:
+    run = Analysis(record)
+    findings, batches = findings_of(run), per_batch(run.ledger)
+    data = {
+        "timeline": charts.timeline(record, batches),
+        "batches": charts.batches(batches),
+        "flame": charts.flame(run.ledger),
+    }
+    folder = resources.files("evalkit.report") / "templates"
+    script = "\n".join((folder / name).read_text("utf-8") for name in _SCRIPTS)
+    return (
+        html.templates()
+        .get_template("report.html")
+        .render(
+            title="evalkit result" if scores else "evalkit profile",
+            facts=_facts(record),
+            page=page_with(run, findings),
+            scores=scores or _scores(record),
+            cases=cases,
+            findings=[(it, visible_lines(it.fix)) for it in findings],
+            slowest=_slowest(batches),
+            data=data,
+            script=script,
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+            seconds=seconds,
+            **html.pictures(html.timelines_of(record)),
+        )
+    )
+
+
+def _facts(record: Record) -> dict[str, str]:
+    machine = record.machine
+    versions = {"torch": machine.torch, "Python": machine.python}
+    software = "".join(f", {name} {version}" for name, version in versions.items() if version)
+    facts = {
+        "command": record.command,
+        "date": time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(min(record.started, _LAST_DATE))),
+        "commit": record.commit,
+        "machine": machine_in_words(machine) + software,
+    }
+    return {name: visible(value) for name, value in facts.items() if value}
+
+
+def _scores(record: Record) -> Page | None:
+    rows: list[list[Cell]] = [[shortened(k, 60), f"{v:.4g}"] for k, v in record.scores.items()]
+    return scores_page(["", "score"], rows) if rows else None
+
+
+def _slowest(batches: PerBatch) -> Page | None:
+    if not (slowest := batches.slowest(charts.SLOWEST)):
+        return None
+    several_passes = batches.rows["validation"].any()
+
+    def name(at: int) -> str:
+        of_pass = f" of pass {batches.rows['validation'][at]}" if several_passes else ""
+        return f"batch {batches.numbers[at]:,}{of_pass}"
+
+    rows: list[list[Cell]] = [
+        [
+            name(at),
+            seconds(batches.seconds[at]),
+            shortened(max(batches.phases, key=lambda it: batches.phases[it][at], default=""), 40),
+            f"{samples:,}" if (samples := batches.rows["samples"][at]) else "",
+            megabytes(memory) if (memory := batches.rows["memory"][at]) else "",
+        ]
+        for at in slowest
+    ]
+    verdict = (
+        f"Of {counted(len(batches.rows), 'batch', 'batches')}, the slowest is {name(slowest[0])}, "
+        f"at {seconds(batches.seconds.max())}. The median is "
+        f"{seconds(float(np.median(batches.seconds)))}."
+    )
+    columns = ["slowest", "time", "mostly", "samples", "memory"]
+    return Page(verdict, [Table("", columns, "lrlrr", rows)])

@@ -68,7 +68,9 @@ class DataWorkers:
             if self._pass is None or not self._pass.workers.running:
                 self._pass = _Pass(self.name, self._batch_size)
                 try:
-                    pickled = pickling.for_child(self._fetch, "fetch") if self._processes else None
+                    pickled = (
+                        pickling.for_new_child(self._fetch, "fetch") if self._processes else None
+                    )
                     self._start_workers(self._pass, pickled)
                 except BaseException:
                     self.stop()

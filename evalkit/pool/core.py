@@ -1,31 +1,32 @@
 """The pool behind `AsyncEvaluator`. `evaluate` and the integrations use more of it than users."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from evalkit.base.checks import duration, whole_number
 from evalkit.base.errors import InputError
 from evalkit.base.scores import numbers
 from evalkit.batches.counting import count_samples
-from evalkit.batches.packing import pack
-from evalkit.metrics.contract import accepts
+from evalkit.batches.packing import Packed, pack, pack_plain
+from evalkit.batches.transfer import off_host
+from evalkit.metrics.contract import accepts, needs_no_copy
 from evalkit.pool.messages import Batch, BatchInterrupted, Purpose
 from evalkit.pool.metric_set import Metrics, MetricSet
 from evalkit.pool.peeking import RunningScore, Snapshot
 from evalkit.pool.ranks.backend import AcrossRanks
-from evalkit.pool.strategies.strategy import Options, Strategy, checked_strategy
+from evalkit.pool.shrinking import LARGE, all_shrink, shrunk
+from evalkit.pool.strategies.strategy import Choice, Options, Strategy, checked_strategy
 from evalkit.timing.labels import printable
 from evalkit.timing.phases import PACKING, Phase, timed
 from evalkit.timing.record import Scoring
 from evalkit.timing.recorder import Active
 from evalkit.workers.failure import describe
-from evalkit.workers.threads import GRACE, Modes
-
-T = TypeVar("T")
+from evalkit.workers.threads import GRACE, cpu_autocast
 
 _PEEK = Phase("peek")
 
@@ -43,12 +44,15 @@ class Pool:
         max_bytes: int = 2**29,
         on_batch: Callable[[int, dict[str, Any]], object] | None = None,
         stall_after: float | None = 60.0,
+        choice: Choice | None = None,
     ) -> None:
         self.strategy = checked_strategy(strategy, workers)
         if on_batch is not None and not callable(on_batch):
             raise InputError(f"on_batch must be a function of (index, values), not {on_batch!r}.")
         max_bytes = whole_number("max_bytes", max_bytes)
         options = Options(workers, max_bytes, duration("stall_after", stall_after), on_batch)
+        if not distributed:
+            options = dataclasses.replace(options, choice=choice or Choice())
         with timed.scorer_init:
             self.metrics = MetricSet.of(metrics)
             if distributed or self.strategy.has_workers:
@@ -57,9 +61,11 @@ class Pool:
         self.backend: Strategy = self.ranks or self.strategy(self.metrics, options)
         self.is_open = True
         self._in_order = bool(self.metrics.in_order) and not distributed
+        self._all_shrink = all_shrink(self.metrics)
+        self._copies = not all(map(needs_no_copy, self.metrics.templates.values()))
         self._process = os.getpid()
         self._keywords: set[str] = set()  # that some metric is known to take
-        self._reported: BaseException | None = None
+        self._reported: BaseException | None = None  # to the caller, so `close` need not raise it
         self._begin_epoch()
 
     def start(self) -> None:
@@ -70,11 +76,12 @@ class Pool:
         self._updates = 0
         self._given: set[int] = set()  # as index=
         self._last_index = -1
-        self._described_to: tuple[int, ...] = ()
+        self._described: tuple[object, ...] = ()
 
     def update(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], samples: int | None, index: int | None
-    ) -> None:
+    ) -> int:
+        """Gives the batch's index."""
         self._poll()
         if samples is None:
             samples = count_samples(*(args or kwargs.values()))
@@ -83,17 +90,34 @@ class Pool:
         if kwargs:
             self._check_keywords(kwargs)
             args = (*args, *kwargs.values())
-        with PACKING:
-            packed = pack(args)
-        autocast = Modes.current().cpu_autocast
-        batch = Batch(self._checked_index(index), packed, samples, autocast, tuple(kwargs))
-        if Active.recorders:
-            self._describe(batch)
-        self._reporting(self.backend.submit, batch)
+        if (packed := pack_plain(args)) is None:
+            with PACKING:
+                packed = pack(args)
+        small = self._shrunk(packed) if self._all_shrink and not kwargs else None
+        number, autocast = self._checked_index(index), cpu_autocast()
+        batch = Batch(number, small or packed, samples, autocast, tuple(kwargs), small is not None)
+        try:
+            self.backend.submit(batch)
+        except BaseException as error:
+            self._reported = error
+            raise
+        finally:
+            if (news := (Active.changes, self.backend.reason)) != self._described:
+                self._described = news
+                self._describe(batch)
         self._updates += 1
         self._last_index = batch.number
         if index is not None:
             self._given.add(batch.number)
+        return batch.number
+
+    def _shrunk(self, packed: Packed) -> Packed | None:
+        """None unless a large batch would be copied."""
+        backend = self.backend.running
+        is_copied = not backend.on_device and (
+            backend.has_workers or self._copies or off_host(packed)
+        )
+        return shrunk(self.metrics, packed) if is_copied and packed.nbytes >= LARGE else None
 
     def _check_keywords(self, kwargs: dict[str, Any]) -> None:
         for keyword in kwargs.keys() - self._keywords:
@@ -120,19 +144,17 @@ class Pool:
 
     def _describe(self, batch: Batch) -> None:
         """Tell the running profiles what their findings and forecasts need to know."""
-        listeners = tuple(recorder.start for recorder in Active.recorders)
-        if listeners != self._described_to:
-            self._described_to, metrics = listeners, self.metrics
-            scoring = Scoring(
-                self.strategy.name,
-                self.backend.workers,
+        metrics = self.metrics
+        for recorder in Active.recorders:
+            recorder.scoring = Scoring(
+                (self.strategy if self.strategy.is_fixed else self.backend.running).name,
+                (self.backend if self.strategy.is_fixed else self.backend.running).workers,
                 tuple(map(printable, metrics.mergeable)),
                 tuple(map(printable, metrics.in_order)),
                 {printable(name): kind for name, kind in metrics.kinds.items()},
                 batch.packed.nbytes,
+                printable(self.backend.reason),
             )
-            for recorder in Active.recorders:
-                recorder.scoring = scoring
 
     def skip(self) -> None:
         """Skip one batch index, so that rank 0 does not wait for that batch."""
@@ -149,9 +171,22 @@ class Pool:
                     running.refresh(self.backend.peek)
         return running.snapshot
 
+    def is_up_to_date(self) -> bool:
+        """Whether `last_snapshot` has every batch. If not, a peek begins, whatever it costs."""
+        self._running.next_at = 0.0
+        return self.peek().batches >= self._updates
+
+    @property
+    def last_snapshot(self) -> Snapshot:
+        return self._running.snapshot
+
     def compute(self, purpose: Purpose = "compute", *, allow_empty: bool = False) -> Snapshot:
         self._poll()
-        part = self._reporting(self.backend.collect, purpose).finished(purpose)
+        try:
+            part = self.backend.collect(purpose).finished(purpose)
+        except BaseException as error:
+            self._reported = error
+            raise
         if not part.batches and allow_empty:
             return Snapshot()
         if not part.batches:
@@ -209,7 +244,7 @@ class Pool:
 
     def _is_inherited(self) -> bool:
         """A serial pool works in a fork, as a copy. Any other has left its threads behind."""
-        return os.getpid() != self._process and self.backend.has_workers
+        return self.backend.has_workers and os.getpid() != self._process
 
     def _check_open(self) -> None:
         if self._is_inherited():
@@ -225,12 +260,8 @@ class Pool:
 
     def _poll(self) -> None:
         self._check_open()
-        self._reporting(self.backend.poll)
-
-    def _reporting(self, step: Callable[..., T], *args: Any) -> T:
-        """Remember the error that the caller gets, so that `close` does not raise it again."""
         try:
-            return step(*args)
+            self.backend.poll()
         except BaseException as error:
             self._reported = error
             raise

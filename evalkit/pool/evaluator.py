@@ -16,7 +16,8 @@ class AsyncEvaluator:
 
     Args:
         metrics: A dict by name, whose metrics are left untouched, or a function that builds one.
-        strategy: Where `update` runs: "serial", "thread", "process" or "gpu".
+        strategy: Where `update` runs: "serial", "thread", "process" or "gpu". "auto" measures the
+            first batches, and moves to the best of these.
         workers: How many threads or processes. By default one for each usable core, up to 8.
         max_bytes: `update` blocks while the batches that wait to be scored take this much.
         distributed: Score together with the other ranks of torch.distributed's process group.

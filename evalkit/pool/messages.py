@@ -1,6 +1,6 @@
 """What a `Scorer` is given, and the errors that it gives back."""
 
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
@@ -17,6 +17,10 @@ class Batch(NamedTuple):
     samples: int | None
     autocast: torch.dtype | None
     keywords: tuple[str, ...] = ()  # the names of the last arguments in `packed`
+    is_shrunk: bool = False  # then `packed` has each metric's own arguments, by its name
+
+    def with_arguments(self, packed: Packed) -> "Batch":
+        return Batch(self.number, packed, *self[2:])  # `_replace` takes three times as long
 
 
 class Report(NamedTuple):
@@ -25,6 +29,17 @@ class Report(NamedTuple):
 
 class Reset:
     pass
+
+
+class Resume(NamedTuple):
+    """Metrics that have seen some batches, to use in place of new ones."""
+
+    metrics: dict[str, Any]
+    samples: int | None
+    batches: int
+
+
+Message: TypeAlias = Report | Reset | Resume  # what every worker answers
 
 
 class MetricFailed(BackgroundError):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from evalkit.base.errors import InputError
+from evalkit.base.libraries import PRELOADABLE, within
 from evalkit.batches.cloning import clone
 from evalkit.batches.fingerprints import fingerprint
 from evalkit.batches.packing import Uncopyable
@@ -85,6 +86,20 @@ class MetricSet:
     def only(self, names: Iterable[str]) -> "MetricSet":
         return replace(self, templates={name: self.templates[name] for name in names})
 
+    @property
+    def libraries(self) -> set[str]:
+        """Those that a worker process is known to need."""
+        return {kind for kind in self.kinds.values() if within(kind, PRELOADABLE)}
+
+    def as_templates(self) -> "MetricSet":
+        """Only copies of them will be used, even if they were built for this pool."""
+        return replace(self, built=False)
+
+    def can_be_copied(self) -> bool:
+        with contextlib.suppress(InputError):
+            return bool(self.as_templates().copies())
+        return False
+
     def copies(self) -> dict[str, Any]:
         return {name: self._copy(name) for name in self.templates}
 
@@ -102,7 +117,7 @@ class MetricSet:
     def pickled(self) -> pickling.Pickled:
         try:
             if (names := tuple(self.templates)) not in self._pickles:
-                self._pickles[names] = pickling.for_child(self.templates, "A metric")
+                self._pickles[names] = pickling.for_new_child(self.templates, "A metric")
             return self._pickles[names]
         except InputError:
             for name, metric in self.templates.items():

@@ -11,7 +11,7 @@ from evalkit.batches.fingerprints import fingerprint
 from evalkit.batches.packing import Packed, Uncopyable, copy_array, pack
 from evalkit.metrics import contract
 from evalkit.metrics.composed import time_members
-from evalkit.pool.messages import Batch, MetricFailed, Purpose, Report, Reset
+from evalkit.pool.messages import Batch, Message, MetricFailed, Purpose, Report, Resume
 from evalkit.pool.partial_result import PartialResult, metric_phase, timed_compute
 from evalkit.timing.phases import COPIES
 from evalkit.workers.failure import Failure
@@ -19,9 +19,11 @@ from evalkit.workers.threads import Modes
 
 
 def _arguments(packed: Packed, shares_arrays: bool) -> Any:
-    if shares_arrays and not packed.skeleton:  # plain tensors, so there is nothing to copy
-        return packed.unpack()
+    if not packed.skeleton and shares_arrays:  # plain tensors, so there is nothing to copy
+        return packed.leaves
     with COPIES:
+        if not packed.skeleton:
+            return list(map(copy_array, packed.leaves))
         return (packed if shares_arrays else packed.map(copy_array)).unpack()
 
 
@@ -32,16 +34,22 @@ class Scorer:
         self._used: set[str] = set()
         self._accepts = functools.cache(lambda name, key: contract.accepts(metrics[name], key))
         self._computed: dict[str, Any] = {}  # the copies that gave the scores, until the next batch
+        self._phases = {name: metric_phase("accumulate", name) for name in metrics}
+        self._need_no_copy = {name for name, it in metrics.items() if contract.needs_no_copy(it)}
         for name, metric in metrics.items():
             time_members(metric, name)
             if torch.cuda.is_initialized():  # its inputs are on the CPU, unless `gpu` moves both
                 contract.move_to(metric, torch.device("cpu"))
         self.reset()  # a template may have been used before
 
-    def answer(self, message: Report | Reset) -> PartialResult:
+    def answer(self, message: Message) -> PartialResult:
         if isinstance(message, Report):
             return self.report(message.purpose)
-        self.reset()
+        if isinstance(message, Resume):
+            self.metrics.update(message.metrics)
+            self._used.update(message.metrics)
+        else:
+            self.reset()
         return PartialResult()
 
     def reset(self) -> None:
@@ -57,35 +65,42 @@ class Scorer:
 
     def score(self, names: tuple[str, ...], batch: Batch, may_keep: bool) -> dict[str, Any]:
         """Update `names` with copies of the batch. With `may_keep`, the last gets the original."""
+        if not Modes.are_for_scoring(batch.autocast):
+            with Modes(cpu_autocast=batch.autocast).applied():
+                return self._score(names, batch, may_keep)
+        return self._score(names, batch, may_keep)
+
+    def _score(self, names: tuple[str, ...], batch: Batch, may_keep: bool) -> dict[str, Any]:
         values = {}
         token = contract.batch_index.set(batch.number)
         try:
-            with Modes(cpu_autocast=batch.autocast).applied():
-                for name in names:
-                    metric = self.metrics[name]
-                    shares = contract.needs_no_copy(metric) or (may_keep and name == names[-1])
-                    args = _arguments(batch.packed, shares)
+            for name in names:
+                metric = self.metrics[name]
+                kwargs: dict[str, Any] = {}
+                shares = name in self._need_no_copy or (may_keep and name == names[-1])
+                args = _arguments(batch.packed, shares)
+                if batch.is_shrunk:
+                    args = args[name]
+                if batch.keywords:
                     args, kwargs = self._split(name, args, batch.keywords)
-                    self._used.add(name)
-                    self._computed.pop(name, None)
-                    try:
-                        with metric_phase("accumulate", name):
-                            value = metric.update(*args, **kwargs)
-                    except (Exception, SystemExit) as error:
-                        context = f"The metric {name!r} failed on batch {batch.number}"
-                        failed = MetricFailed(Failure.of(error).message(context))
-                        failed.metric = name
-                        raise failed from error
-                    if value is not None and value is not metric:
-                        values[name] = value
+                self._used.add(name)
+                self._computed.pop(name, None)
+                try:
+                    with self._phases[name]:
+                        value = metric.update(*args, **kwargs)
+                except (Exception, SystemExit) as error:
+                    context = f"The metric {name!r} failed on batch {batch.number}"
+                    failed = MetricFailed(Failure.of(error).message(context))
+                    failed.metric = name
+                    raise failed from error
+                if value is not None and value is not metric:
+                    values[name] = value
         finally:
             contract.batch_index.reset(token)
         return values
 
     def _split(self, name: str, values: Any, keywords: tuple[str, ...]) -> tuple[Any, Any]:
         """The positional arguments, and the keywords that this metric takes."""
-        if not keywords:
-            return values, {}
         named = zip(keywords, values[-len(keywords) :], strict=True)
         return values[: -len(keywords)], {k: v for k, v in named if self._accepts(name, k)}
 

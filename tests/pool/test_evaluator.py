@@ -13,6 +13,7 @@ import evalkit
 from evalkit import AsyncEvaluator, InputError, UnavailableError
 from evalkit.batches import transfer
 from evalkit.metrics import AUROC, Apply, Classification, Dice, Mean, PerBatch
+from evalkit.pool.evaluator import pool_of
 
 
 class Smoothed:
@@ -197,3 +198,14 @@ class TestGpuStrategyOnTheMetaDevice:
             pool(scipy=PerBatch(lambda x: x.numpy())).update(torch.ones(1, device="meta"))
         with pytest.raises(evalkit.BackgroundError, match=r"'broken' failed.*IndexError"):
             pool(broken=PerBatch(lambda x: x[5])).update(torch.ones(1, device="meta"))
+
+
+@pytest.mark.parametrize("strategy", BACKGROUND)
+def test_tiny_batches_reach_every_worker_without_a_further_call(strategy):
+    seen, metrics = [], {"sum": Total(), "first": Ordered(), "second": Ordered()}
+    options = {"workers": 3, "on_batch": lambda index, _: seen.append(index)}
+    with AsyncEvaluator(metrics, strategy=strategy, **options) as evaluator:
+        pool = pool_of(evaluator)
+        for index in range(30):
+            evaluator.update(torch.tensor([index]))
+            assert eventually(lambda: pool.backend.poll() or len(seen) > index, 5)  # noqa: B023

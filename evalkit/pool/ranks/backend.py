@@ -39,10 +39,18 @@ class AcrossRanks(Strategy):
         if metrics.in_order and self._box.rank == 0:
             quiet = dataclasses.replace(options, on_batch=None, lane="in-order worker")
             self._parts.append(kind(metrics.only(metrics.in_order), quiet))
-        self.workers = sum(part.workers for part in self._parts)
+        self.workers = sum(part.running.workers for part in self._parts)
         self._exchange: Exchange | None = None
         self._epoch = -1
         self._begin_epoch()
+
+    @property
+    def running(self) -> Strategy:
+        return self._parts[0 if self.metrics.mergeable else -1].running
+
+    @property
+    def reason(self) -> str:
+        return self._parts[0 if self.metrics.mergeable else -1].reason
 
     def start(self) -> None:
         for part in self._parts:

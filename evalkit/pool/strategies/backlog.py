@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from evalkit.pool.messages import Batch, Report, Reset
+from evalkit.pool.messages import Batch, Message
 from evalkit.pool.partial_result import PartialResult
 from evalkit.pool.strategies.strategy import Deliver
 
@@ -35,7 +35,7 @@ class Job:
 class Request:
     """Every worker answers it, after the batches before it and before any later one."""
 
-    message: Report | Reset
+    message: Message
     counts: PartialResult
     deliver: Deliver
     turn: int = 0
@@ -80,6 +80,9 @@ class Backlog:
         while jobs and jobs[0].turn < before and len(group) < most:
             group.append(jobs.popleft())
         return names, group
+
+    def has_only_a_few_jobs(self) -> bool:
+        return not any(self._requests) and all(len(it) < MAX_GROUP for it in self._queues)
 
     def clear(self) -> list[Job]:
         """Gives each dropped job once for each worker that would have scored it."""

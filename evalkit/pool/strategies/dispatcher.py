@@ -12,8 +12,8 @@ from typing import Protocol, Self
 from evalkit.base.errors import BackgroundError, EvalkitWarning
 from evalkit.base.interrupts import Lock, uninterrupted
 from evalkit.base.machine import default_workers, usable_cores
-from evalkit.batches.transfer import off_host, snapshot_to_host
-from evalkit.pool.messages import Batch, BatchInterrupted, Purpose, Report, Reset
+from evalkit.batches.transfer import snapshot_to_host
+from evalkit.pool.messages import Batch, BatchInterrupted, Message, Purpose, Report, Reset, Resume
 from evalkit.pool.metric_set import MetricSet
 from evalkit.pool.partial_result import PartialResult, add_samples
 from evalkit.pool.strategies.backlog import Backlog, Job, Request
@@ -24,6 +24,9 @@ from evalkit.workers.processes import POLL, ChildOutput
 from evalkit.workers.threads import GRACE, Signal, join_all
 
 _JOB_BYTES = 1024  # what a batch costs beyond its arrays, so that tiny ones are bounded too
+# Waking a worker costs more than a tiny batch does. So after such batches a driver naps, and then
+# takes all that have come as one group. A request or a larger batch wakes it.
+_TINY_BYTES, _TINY_SECONDS, _NAP = 1 << 16, 0.001, 0.01
 
 
 class Worker(Protocol):
@@ -34,7 +37,7 @@ class Worker(Protocol):
 
     def score(self, names: tuple[str, ...], jobs: list[Job]) -> None: ...
 
-    def answer(self, message: Report | Reset) -> PartialResult: ...
+    def answer(self, message: Message) -> PartialResult: ...
 
     def position(self, driver: threading.Thread) -> tuple[int | None, str]:
         """The batch that it is on, and its stack."""
@@ -66,7 +69,7 @@ class Dispatcher(Strategy):
         self._warned: dict[int, float] = {}
         self._undelivered: deque[Job] = deque()
         self._counts = PartialResult()
-        self._bytes = 0
+        self._bytes = self._napping = 0
         self._running = self._stopped = False
 
     @abstractmethod
@@ -76,13 +79,13 @@ class Dispatcher(Strategy):
     def _job(self, batch: Batch, nbytes: int) -> Job:
         """Copy the batch."""
         packed, ready = snapshot_to_host(batch.packed)
-        snapshot = batch._replace(packed=packed)
+        snapshot = batch.with_arguments(packed)
 
         def load() -> Batch:
             ready()
             return snapshot
 
-        return Job(batch.number, nbytes, load, pinned=bool(off_host(batch.packed)))
+        return Job(batch.number, nbytes, load, pinned=bool(ready.events))
 
     # The calling thread's side.
 
@@ -119,6 +122,8 @@ class Dispatcher(Strategy):
         nbytes = batch.packed.nbytes + _JOB_BYTES
         if not self._has_room(nbytes):  # before the copy, which would itself break the bound
             with Wait.full:
+                with self._lock:
+                    self._work.notify_all()  # a driver may be napping
                 self._wait_until(lambda: self._has_room(nbytes))
         with HAND_OVER:
             job = self._job(batch, nbytes)
@@ -130,25 +135,32 @@ class Dispatcher(Strategy):
                     if self.options.on_batch is not None:
                         self._undelivered.append(job)
                     self._backlog.add_job(job)
-                    self._work.notify_all()
+                    if not (self._napping and job.nbytes < _TINY_BYTES):
+                        self._work.notify_all()
                 # Holding Ctrl-C back for each batch is too slow, so record a failure.
                 except BaseException:
                     self.failure = self.failure or BatchInterrupted.at(job.number)
                     raise
 
     @uninterrupted()
-    def _request(self, message: Report | Reset, deliver: Deliver) -> None:
+    def _request(self, message: Message, deliver: Deliver) -> None:
         with self._lock:
             counts = PartialResult(samples=self._counts.samples, batches=self._counts.batches)
             self._backlog.add_request(Request(message, counts, deliver))
             self._work.notify_all()
 
-    def _ask(self, message: Report | Reset) -> PartialResult:
+    def _ask(self, message: Message) -> PartialResult:
         answers: list[PartialResult] = []
         self._request(message, answers.append)
         with Wait.drain:
             self._wait_until(lambda: bool(answers))
         return answers[0]
+
+    def resume(self, state: Resume) -> None:
+        """Go on from another strategy's state, before any batch of this epoch."""
+        self._ask(state)
+        with self._lock:
+            self._counts = PartialResult(samples=state.samples, batches=state.batches)
 
     def peek(self, deliver: Deliver) -> None:
         self._request(Report("peek"), deliver)
@@ -244,7 +256,7 @@ class Dispatcher(Strategy):
             worker.begin()
             while work := self._next(slot, seconds_each):
                 if isinstance(work, Request):
-                    self._answered(slot, work, worker.answer(work.message))
+                    self._answered(slot, work, worker.answer(self._for(slot, work.message)))
                 else:
                     began = time.perf_counter()
                     worker.score(*work)
@@ -259,12 +271,26 @@ class Dispatcher(Strategy):
                     self.failure = error
                 self._drop_work()
 
+    def _for(self, slot: int, message: Message) -> Message:
+        """Each metric's state goes to one worker."""
+        if not isinstance(message, Resume):
+            return message
+        own = self._metrics_of[slot]
+        names = own.in_order if slot else tuple(own.templates)
+        return message._replace(metrics={name: message.metrics[name] for name in names})
+
     def _next(
         self, slot: int, seconds_each: float
     ) -> tuple[tuple[str, ...], list[Job]] | Request | None:
         with self._lock:
             del self._busy_since[slot]
             self._progress.send()
+            if seconds_each < _TINY_SECONDS and self._backlog.has_only_a_few_jobs():
+                self._napping += 1
+                self._work.wait(_NAP)
+                self._napping -= 1
+                if self._backlog:  # what came meanwhile may be for another worker
+                    self._work.notify_all()
             while self.failure is None and not self._stopped:
                 if work := self._backlog.take(slot, seconds_each):
                     self._busy_since[slot] = time.monotonic()

@@ -1,24 +1,35 @@
 """Metrics run on the accelerator that holds the outputs, queued behind the model's kernels."""
 
 import contextlib
+import threading
+from collections import deque
 from typing import Self
 
 import torch
 
 from evalkit.base.errors import UnavailableError
 from evalkit.batches import transfer
-from evalkit.batches.packing import Array
+from evalkit.batches.cloning import clone
+from evalkit.batches.packing import Array, Packed, Uncopyable, pack
 from evalkit.metrics.contract import move_to
 from evalkit.pool.messages import Batch, MetricFailed
+from evalkit.pool.metric_set import MetricSet
+from evalkit.pool.partial_result import PartialResult
 from evalkit.pool.scorer import Scorer
 from evalkit.pool.strategies.serial import CPU, Serial
+from evalkit.pool.strategies.strategy import Deliver, Options
 from evalkit.timing.phases import HAND_OVER
 from evalkit.workers.threads import Modes
 
 
 class Gpu(Serial):
     name, position, on_device = "gpu", 3, True
-    _device: torch.device | None = None
+
+    def __init__(self, metrics: MetricSet, options: Options) -> None:
+        super().__init__(metrics, options)
+        self._device: torch.device | None = None
+        self._caller = 0  # the thread that gives the batches
+        self._peeks: deque[tuple[Packed, transfer.Arrival, PartialResult, Deliver]] = deque()
 
     @classmethod
     def check_available(cls) -> None:
@@ -29,6 +40,7 @@ class Gpu(Serial):
             )
 
     def _moved(self, batch: Batch) -> Batch:
+        self._caller = threading.get_ident()
         if self._device is None:
             tensors = transfer.off_host(batch.packed)
             if not tensors:
@@ -42,7 +54,7 @@ class Gpu(Serial):
                     move_to(metric, self._device)
         device = self._device
         with HAND_OVER:
-            return batch._replace(packed=batch.packed.map(lambda x: _staged(x, device)))
+            return batch.with_arguments(batch.packed.map(lambda x: _staged(x, device)))
 
     def _score(self, batch: Batch) -> dict[str, object]:
         assert self._device is not None
@@ -65,9 +77,32 @@ class Gpu(Serial):
         with contextlib.suppress(Exception):
             scorer = Scorer(self.metrics.only([name]).copies())
             packed = batch.packed.map(lambda array: transfer.move_array(array, CPU))
-            scorer.score((name,), batch._replace(packed=packed), may_keep=True)
+            scorer.score((name,), batch.with_arguments(packed), may_keep=True)
             return True
         return False
+
+    def peek(self, deliver: Deliver) -> None:
+        """The state sets out for the host, and `poll` delivers it once it is there."""
+        if threading.get_ident() != self._caller:  # another rank's peek, whose thread may wait
+            super().peek(deliver)
+            return
+        states = {}
+        with self._lock:
+            for name, metric in self._scorer.metrics.items():
+                with contextlib.suppress(Uncopyable):
+                    states[name] = clone(metric)
+            counts = PartialResult(samples=self._samples, batches=self._batches)
+        self._peeks.append((*transfer.snapshot_to_host(pack(states)), counts, deliver))
+        self.poll()
+
+    def poll(self) -> None:
+        super().poll()
+        while self._peeks and self._peeks[0][1].is_over:
+            packed, _, part, deliver = self._peeks.popleft()
+            part.states = packed.unpack()
+            for metric in part.states.values():
+                move_to(metric, CPU)
+            deliver(part)
 
     def reset(self) -> Self:
         self._device = None

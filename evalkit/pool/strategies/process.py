@@ -13,7 +13,7 @@ from evalkit.base.interrupts import Lock
 from evalkit.batches.arena import Arena
 from evalkit.batches.packing import copy_array
 from evalkit.batches.transfer import off_host
-from evalkit.pool.messages import Batch, Report, Reset
+from evalkit.pool.messages import Batch, Message
 from evalkit.pool.metric_set import MetricSet
 from evalkit.pool.partial_result import PartialResult
 from evalkit.pool.strategies.backlog import Job
@@ -64,10 +64,11 @@ class Processes(Dispatcher):
         return _Worker(child, Setup(slot, self.options.on_batch is not None), self._progress_file)
 
     def _job(self, batch: Batch, nbytes: int) -> Job:
-        if not off_host(batch.packed) and (job := self._shared(batch, nbytes)):
+        on_host = not off_host(batch.packed)
+        if on_host and (job := self._shared(batch, nbytes)):
             return job
         job = super()._job(batch, nbytes)
-        if off_host(batch.packed):
+        if not on_host:
             self._share_later(job)
         return job
 
@@ -80,22 +81,24 @@ class Processes(Dispatcher):
             stored, self._shortage = None, error
         if arena is None or stored is None:
             return None
-        shared = batch._replace(packed=stored[0].map(copy_array))  # what the arena does not take
+        shared = batch.with_arguments(stored[0].map(copy_array))  # what the arena does not take
         return Job(batch.number, nbytes, lambda: shared, lambda: arena.free(stored[1]))
 
     def _share_later(self, job: Job) -> None:
         """Have the first driver to need it wait for the device, and move it into the arena."""
-        lock, source, tried = Lock(), job.load, False
+        lock, source, tried, nbytes = Lock(), job.load, False, job.nbytes
+        moved: list[Job] = []  # not `job` itself, as a cycle would keep a dropped one's events
 
         def load() -> Batch:
             nonlocal source, tried
             with lock:
-                if not tried and (shared := self._shared(source(), job.nbytes)):
-                    source, job.release = shared.load, shared.release
+                if not tried and (shared := self._shared(source(), nbytes)):
+                    source = shared.load
+                    moved.append(shared)
                 tried = True
             return source()
 
-        job.load = load
+        job.load, job.release = load, lambda: moved.pop().release() if moved else None
 
     def poll(self) -> None:
         if self._shortage is not None and not self._warned_of_shortage:
@@ -124,10 +127,10 @@ class _Worker:
             job.values |= values
             job.kept = job.kept or kept
 
-    def answer(self, message: Report | Reset) -> PartialResult:
+    def answer(self, message: Message) -> PartialResult:
         return self._ask(message)
 
-    def _ask(self, message: Setup | Score | Report | Reset) -> Any:
+    def _ask(self, message: Setup | Score | Message) -> Any:
         recorders, tracer = Active.recorders, active_tracer()
         envelope = Envelope(message, bool(recorders), tracer.locations if tracer else ())
         self._child.send(pickling.for_child(envelope, "A batch").data)

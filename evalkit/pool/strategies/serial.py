@@ -6,7 +6,7 @@ import torch
 
 from evalkit.base.interrupts import Lock
 from evalkit.batches.transfer import move_array, off_host
-from evalkit.pool.messages import Batch, BatchInterrupted, Purpose
+from evalkit.pool.messages import Batch, BatchInterrupted, Purpose, Resume
 from evalkit.pool.metric_set import MetricSet
 from evalkit.pool.partial_result import PartialResult, add_samples
 from evalkit.pool.scorer import Scorer
@@ -14,6 +14,13 @@ from evalkit.pool.strategies.strategy import Options, Strategy
 from evalkit.timing.phases import HAND_OVER, timed
 
 CPU = torch.device("cpu")
+
+
+def on_host(batch: Batch) -> Batch:
+    if not off_host(batch.packed):
+        return batch
+    with HAND_OVER:
+        return batch.with_arguments(batch.packed.map(lambda array: move_array(array, CPU)))
 
 
 class Serial(Strategy):
@@ -43,10 +50,7 @@ class Serial(Strategy):
             self.options.on_batch(batch.number, values)
 
     def _moved(self, batch: Batch) -> Batch:
-        if not off_host(batch.packed):
-            return batch
-        with HAND_OVER:
-            return batch._replace(packed=batch.packed.map(lambda array: move_array(array, CPU)))
+        return on_host(batch)
 
     def _score(self, batch: Batch) -> dict[str, object]:
         return self._scorer.score(self._names, batch, may_keep=False)
@@ -56,6 +60,10 @@ class Serial(Strategy):
             part = self._scorer.report(purpose)
             part.samples, part.batches = self._samples, self._batches
         return part
+
+    def state(self) -> Resume:
+        """The metrics themselves, for another strategy to go on with."""
+        return Resume(self._scorer.metrics, self._samples, self._batches)
 
     def reset(self) -> Self:
         with self._lock:

@@ -15,6 +15,16 @@ from evalkit.pool.partial_result import PartialResult
 Deliver: TypeAlias = Callable[[PartialResult], object]
 
 
+@dataclass
+class Choice:
+    """What `auto` has chosen. It outlasts an epoch, so that the next one starts with it."""
+
+    strategy: str = "serial"
+    reason: str = "there were too few batches to measure"
+    batches_seen: int = 0  # in all epochs
+    expected: int | None = None  # in each epoch
+
+
 @dataclass(frozen=True)
 class Options:
     workers: int | None
@@ -22,6 +32,7 @@ class Options:
     stall_after: float | None
     on_batch: Callable[[int, dict[str, Any]], object] | None
     lane: str = "worker"
+    choice: Choice | None = None
 
 
 class Strategy(ABC):
@@ -31,11 +42,22 @@ class Strategy(ABC):
     position: ClassVar[int] = 99  # in lists of strategies
     has_workers: ClassVar[bool] = False
     on_device: ClassVar[bool] = False  # whether the metrics' state is on an accelerator
+    is_fixed: ClassVar[bool] = True  # or else it chooses one of the others
 
     def __init__(self, metrics: MetricSet, options: Options) -> None:
         self.metrics, self.options = metrics, options
         self.workers = 0
         self.failure: BaseException | None = None  # the first one, until `reset`
+
+    @property
+    def running(self) -> "Strategy":
+        """The one that does the work."""
+        return self
+
+    @property
+    def reason(self) -> str:
+        """Why that one was chosen, unless the user chose it."""
+        return ""
 
     @classmethod  # noqa: B027
     def check_available(cls) -> None:
@@ -78,6 +100,10 @@ class Strategy(ABC):
 def strategies() -> dict[str, type[Strategy]]:
     found = subclasses_in(__name__.rpartition(".")[0], Strategy)  # type: ignore[type-abstract]
     return {kind.name: kind for kind in sorted(found, key=lambda kind: kind.position)}
+
+
+def fixed_strategies() -> list[str]:
+    return [name for name, kind in strategies().items() if kind.is_fixed]
 
 
 def checked_strategy(name: str, workers: int | None) -> type[Strategy]:

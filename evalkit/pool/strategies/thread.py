@@ -2,7 +2,7 @@
 
 import threading
 
-from evalkit.pool.messages import Report, Reset
+from evalkit.pool.messages import Message
 from evalkit.pool.metric_set import MetricSet
 from evalkit.pool.partial_result import PartialResult
 from evalkit.pool.scorer import Scorer
@@ -11,7 +11,7 @@ from evalkit.pool.strategies.dispatcher import Dispatcher
 from evalkit.pool.strategies.strategy import Options
 from evalkit.timing.phases import timed
 from evalkit.timing.recorder import tracing_lines
-from evalkit.workers.threads import cap_this_thread, lower_priority, stack_of, threads_each
+from evalkit.workers.threads import Modes, cap_this_thread, lower_priority, stack_of, threads_each
 
 
 class Threads(Dispatcher):
@@ -37,7 +37,7 @@ class _Worker:
         lower_priority()
 
     def score(self, names: tuple[str, ...], jobs: list[Job]) -> None:
-        with tracing_lines():
+        with tracing_lines(), Modes().applied():
             for job in jobs:
                 if not self._interrupted:
                     self._current = job.number
@@ -45,7 +45,7 @@ class _Worker:
                     job.values |= self._scorer.score(names, job.load(), may_keep)
         self._current = None
 
-    def answer(self, message: Report | Reset) -> PartialResult:
+    def answer(self, message: Message) -> PartialResult:
         with tracing_lines():
             return self._scorer.answer(message)
 

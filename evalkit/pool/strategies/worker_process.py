@@ -5,13 +5,13 @@ import os
 from typing import Any, NamedTuple
 
 from evalkit.batches.arena import ArenaReader
-from evalkit.pool.messages import Batch, MetricFailed, Report, Reset
+from evalkit.pool.messages import Batch, Message, MetricFailed
 from evalkit.pool.scorer import Scorer
 from evalkit.timing.lines import LineTracer, Location, Timings
 from evalkit.timing.recorder import Active, Portable, Recorder
 from evalkit.workers.child import Owner
 from evalkit.workers.failure import Failure
-from evalkit.workers.threads import lower_priority
+from evalkit.workers.threads import Modes, lower_priority
 
 SLOT = 24  # bytes of the progress file, in which each worker writes the batch that it is on
 
@@ -28,7 +28,7 @@ class Score(NamedTuple):
 
 
 class Envelope(NamedTuple):
-    message: Setup | Score | Report | Reset
+    message: Setup | Score | Message
     record_spans: bool
     trace: tuple[Location, ...]
 
@@ -51,12 +51,13 @@ class _WorkerProcess:
         self._traced: tuple[Location, ...] = ()
         self._reported: dict[tuple[Location, int], tuple[int, float]] = {}
 
-    def handle(self, message: Setup | Score | Report | Reset) -> Any:
+    def handle(self, message: Setup | Score | Message) -> Any:
         if isinstance(message, Setup):
             self._setup = message
             return None
         if isinstance(message, Score):
-            results = [self._score(message, batch) for batch in message.batches]
+            with Modes().applied():
+                results = [self._score(message, batch) for batch in message.batches]
             self._show_progress("")
             return results
         return self._scorer.answer(message)
@@ -65,7 +66,7 @@ class _WorkerProcess:
         """Give a metric the shared memory itself, until one turns out to keep what it is given."""
         self._show_progress(batch.number)
         if self._arena is not None:
-            batch = batch._replace(packed=self._arena.open(batch.packed))
+            batch = batch.with_arguments(self._arena.open(batch.packed))
         may_keep = message.only_reader and not self._keeps_inputs
         values = self._scorer.score(message.names, batch, may_keep)
         values = values if self._setup.wants_values else {}

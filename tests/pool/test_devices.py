@@ -1,0 +1,124 @@
+"""The logic around devices, where there is no GPU. benchmarks/gpu checks it on a real one."""
+
+import gc
+import os
+import sys
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+import torchmetrics
+from ignite.metrics import Accuracy, Precision
+
+import evalkit
+from evalkit import AsyncEvaluator, EvalkitWarning
+from evalkit.batches import transfer
+from evalkit.batches.packing import pack
+from evalkit.distributed import mailbox, rank
+from evalkit.metrics import Classification
+from evalkit.pool.evaluator import pool_of
+from evalkit.pool.messages import Batch
+from evalkit.pool.strategies import process  # noqa: F401  (before a test patches what it imports)
+from evalkit.workers import starting
+from evalkit.workers.settings import restoring_switches
+
+
+def test_only_a_copy_to_cuda_returns_early():
+    class Watched(torch.Tensor):
+        def to(self, device, non_blocking):
+            return non_blocking
+
+    tensor = torch.ones(1).as_subclass(Watched)
+    early = {it: transfer.move_array(tensor, torch.device(it)) for it in ("cpu", "mps", "cuda")}
+    assert early == {"cpu": False, "mps": False, "cuda": True}
+
+
+def test_a_peek_under_gpu_is_delivered_once_the_state_has_arrived(monkeypatch):
+    copies, snapshot = SimpleNamespace(query=lambda: False), transfer.snapshot_to_host
+
+    def slowly(packed):
+        packed, arrival = snapshot(packed)
+        arrival.events.append(copies)  # it has no `synchronize`
+        return packed, arrival
+
+    monkeypatch.setattr(transfer, "accelerator", lambda: torch.device("cpu"))
+    monkeypatch.setattr(transfer, "off_host", lambda packed: packed.arrays)
+    monkeypatch.setattr(transfer, "snapshot_to_host", slowly)
+    with AsyncEvaluator({"m": Classification(2)}, strategy="gpu") as pool:
+        pool.update(torch.tensor([1]), torch.tensor([1]))
+        assert pool.peek().batches == 0
+        pool.update(torch.tensor([0]), torch.tensor([1]))
+        copies.query = lambda: True
+        pool_of(pool).backend.poll()
+        first = pool_of(pool).last_snapshot
+        assert (first.batches, first.metrics["m"]["accuracy"]) == (1, 1)
+        assert pool.compute()["m"]["accuracy"] == 0.5
+
+
+def test_a_dropped_job_frees_its_batch_without_the_garbage_collector():
+    with AsyncEvaluator({"m": Classification(2)}, strategy="process", workers=1) as pool:
+        backend = pool_of(pool).backend
+        job = backend._job(Batch(0, pack((torch.ones(1),)), 1, None), 4)
+        backend._share_later(job)
+        gc.disable()
+        try:
+            alive = weakref.ref(job)
+            del job
+            assert alive() is None
+        finally:
+            gc.enable()
+
+
+def test_metrics_that_were_made_for_a_gpu_do_not_start_cuda_in_a_worker():
+    metrics = {
+        "a": torchmetrics.Accuracy("multiclass", num_classes=2),
+        "b": Accuracy(),
+        "c": Precision(average=True) * 1,
+    }
+    for part in (metrics["a"], metrics["b"], metrics["c"].args[0]):
+        part._device = torch.device("cuda", 99)
+    with AsyncEvaluator(metrics, strategy="process", workers=2) as pool:
+        pool.update(torch.eye(2), torch.arange(2))
+        assert list(map(float, pool.compute().values())) == [1, 1, 1]
+
+
+def test_ranks_have_the_callers_switches_and_their_devices_index():
+    def switches(_):
+        cuda = torch.backends.cuda
+        return (
+            cuda.matmul.allow_fp16_accumulation,
+            cuda.fp16_bf16_reduction_math_sdp_allowed(),
+            torch.backends.mha.get_fastpath_enabled(),
+            os.getenv("LOCAL_RANK"),
+        )
+
+    with restoring_switches():
+        torch.backends.cuda.matmul.allow_fp16_accumulation = True
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+        torch.backends.mha.set_fastpath_enabled(False)
+        assert evalkit.launch(switches, devices=["cpu"] * 2)[1] == (True, True, False, "1")
+    assert rank.local_rank(rank.Rank(0, 2, torch.device("cuda", 3))) == 3
+
+
+def test_a_file_store_that_grows_large_gets_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr(mailbox, "_MUCH", mailbox.Mailbox.bytes_sent + 1000)
+    store = dist.PrefixStore("group", dist.FileStore(str(tmp_path / "store"), 1))
+    with pytest.warns(EvalkitWarning, match="FileStore.*tcp://"):
+        mailbox.Mailbox(store, "box", 0, 1).put("it", bytes(2000))
+
+
+def test_the_launchers_store_works_without_libuv(monkeypatch):
+    monkeypatch.setattr(rank, "has_libuv", lambda: False)
+    assert evalkit.launch(lambda it: it.index, devices=["cpu"] * 2) == [0, 1]
+
+
+def test_on_windows_a_virtual_environments_launcher_is_passed_over(monkeypatch):
+    windows = SimpleNamespace(
+        **{**vars(sys), "platform": "win32", "prefix": "venv", "_base_executable": "real"}
+    )
+    monkeypatch.setattr(starting, "sys", windows)
+    monkeypatch.setattr(starting.subprocess, "Popen", lambda command, env, **_: (command, env))
+    command, environment = starting._interpreter("module", [])
+    assert (command[0], environment["__PYVENV_LAUNCHER__"]) == ("real", sys.executable)

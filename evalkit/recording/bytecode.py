@@ -1,4 +1,4 @@
-"""Where a function's loops are. Its bytecode tells, even if there is no source file."""
+"""What a function's bytecode tells about it, even if there is no source file."""
 
 import dis
 import functools
@@ -18,3 +18,10 @@ def loops_of(code: CodeType) -> list[tuple[int, int]]:
         elif "JUMP_BACKWARD" in it.opname and "NO_INTERRUPT" not in it.opname:
             ends[it.argval] = max(ends.get(it.argval, 0), it.offset)
     return sorted(ends.items())
+
+
+@functools.lru_cache(maxsize=512)
+def drops_the_result(code: CodeType, call: int) -> bool:
+    """Whether the call at that offset is a statement of its own."""
+    after = next((it for it in dis.get_instructions(code) if it.offset > call), None)
+    return after is not None and after.opname == "POP_TOP"

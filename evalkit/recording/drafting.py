@@ -1,18 +1,21 @@
 """Turns what a session has seen so far into a `Record`."""
 
+import contextlib
 import platform
 import sys
 from typing import Any
 
 import numpy as np
 
-from evalkit.base.machine import cpu_features, cpu_name, usable_cores
+from evalkit.base.libraries import PRELOADABLE, within
+from evalkit.base.machine import cpu_features, cpu_name, local_ranks, usable_cores
 from evalkit.recording.instrument import Context, Draft, Instrument, warn_of_failure
 from evalkit.recording.passes import FoundPass, Shapes, find_passes
 from evalkit.recording.positions import Positions
 from evalkit.timing.assemble import Assembly
 from evalkit.timing.labels import LABELS, code_of
-from evalkit.timing.record import BATCH, Batches, Label, Load, Machine, Pass, Record, Rows
+from evalkit.timing.record import BATCH, Batches, Costs, Label, Load, Machine, Pass, Record, Rows
+from evalkit.workers.costs import costs_here
 
 
 def record_so_far(
@@ -28,7 +31,7 @@ def record_so_far(
     _metrics_after_the_loop_are_compute(caller, passes)
     draft = Draft(end, final, caller, passes, positions, _batches(passes, caller))
     del caller
-    for instrument in instruments:
+    for instrument in sorted(instruments, key=lambda it: not it.goes_first):
         if instrument.working:
             with instrument.guarded():
                 instrument.snapshot(draft)
@@ -55,6 +58,7 @@ def record_so_far(
         repeats=tuple(draft.repeats),
         feeds=tuple(recorder.feeds),
         scoring=recorder.scoring,
+        costs=_costs(context),
         scores=recorder.scores,
         passes=tuple(map(_summary, passes)),
         batches=Batches(draft.batches),
@@ -80,7 +84,7 @@ def _batches(passes: list[FoundPass], spans: Rows) -> Rows:
     tables = []
     for number, found in enumerate(passes):
         rows, loader = np.zeros(len(found.starts), BATCH), found.loader
-        rows["validation"], rows["samples"] = number, found.calls[found.firsts, 3]
+        rows["validation"], rows["samples"] = number, found.samples
         rows["start"], rows["end"] = found.starts, [*found.starts[1:].tolist(), found.end]
         if loader is not None and isinstance(size := loader.batch_size, int):
             left = (loader.samples or 2**60) - size * np.arange(len(rows))
@@ -92,23 +96,21 @@ def _batches(passes: list[FoundPass], spans: Rows) -> Rows:
 def _timed_batches(spans: Rows) -> Rows:
     """Without a torch module, each explicit `predict` is a batch. Only the first are listed."""
     spans = spans[: 2**17]  # or the table would take as much memory as the spans
+    labels = np.ascontiguousarray(spans["label"])
 
-    def of(*phases: str) -> Rows:
-        codes = np.flatnonzero(np.bincount(spans["label"])).tolist()
-        wanted = [
-            it for it in codes if LABELS[it].phase in phases and LABELS[it].source == "explicit"
-        ]
-        return spans[np.isin(spans["label"], wanted)]
+    def of(column: str, *phases: str) -> Rows:
+        wanted = np.array([it.phase in phases and it.source == "explicit" for it in LABELS[:]])
+        return spans[column][wanted.take(labels)]
 
-    calls = np.sort(of("predict")["start"])
+    calls = np.sort(of("start", "predict"), kind="stable")  # the quickest, if they are in order
     rows = np.zeros(len(calls), BATCH)
     if len(calls):
-        fetches = np.append(np.sort(of("data")["start"]), 2**62)
+        fetches = np.append(np.sort(of("start", "data"), kind="stable"), 2**62)
         rows["start"] = np.minimum(
             calls, fetches[np.searchsorted(fetches, np.append(0, calls[:-1]))]
         )
         rows["end"] = np.append(
-            rows["start"][1:], of("predict", "truth", "accumulate")["end"].max()
+            rows["start"][1:], of("end", "predict", "truth", "accumulate").max()
         )
     return rows
 
@@ -117,15 +119,26 @@ def _summary(found: FoundPass) -> Pass:
     return Pass(len(found.starts), found.site, found.loader.length if found.loader else None)
 
 
+def _costs(context: Context) -> Costs | None:
+    """The metrics' libraries are those of a pool, or else those that the sampler saw."""
+    scoring, functions = context.recorder.scoring, [it.function for it in context.stacks.points[:]]
+    names = [it.module for it in functions if it.in_metric_library]
+    names += scoring.kinds.values() if scoring else ()
+    with contextlib.suppress(OSError):  # no descriptor is left
+        return costs_here(name for name in names if within(name, PRELOADABLE))
+    return None
+
+
 def _machine() -> Machine:
     torch, python = sys.modules.get("torch"), platform.python_version()
     if torch is None or not hasattr(torch, "cuda"):
         return Machine(cpu_name(), usable_cores(), 1, python=python)
-    gpu, features = "", cpu_features()
+    gpu, features, spare = "", cpu_features(), 0
     if torch.cuda.is_initialized():  # tensor cores came with capability 7, and bf16 with 8
         gpu, major = torch.cuda.get_device_name(), torch.cuda.get_device_capability()[0]
         features = ("bf16",) * (major >= 8) + ("fp16", "channels_last") * (major >= 7)
+        spare = max(0, torch.cuda.device_count() - local_ranks())
     threads = torch.get_num_threads()
     return Machine(
-        cpu_name(), usable_cores(), threads, gpu, str(torch.__version__), python, features
+        cpu_name(), usable_cores(), threads, gpu, str(torch.__version__), python, features, spare
     )

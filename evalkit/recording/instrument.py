@@ -14,7 +14,7 @@ from evalkit.recording.passes import FoundPass
 from evalkit.recording.positions import Positions
 from evalkit.recording.stacks import StackTable
 from evalkit.recording.training import TrainingClock
-from evalkit.timing.record import Repeats, Rows
+from evalkit.timing.record import Record, Repeats, Rows
 from evalkit.timing.recorder import Recorder
 from evalkit.timing.track import Probes
 
@@ -28,12 +28,13 @@ class Context:
     stacks: StackTable
     auto: bool
     stop_after: float | None = None
+    trials: bool = False
     log: LoopLog = field(default_factory=LoopLog)
     # Called on the sampler's thread, with the time and the nanoseconds since the last call.
     on_tick: list[Callable[[int, int], None]] = field(default_factory=list)
     training: TrainingClock = field(default_factory=TrainingClock)
-    # Called with the time, whenever the calling thread is seen to run Python.
-    on_python: list[Callable[[int], None]] = field(default_factory=list)
+    # Called with the time of each sample, and whether the calling thread was running Python.
+    on_look: list[Callable[[int, bool], None]] = field(default_factory=list)
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Draft:
     passes: list[FoundPass]
     positions: Positions
     batches: Rows
+    device: Rows | None = None  # the spans of the GPU's lane
     sampled: Rows | None = None  # estimates for the time that they leave uncovered
     cores: dict[int, float] = field(default_factory=dict)  # CPU seconds per second, by label
     gil: dict[int, float] = field(default_factory=dict)  # the share with the GIL taken, by label
@@ -56,11 +58,12 @@ class Draft:
 class Instrument(ABC):
     """Watches one thing. If it fails, the user gets one warning, and their program goes on.
 
-    The session guards the three methods. An instrument's own hooks call `give_up`.
+    The session guards the four methods. An instrument's own hooks call `give_up`.
     """
 
     measures: ClassVar[str]  # completes "The profile will lack ..."
     needs_auto: ClassVar[bool] = False
+    goes_first: ClassVar[bool] = False  # as others build on its snapshot
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -74,6 +77,10 @@ class Instrument(ABC):
     @abstractmethod
     def snapshot(self, draft: Draft) -> None:
         """Add what it has seen to `draft`."""
+
+    def finish(self, record: Record) -> Record:
+        """Add what can only be found out once the run has ended. This may take a while."""
+        return record
 
     def stop(self) -> None:
         self.undo.close()

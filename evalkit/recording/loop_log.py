@@ -61,6 +61,10 @@ class LoopLog:
         self.before_next_batch: list[Callable[[FrameType], None]] = []
 
     @property
+    def call_count(self) -> int:
+        return len(self.calls) // 4
+
+    @property
     def validating(self) -> bool:
         """A guess while the run goes on. With gradients on, a few calls show if it trains."""
         site = self.last_site

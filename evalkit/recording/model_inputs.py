@@ -11,20 +11,10 @@ import torch
 from torch.nn import Module
 
 from evalkit.base.torch_private import version_of
-from evalkit.batches.walking import Path, leaves
+from evalkit.models.inputs import first_tensors, named_tensors, padded_lengths
 from evalkit.timing.record import Padding
 
 _MOST_BATCHES = 512  # whose lengths are kept
-
-
-def named_tensors(value: Any) -> list[tuple[Path, torch.Tensor]]:
-    """The tensors among the first few leaves of a nest of containers."""
-    first = itertools.islice(leaves(value, width=12), 64)
-    return [(path, leaf) for path, leaf in first if isinstance(leaf, torch.Tensor)]
-
-
-def first_tensors(value: Any) -> list[torch.Tensor]:
-    return [tensor for _, tensor in named_tensors(value)]
 
 
 class Inputs:
@@ -44,6 +34,7 @@ class Inputs:
         self.dtype = str(dtype).removeprefix("torch.")
         kernels = [it for it in weights if it.ndim == 4 and it.shape[1] > 1 and it.shape[2] > 1]
         self.channels_first = bool(kernels) and all(it.is_contiguous() for it in kernels)
+        self.is_packed = False  # then its recurrent layers never see the padding
         self.looks = self.repeats = self.repeat_ns = 0
         self.repeated: Any = None  # the id and class of the largest module that ran again
         self._lengths: list[tuple[torch.Tensor, int]] = []
@@ -58,7 +49,7 @@ class Inputs:
         if first.ndim == 4 and not first.is_contiguous():
             self.channels_first = False
         self._seen += 1
-        if self._seen % self._stride == 0 and (lengths := _lengths(tensors)) is not None:
+        if self._seen % self._stride == 0 and (lengths := padded_lengths(tensors)) is not None:
             self._lengths.append(lengths)
             if len(self._lengths) >= _MOST_BATCHES:  # from here on, half as many
                 self._lengths, self._stride = self._lengths[::2], self._stride * 2
@@ -68,7 +59,7 @@ class Inputs:
 
     def padding(self) -> Padding | None:
         batches = [(lengths.cpu().numpy(), width) for lengths, width in self._lengths[:]]
-        if len(batches) < 2:
+        if len(batches) < 2 or self.is_packed:
             return None
         lengths, size = np.sort(np.concatenate([it for it, _ in batches]))[::-1], len(batches[0][0])
         if_sorted = sum(
@@ -80,33 +71,6 @@ class Inputs:
             sum(len(it) * int(it.max()) for it, _ in batches),
             if_sorted,
         )
-
-
-def _lengths(tensors: list[tuple[Path, torch.Tensor]]) -> tuple[torch.Tensor, int] | None:
-    """Each sequence's length, and the length that they are padded to."""
-    named = [(str(path[-1]).lower(), it) for path, it in tensors if it.layout == torch.strided]
-    named = [(name, it.detach()) for name, it in named if not it.is_nested and it.numel()]
-    for name, mask in named:
-        if "mask" in name and mask.ndim == 2 and "decoder" not in name:
-            count = mask.count_nonzero(1)
-            return (mask.size(1) - count if "pad" in name else count), mask.size(1)
-    if not named or named[0][1].ndim < 2:
-        return None
-    first, rows = named[0][1], named[0][1].size(0)
-    for name, other in named[1:]:
-        whole = not other.is_floating_point()
-        if other.shape == first.shape[:2] and other.dtype == torch.bool:  # a mask without a name
-            counts = other.sum(1)
-            return torch.where(other[:, 0].all(), counts, other.size(1) - counts), other.size(1)
-        if other.shape != (rows,) or not (whole and other.is_cpu):
-            continue
-        could_be_lengths = ("len" in name or name.isdigit()) and int(other.min()) > 0
-        if could_be_lengths and (longest := int(other.max())) in first.shape[1:]:
-            return other.clone(), longest
-    if first.ndim == 2 and first.dtype in (torch.int64, torch.int32) and first.size(1) >= 8:
-        pads = (first == first[:, -1].mode().values).flip(1).cumprod(1).sum(1)  # of token ids
-        return (first.size(1) - pads).clamp(min=1), first.size(1)
-    return None
 
 
 @dataclass(slots=True)

@@ -100,6 +100,13 @@ class FoundPass:
     def start(self) -> int:
         return int(self.starts[0])
 
+    @property
+    def samples(self) -> NDArray[Any]:
+        """The rows of each batch's first call that has any."""
+        rows = self.calls[:, 3]
+        with_rows = np.append(np.flatnonzero(rows), len(rows) - 1)
+        return rows[with_rows[np.searchsorted(with_rows, self.firsts)]]
+
 
 def find_passes(log: LoopLog, training: TrainingClock, shapes: Shapes) -> list[FoundPass]:
     calls = np.array(log.calls[: len(log.calls) // 4 * 4], np.int64).reshape(-1, 4)
@@ -113,7 +120,9 @@ def find_passes(log: LoopLog, training: TrainingClock, shapes: Shapes) -> list[F
     for begin, end in itertools.pairwise([0, *breaks.tolist(), len(calls)] if len(calls) else []):
         loader = loaders[loader_of[begin]] if loader_of[begin] >= 0 else None
         found += _passes_in(calls[begin:end], loader, log, shapes)
-    return found
+    # One batch beside a loader's passes is a warm-up, or draws some pictures after an epoch.
+    has_a_loader = any(it.loader is not None and len(it.starts) > 1 for it in found)
+    return [it for it in found if it.loader is not None or len(it.starts) > 1 or not has_a_loader]
 
 
 def _feeds(loader: LoaderPass, starts: NDArray[Any]) -> bool:
@@ -138,20 +147,27 @@ def _passes_in(
         else:
             groups.append((first, last + 1, [log.sites[site].stack]))
     fetch = loader.stack if loader else ()
-    found = []
+    found: list[FoundPass] = []
     for loop, run in itertools.groupby(groups, lambda group: shapes.batch_loop(group[2], fetch)):
         members = list(run)
-        fed = loader if shapes.inside(fetch, loop) else None
-        found.append(_batched(calls[members[0][0] : members[-1][1]], loop, fed, log))
+        own = calls[members[0][0] : members[-1][1]]
+        # A call after the loader's pass may share the epochs' loop with it, but no batch.
+        is_over = loader and own[0, 0] > loader.fetches[-1] and any(it.loader for it in found)
+        fed = loader if shapes.inside(fetch, loop) and not is_over else None
+        found.append(_batched(own, loop, fed, log, shapes))
     return found
 
 
 def _batched(
-    calls: NDArray[Any], loop: Loop | None, loader: LoaderPass | None, log: LoopLog
+    calls: NDArray[Any], loop: Loop | None, loader: LoaderPass | None, log: LoopLog, shapes: Shapes
 ) -> FoundPass:
     end, site = int(calls[-1, 1]), int(calls[0, 2])
     if loader is None:  # the site that comes first is taken to begin each batch
-        firsts = np.flatnonzero(calls[:, 2] == site)
+        begins = calls[:, 2] == site
+        in_an_inner_loop = shapes.loops(log.sites[site].stack)[-1:] != [loop]
+        if in_an_inner_loop and not begins.all():  # it is called several times in a row
+            begins[1:] &= ~begins[:-1]
+        firsts = np.flatnonzero(begins)
         return FoundPass(loop, log.sites[site].stack, None, calls, firsts, calls[firsts, 0], end)
     fetches = np.array(loader.fetches, np.int64)
     before = np.searchsorted(fetches, calls[:, 0])

@@ -8,8 +8,9 @@ from time import perf_counter_ns
 from types import FrameType
 from typing import Any
 
-from evalkit.base.errors import InputError
-from evalkit.base.interrupts import Lock, uninterrupted
+from evalkit.base import origin
+from evalkit.base.errors import InputError, is_out_of_memory
+from evalkit.base.interrupts import Lock, interruptible, uninterrupted
 from evalkit.base.patches import when_imported
 from evalkit.base.plugins import subclasses_in
 from evalkit.recording.drafting import record_so_far
@@ -26,15 +27,18 @@ _INSTRUMENTS = "evalkit.recording.instruments"
 _TORCH_INSTRUMENTS = "evalkit.recording.torch_instruments"
 
 
-def profiling(*, auto: bool = True, lines: Iterable[Any] = ()) -> "Session":
+def profiling(*, auto: bool = True, lines: Iterable[Any] = (), trials: bool = False) -> "Session":
     """Profile a `with` block. The `Profile` that it gives can be read once the block has ended.
 
     With `auto`, code without `timed` phases is profiled too: the validation passes are found from
     the model calls, and a stack sampler gives the rest of the time its phase. `lines` are
-    functions to time line by line, which slows them down.
+    functions to time line by line, which slows them down. With `trials`, a few model calls are
+    replayed when the block ends, to measure what the findings about the model would save.
     """
     targets = [lines] if callable(lines) or isinstance(lines, str) else list(lines)
-    return Session(auto, LineTracer(targets) if targets else None)
+    if trials and not auto:
+        raise InputError("trials=True replays the model calls that auto=True finds. Use both.")
+    return Session(auto, LineTracer(targets) if targets else None, trials=trials)
 
 
 class Session:
@@ -44,7 +48,9 @@ class Session:
         tracer: LineTracer | None = None,
         entry: Any = "python",
         stop_after: float | None = None,
+        trials: bool = False,
     ) -> None:
+        self._trials = trials
         self._auto, self._tracer, self._entry, self._stop_after = auto, tracer, entry, stop_after
         self._profile = recording_profile(self.snapshot)
         self._snapshots = Lock()
@@ -58,10 +64,12 @@ class Session:
         _find(_INSTRUMENTS)  # their imports are not part of the run
         if "torch" in sys.modules:
             _find(_TORCH_INSTRUMENTS)
+        folder = sys.path[0] if self._entry == "script" else "."
+        self._origin = {"command": origin.command(), "commit": origin.commit(folder)}
         self._started = time.time()
         probes, stacks = Probes(), StackTable(_outside_contextlib(sys._getframe(1)))
         self._context = context = Context(
-            Recorder(probes), probes, stacks, self._auto, self._stop_after
+            Recorder(probes), probes, stacks, self._auto, self._stop_after, self._trials
         )
         context.recorder.tracer = self._tracer
         context.recorder.caller.revise = context.training.relabel
@@ -102,6 +110,10 @@ class Session:
                 self._undo.close()
             finally:
                 finish(self._profile, self._record(end, final=True, error=error))
+        if self._trials and not _ending(error):
+            for instrument in filter(lambda it: it.working, self._instruments):
+                with instrument.guarded(), interruptible():
+                    finish(self._profile, instrument.finish(record_of(self._profile)))
 
     def snapshot(self) -> Record:
         with self._snapshots:
@@ -111,7 +123,7 @@ class Session:
 
     def _record(self, end: int, final: bool, error: BaseException | None) -> Record:
         assert self._started is not None
-        facts = {"started": self._started, "entry": self._entry, **_ending(error)}
+        facts = {"started": self._started, "entry": self._entry, **self._origin, **_ending(error)}
         return record_so_far(self._context, self._instruments, end, final, facts)
 
 
@@ -122,10 +134,7 @@ def _ending(error: BaseException | None) -> dict[str, Any]:
         or (isinstance(error, SystemExit) and not error.code)
     ):
         return {}
-    # torch's CPU allocator raises a plain RuntimeError.
-    full = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-    full |= isinstance(error, RuntimeError) and "can't allocate memory" in str(error.args[:1])
-    return {"ended_by": type(error).__name__, "out_of_memory": full}
+    return {"ended_by": type(error).__name__, "out_of_memory": is_out_of_memory(error)}
 
 
 def _find(package: str) -> list[type[Instrument]]:

@@ -2,6 +2,7 @@
 
 import linecache
 import multiprocessing
+import sys
 import time
 
 import pytest
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from evalkit import profiling
 from evalkit.recording import drafting
+from evalkit.workers.threads import one_torch_thread
 
 
 def findings(function):
@@ -51,12 +53,43 @@ def test_padding(told_by, order, width):
         assert found.evidence["tokens_left"] == approx(28.125 / (width or 120), abs=0.01)
 
 
+def test_made_up_input_of_one_token_is_not_padding():
+    model = Encoder()
+    assert "padding" not in findings(lambda: [model(it) for it in torch.full((8, 8, 64), 5)])
+
+
 @pytest.mark.parametrize("size", [2, 200])
 def test_small_batches_are_not_called_starved(size):
     model, loader = nn.Linear(4, 2), DataLoader(torch.ones(12_000, 4), size)
     found = findings(lambda: [model(inputs) for inputs in loader])
     assert ("small-batches" in found) == (size == 2)
     assert size > 2 or (next(iter(found)), "starved" in found) == ("small-batches", False)
+
+
+class Hungry(nn.Module):
+    """Spends 0.4 s of CPU time on a block of memory, which is new each time or not."""
+
+    def __init__(self, fresh):
+        super().__init__()
+        self.fresh, self.block = fresh, nn.Parameter(torch.zeros(1 << 16))
+
+    def forward(self, inputs):
+        until = time.thread_time() + 0.4
+        while time.thread_time() < until:
+            torch.ones(1 << 24) if self.fresh else self.block.sin()
+        return inputs
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it relies on glibc's allocator")
+@pytest.mark.parametrize("fresh", [True, False])
+def test_large_batches_that_keep_asking_the_system_for_memory(fresh):
+    model, _held = Hungry(fresh), torch.ones(1 << 28)
+    with profiling() as profile, torch.no_grad(), one_torch_thread():
+        for inputs in DataLoader(torch.ones(256, 4), 64):
+            model(inputs)
+    assert ("Use smaller batches, such as batch_size=8." in profile.verdict) == fresh
+    assert fresh or "stay serial" not in profile.verdict
 
 
 class Conv2d(nn.Conv2d):
@@ -203,3 +236,20 @@ def test_after_running_out_of_memory_the_growth_comes_first():
     first = profile.findings[0]
     assert first.kind == "memory-growth" and first.evidence["megabytes_at_end"] > 30_000
     assert "12 of 1,000 batches" in profile.verdict
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_padding_costs_a_recurrent_layer_nothing_once_it_is_packed(packs):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.layer = Encoder(), nn.GRU(4, 4, batch_first=True)
+
+        def forward(self, ids, lengths):
+            steps = self.table(ids)
+            packed = nn.utils.rnn.pack_padded_sequence(steps, lengths, batch_first=True)
+            return self.layer(packed if packs else steps)[1]
+
+    model, lengths = Recurrent(), torch.tensor([120] + [15] * 7)
+    ids = (torch.arange(120) < lengths[:, None]).long()
+    assert ("padding" in findings(lambda: [model(ids, lengths=lengths) for _ in range(8)])) != packs

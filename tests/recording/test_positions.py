@@ -112,6 +112,19 @@ def test_any_method_of_a_model_is_predict():
     assert shares(profile, "predict")[0] > 0.9 and len(profile.batches()) == 9
 
 
+def test_calls_in_an_inner_loop_belong_to_one_batch():
+    class Ranker(nn.ModuleList):
+        def look_up(self, *inputs):
+            return [part(it) for part, it in zip(self, inputs, strict=False)]
+
+        def rank(self, inputs):
+            return self.look_up(inputs, inputs), self.look_up(inputs[:1])
+
+    model = Ranker([Net(0), Net(0)])
+    batches = profiled(lambda: [model.rank(inputs) for inputs in [X] * 300]).batches()
+    assert batches.samples.tolist() == [2] * 300
+
+
 def test_getting_a_batch_without_a_loader_is_data():
     def get_batch():
         time.sleep(0.03)
@@ -284,3 +297,32 @@ def test_what_evaluate_does_after_the_loop_is_not_the_users_compute(monkeypatch)
     monkeypatch.setattr("evalkit.experiments.loop.restoring", slow_to_restore)
     seconds = evaluate(torch.nn.Identity(), numbered(4), {"m": Total()}).profile.seconds
     assert seconds["compute"] < 0.1 < seconds["profiler"]
+
+
+def test_a_single_batch_beside_a_loaders_pass_is_no_pass():
+    def validate(net):
+        net(torch.ones(64, 4))
+        for batch in SOURCES["loader"](5):
+            net(batch)
+        net(net(X).repeat(1, 2))
+
+    table = profiled(validate, Net()).batches()
+    assert table.samples.tolist() == [2] * 5 and set(table.validation) == {0}
+
+
+def test_a_call_after_each_epochs_pass_does_not_take_the_pass_over():
+    def loss(output):
+        time.sleep(0.02)
+
+    def validate(net):
+        for batch in SOURCES["loader"](10):
+            loss(net(batch))
+
+    def epochs(net):
+        for _ in range(2):
+            validate(net)
+            net(X)
+
+    profile = profiled(epochs, Net())
+    assert profile.batches().validation.tolist() == [0] * 10 + [1] * 10
+    assert profile.seconds["accumulate"] > 0.3 > 3 * profile.seconds["data"]

@@ -16,6 +16,7 @@ from evalkit.recording.instrument import Draft, Instrument
 from evalkit.timing.record import Growth, Memory, Stack
 
 _MOST_READINGS = 2**18
+_FIRST_TICKS = 30  # each has a reading, so that a short run has enough
 _WORTH_A_LOOK = 4 << 20  # bytes of growth
 
 
@@ -25,7 +26,7 @@ class MemoryUse(Instrument):
     def start(self) -> None:
         self._process = psutil.Process()
         self._readings = array("q")  # the time, the host's bytes and the device's
-        self._stride, self._ticks = 1, 0
+        self._stride, self._ticks = 3, 0
         self._looked_at = self._base = self._read(perf_counter_ns())
         self._looks: list[tuple[int, dict[Any, Holder]]] = []  # the first and last, with times
         self._best: tuple[int, int, int, Holder] | None = None  # bytes grown, from when to when
@@ -46,7 +47,7 @@ class MemoryUse(Instrument):
 
     def _tick(self, now: int, elapsed: int) -> None:
         self._ticks += 1
-        if self.working and self._ticks % self._stride == 0:
+        if self.working and (self._ticks < _FIRST_TICKS or self._ticks % self._stride == 0):
             with self.guarded():
                 used, log = self._read(now), self.context.log
                 # Looks get rarer as memory grows, so that there are only a few dozen.

@@ -11,10 +11,12 @@ from types import FrameType
 
 import numpy as np
 
+from evalkit.base import gil
 from evalkit.base.frames import no_collection
 from evalkit.recording.instrument import Draft, Instrument
 from evalkit.recording.stacks import StackTable
 from evalkit.timing.labels import LABELS, code_of, printable
+from evalkit.timing.phases import Wait
 from evalkit.timing.record import (
     SAMPLE_SECONDS,
     SPAN,
@@ -31,14 +33,13 @@ INTERVAL_NS = round(SAMPLE_SECONDS * 1e9)
 MAX_STACKS = 20_000
 _MOST_SAMPLES = 2**19  # then every other one is dropped, and they are taken half as often
 _AT, _ELAPSED, _UNCOVERED, _STACK, _LABEL, _HELD, _CPU = range(_COLUMNS := 7)
-_NAP = 0.0002
-_LATE_NAP_NS = 2_000_000
 _LATE_TICK_NS = 4_000_000
-# Python hands the GIL over after 5 ms. Any shorter stretch of pure Python would then be blamed on
-# the next torch call, so the interval is shortened while no other lane could be affected by it.
-_QUICK_SWITCH = 0.0002
+_FIRST_NAPS = 16  # of each label; after them, every fourth sample has one
+_QUICK_CALL_NS = 2_000_000  # from one model call to the next
+_FIRST_QUICK_TICKS = 20  # such samples cost more, so after these they are taken less often
 
 UNRECOGNISED = code_of(Label(UNACCOUNTED, source="sampled"))
+_WAITING = code_of(Label("wait", Wait.device.label.name, "sampled"))
 
 
 class Sampler(Instrument):
@@ -48,7 +49,6 @@ class Sampler(Instrument):
     """
 
     measures = "hotspots, and the time of code outside the phases"
-    _usual_switch = sys.getswitchinterval()  # shared, as profiles may overlap
 
     def start(self) -> None:
         self._recorder = self.context.recorder
@@ -61,6 +61,8 @@ class Sampler(Instrument):
         self._builds: Counter[tuple[Stack, str]] = Counter()
         self._constructor: FrameType | None = None
         self._shared_out = 0
+        self._ticks: Counter[int] = Counter()  # by label
+        self._held: dict[int, bool] = {}
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="evalkit sampler", daemon=True)
         self._thread.start()
@@ -103,33 +105,35 @@ class Sampler(Instrument):
             for number, *situation in different.tolist()
         ]
         codes[free] = np.array(labels, np.int64)[inverse.reshape(-1)]
+        codes[free & _waits_for_the_device(log, codes, draft.device)] = _WAITING
         return codes
-
-    def _set_switch(self, quick: bool) -> None:
-        current = sys.getswitchinterval()
-        if abs(current - _QUICK_SWITCH) > 2e-6:
-            Sampler._usual_switch = current  # the profiled code may have chosen its own
-            if quick:
-                sys.setswitchinterval(_QUICK_SWITCH)
-        elif not quick:
-            sys.setswitchinterval(self._usual_switch + 5e-7)  # it is truncated to microseconds
 
     def _run(self) -> None:
         with self.guarded():
             self._sample_until_stopped()
+        self._hurry(None)
+
+    def _hurry(self, seconds: float | None) -> None:
+        """Only while no other lane could be affected by it."""
         if self._stacks is not None:
-            self._set_switch(quick=False)
+            gil.SwitchInterval.set(seconds if len(self._recorder.tracks) == 1 else None)
 
     def _sample_until_stopped(self) -> None:
+        gil.wake_this_thread_on_time()
         jitter = random.Random(0).uniform  # or the samples could lock onto the loop's period
-        previous = self._recorder.start
+        previous, log, quick_ticks = self._recorder.start, self.context.log, 0
         while True:
-            if self._stacks is not None:
-                self._set_switch(quick=len(self._recorder.tracks) == 1)
-            pause = int(INTERVAL_NS * self._slowdown * jitter(0.7, 1.3))
+            self._hurry(gil.SOON)
+            rarer = self._slowdown * (4 if quick_ticks > _FIRST_QUICK_TICKS else 1)
+            pause, calls = int(INTERVAL_NS * rarer * jitter(0.7, 1.3)), log.call_count
             due = perf_counter_ns() + pause
             if self._stop.wait(pause / 1e9):
                 return
+            is_quick = (log.call_count - calls) * _QUICK_CALL_NS > pause
+            quick_ticks = quick_ticks + 1 if is_quick else 0
+            if is_quick:  # even `SOON` is much of such a batch
+                self._hurry(gil.AT_ONCE)
+                time.sleep(jitter(gil.NAP, 4 * gil.NAP))
             now = perf_counter_ns()
             self._tick(now, due, now - previous)
             previous = now
@@ -142,18 +146,14 @@ class Sampler(Instrument):
             uncovered = number = 0
             if self._stacks is not None:
                 uncovered, number = self._sample(self._stacks, frame, top, now)
-                self._set_switch(quick=False)
+                self._hurry(None)
 
-        # A thread that has released the GIL stays in one call, and does not delay the sampler.
+        ticks = self._ticks[code] = self._ticks[code] + 1
         if top[START] < due and now - due > _LATE_TICK_NS:
-            held = True
-        else:
-            before = perf_counter_ns()
-            time.sleep(_NAP)
-            with no_collection():
-                later = sys._current_frames().get(self._target)
-            moved = later is not frame or (frame is not None and frame.f_lasti != position)
-            held = moved or perf_counter_ns() - before > _LATE_NAP_NS
+            self._held[code] = True
+        elif ticks <= _FIRST_NAPS or ticks % 4 == 0 or self.context.on_look:
+            self._held[code] = gil.is_held_by(self._target, frame, position)
+        held = self._held[code]
         del frame
         before, self._cpu = self._cpu, time.process_time_ns()
         self._log.extend((now, elapsed, uncovered, number, code, held, self._cpu - before))
@@ -161,8 +161,8 @@ class Sampler(Instrument):
             kept = np.array(self._log).reshape(-1, _COLUMNS)[1::2]
             kept[:, [_ELAPSED, _UNCOVERED, _CPU]] *= 2
             self._log, self._slowdown = array("q", kept.tobytes()), self._slowdown * 2
-        for notify in self.context.on_python if held else ():
-            notify(perf_counter_ns())
+        for notify in self.context.on_look:
+            notify(now, held)
         for listener in self.context.on_tick:
             listener(now, elapsed)
 
@@ -197,6 +197,18 @@ class Sampler(Instrument):
             for (stack, name), times in merged.items()
             if times > 1
         ]
+
+
+def _waits_for_the_device(log: Rows, codes: Rows, device: Rows | None) -> Rows:
+    """In a native call such as `.item()`, while the model's kernels were still running."""
+    if device is None or not len(device):
+        return np.zeros(len(log), bool)
+    device = np.sort(device, order="start")
+    last = np.searchsorted(device["start"], log[:, _AT], side="right") - 1
+    busy = (last >= 0) & (log[:, _AT] < np.maximum.accumulate(device["end"])[last])
+    after_the_model = ("accumulate", "compute", UNACCOUNTED)
+    labels = [it for it in np.unique(codes).tolist() if LABELS[it].phase in after_the_model]
+    return busy & (log[:, _HELD] == 0) & np.isin(codes, labels)
 
 
 def _even_out(log: Rows, draft: Draft, slack: int) -> None:

@@ -13,20 +13,25 @@ from types import FrameType
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch.nn import Module
+from torch.nn.utils.rnn import PackedSequence
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from evalkit.base import torch_private
 from evalkit.base.patches import wrapped
+from evalkit.models.inputs import first_tensors
 from evalkit.recording import roles
 from evalkit.recording.instrument import Draft, Instrument
+from evalkit.recording.kept_calls import KeptCalls
 from evalkit.recording.loop_log import MAX_EVENTS, Site
-from evalkit.recording.model_inputs import Inputs, LastInputs, first_tensors
+from evalkit.recording.model_inputs import Inputs, LastInputs
+from evalkit.recording.replay import trials_for
 from evalkit.timing.labels import code_of, printable
-from evalkit.timing.record import Label, ModelCalls
+from evalkit.timing.record import Label, ModelCalls, Record
 
 MAX_SITES = 2000
-_LOOK_EVERY_NS = 5_000_000  # between two looks at a call's whole stack and its arguments
+_LOOK_EVERY_NS = 5_000_000  # for each site, between two looks at a call's stack and arguments
 _FIRST_LOOKS = 8  # a site's first calls always get one, and are checked for repeats
 _PREDICT = code_of(Label("predict", source="recognised"))
 
@@ -39,8 +44,9 @@ class ModelWatcher(Instrument):
         self._log, self._stacks = self.context.log, self.context.stacks
         self._training, self._track = self.context.training, self.context.recorder.caller
         self._sites: dict[tuple[Any, ...], Site] = {}
-        self._recent: dict[tuple[Any, ...], tuple[Site, int]] = {}  # by the calling line alone
+        self._recent: dict[tuple[Any, ...], tuple[Site, int]] = {}  # by a cheaper key
         self._last_inputs = LastInputs()
+        self._kept = KeptCalls() if self.context.trials else None
         self._checking: Site | None = None  # the site whose submodules are checked for repeats
         self._step: tuple[int, bool] = (0, False)
         self._counted = False  # the running call has had a repeat
@@ -64,13 +70,14 @@ class ModelWatcher(Instrument):
                 finally:
                     del running[depth:]
 
-            torch_private.never_compile(call, plain_call, inside=False)
+            torch_private.never_compile(call, inside=False)
             return call
 
         cls, track = ModelWatcher, type(self._track)
         torch_private.never_compile(cls._call_model, cls._call_inside, inside=False)
         quiet = (
             cls._site,
+            _offsets,
             cls._is_repeat,
             cls._note_repeat,
             cls._note_output,
@@ -115,6 +122,7 @@ class ModelWatcher(Instrument):
 
     def _is_repeat(self, site: Site, module: Module, args: Any, kwargs: Any) -> bool:
         try:
+            site.inputs.is_packed |= bool(args) and isinstance(args[0], PackedSequence)
             near_the_top = len(self._stacks.running_modules) <= 2
             if near_the_top or self._last_inputs.knows(module):
                 return self._last_inputs.is_repeat(module, args, kwargs, site)
@@ -139,13 +147,15 @@ class ModelWatcher(Instrument):
             if (code := _labels.get(id(type(module))) or _label_of(type(module))) != _PREDICT:
                 return code, None
             caller = leaf.f_back or leaf
-            key = id(caller.f_code), caller.f_lasti, id(module), torch.is_grad_enabled()
+            # Without fetches, only the order of the sites shows where a batch begins.
+            place = caller.f_lasti if self._log.in_loader else _offsets(caller)
+            key = id(caller.f_code), place, id(module), torch.is_grad_enabled()
             site, next_look = self._recent.get(key) or (None, 0)
-            if site is None or perf_counter_ns() >= next_look:
+            if (now := perf_counter_ns()) >= next_look or site is None:
                 site = self._look(leaf, module, args, kwargs)
-                patience = _LOOK_EVERY_NS if site.calls >= _FIRST_LOOKS else 0
+                patience = _LOOK_EVERY_NS * min(len(self._recent), 8) * (site.calls >= _FIRST_LOOKS)
                 if len(self._recent) < MAX_SITES or key in self._recent:
-                    self._recent[key] = site, perf_counter_ns() + patience
+                    self._recent[key] = site, now + patience
             elif args and type(args[0]) is torch.Tensor and args[0].ndim:
                 site.rows = args[0].size(0)
             return (None, None) if site.in_metric else (code, site)
@@ -172,6 +182,8 @@ class ModelWatcher(Instrument):
                     self._stacks.module_names[id(part)] = name
         if not (site.trains or site.in_metric):
             site.rows = site.inputs.look(args, kwargs)
+            if self._kept is not None:
+                self._kept.before(site, module, args, kwargs)
             if site.calls < _FIRST_LOOKS and not site.train_mode:
                 site.inputs.looks += 1
                 self._checking, self._counted = site, False
@@ -189,6 +201,9 @@ class ModelWatcher(Instrument):
             after_training = log.last_site is not None and log.last_site.trains
             self._step, log.fetched_at = (log.fetched_at or began, after_training), None
         log.last_site = site
+        if self._kept is not None:
+            with self.guarded():
+                self._kept.after()
         if site.with_grad or site.calls == 1:
             with self.guarded():
                 self._watch_for_backward(site, output)
@@ -215,6 +230,10 @@ class ModelWatcher(Instrument):
         sites = [site for site in self._log.sites[:] if site.index in validating]
         draft.fields["model_calls"] = tuple(self._summary(site) for site in sites)
 
+    def finish(self, record: Record) -> Record:
+        kept, self._kept = self._kept, None
+        return replace(record, trials=tuple(trials_for(record, kept))) if kept else record
+
     def _summary(self, site: Site) -> ModelCalls:
         inputs = site.inputs
         scale = site.calls / max(inputs.looks, 1)  # only the first calls are checked for repeats
@@ -236,6 +255,15 @@ class ModelWatcher(Instrument):
             repeated=printable(self._stacks.module_names.get(key) or kind),
             repeat_seconds=min(inputs.repeat_ns * scale, site.nanoseconds) / 1e9,
         )
+
+
+def _offsets(frame: FrameType | None) -> tuple[int, ...]:
+    """How far this frame and its nearest callers have got."""
+    offsets: list[int] = []
+    while frame is not None and len(offsets) < 8:
+        offsets.append(frame.f_lasti)
+        frame = frame.f_back
+    return tuple(offsets)
 
 
 _labels: dict[int, int] = {}  # by the id of a class

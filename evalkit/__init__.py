@@ -16,7 +16,11 @@ if TYPE_CHECKING:
     from evalkit.distributed.sharding import shard
     from evalkit.experiments.comparison import compare, compare_strategies
     from evalkit.experiments.evaluation import evaluate
+    from evalkit.experiments.result import Result
     from evalkit.experiments.scaling import scaling
+    from evalkit.experiments.settings import Settings
+    from evalkit.experiments.tuning.tuner import tune
+    from evalkit.experiments.validator.validator import BackgroundValidator
     from evalkit.feeding.data_workers import DataWorkers
     from evalkit.feeding.prefetcher import prefetch
     from evalkit.feeding.replaying import replay
@@ -31,11 +35,14 @@ __version__ = "0.1.0"
 __all__ = [
     "AsyncEvaluator",
     "BackgroundError",
+    "BackgroundValidator",
     "DataWorkers",
     "EvalkitError",
     "EvalkitWarning",
     "InputError",
     "Profile",
+    "Result",
+    "Settings",
     "UnavailableError",
     "compare",
     "compare_strategies",
@@ -49,17 +56,21 @@ __all__ = [
     "shard",
     "shutdown",
     "timed",
+    "tune",
 ]
 
 # Names load on first use, so that the command line and workers import only what they need.
 _HOMES = {
     "AsyncEvaluator": "pool.evaluator",
     "BackgroundError": "base.errors",
+    "BackgroundValidator": "experiments.validator.validator",
     "DataWorkers": "feeding.data_workers",
     "EvalkitError": "base.errors",
     "EvalkitWarning": "base.errors",
     "InputError": "base.errors",
     "Profile": "report.profile",
+    "Result": "experiments.result",
+    "Settings": "experiments.settings",
     "UnavailableError": "base.errors",
     "compare": "experiments.comparison",
     "compare_strategies": "experiments.comparison",
@@ -73,6 +84,7 @@ _HOMES = {
     "shard": "distributed.sharding",
     "shutdown": "workers.starting",
     "timed": "timing.phases",
+    "tune": "experiments.tuning.tuner",
 }
 _PACKAGES = ("metrics", "integrations", "workloads", "workshop")
 

@@ -1,10 +1,13 @@
-"""Loaders from `accelerator.prepare`, which pad the data so that all ranks take equal steps."""
+"""What `accelerator.prepare` does to a loader and to a model, where evalkit has to undo it."""
 
-from collections.abc import Iterator
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from evalkit.base.patches import set_to
 from evalkit.base.torch_private import loader_copy
 
 
@@ -15,7 +18,7 @@ class Unprepared(NamedTuple):
 
 
 def unprepared(loader: Any) -> Unprepared:
-    """Any other source comes back as it is."""
+    """Without the padding that gives all ranks equal steps. Any other source stays as it is."""
     if not _is_accelerates(loader, "DataLoaderAdapter"):
         return Unprepared(loader)
     base = loader.base_dataloader
@@ -50,3 +53,25 @@ class _SmallerBatches:
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+
+def picklable(
+    model: torch.nn.Module, device: torch.device
+) -> contextlib.AbstractContextManager[None]:
+    """For mixed precision, accelerate puts in a `forward` that refuses to be pickled."""
+    if "_original_forward" not in vars(model):
+        return contextlib.nullcontext()
+    precision = sys.modules["accelerate.state"].AcceleratorState().mixed_precision
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+    return set_to(model, "forward", _Mixed(vars(model)["_original_forward"], device.type, dtype))
+
+
+class _Mixed:
+    def __init__(self, forward: Callable[..., Any], device: str, dtype: torch.dtype) -> None:
+        self.__wrapped__, self._device, self._dtype = forward, device, dtype  # for its signature
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        from accelerate.utils import convert_to_fp32
+
+        with torch.autocast(self._device, self._dtype):
+            return convert_to_fp32(self.__wrapped__(*args, **kwargs))

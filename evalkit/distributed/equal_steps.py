@@ -1,10 +1,12 @@
 """`shard` for frameworks, which trust `len` and need every rank to take equal steps."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 from evalkit.base.errors import EvalkitError, InputError
 from evalkit.base.loaders import length_of
+from evalkit.base.random_state import RandomState, may_rewind
 from evalkit.batches.packing import pack
 from evalkit.distributed.audit import Pass
 from evalkit.distributed.shard_assignment import Share
@@ -96,8 +98,15 @@ class _IndexedShard(EqualSteps):
 
     def __init__(self, source: Any, presharded: bool, rank: int, world_size: int) -> None:
         super().__init__(source, presharded, rank, world_size)
-        self._share, self._is_new = self._prepared.assign(world_size), True
+        self._share, self._is_new = self._assigned(), True
         self._steps = self._steps_for(self._share)
+
+    def _assigned(self) -> Share:
+        """Training must get the random numbers that it would get with the framework's loader."""
+        with contextlib.ExitStack() as undo:
+            if may_rewind():
+                undo.callback(RandomState.current().restore)
+            return self._prepared.assign(self._world_size)
 
     def _steps_for(self, share: Share) -> int:
         if (
@@ -117,7 +126,7 @@ class _IndexedShard(EqualSteps):
 
     def assign_again(self) -> None:
         if not self._is_new:
-            self._share = self._prepared.assign(self._world_size)
+            self._share = self._assigned()
         self._is_new = False
         if len(self._share.plan) > self._steps:
             raise InputError(

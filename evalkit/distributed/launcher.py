@@ -87,7 +87,7 @@ def run_ranks(
         )
     output, children = _Messages(on_message), []
     with Wait.start:
-        pickled = pickling.for_child(function, what)
+        pickled = pickling.for_new_child(function, what, instead="use no other ranks")
     with uninterrupted(), contextlib.ExitStack() as owned:
         owned.callback(output.show)
         with Wait.start:
@@ -123,7 +123,12 @@ def _store() -> Any:
         port = listener.getsockname()[1]
         descriptor = listener.detach()  # the store closes it
     return dist.TCPStore(
-        LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
+        LOOPBACK,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=descriptor,
+        use_libuv=rank_process.has_libuv(),
     )
 
 

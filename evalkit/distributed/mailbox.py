@@ -9,18 +9,20 @@ import os
 import threading
 import time
 import uuid
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch.distributed as dist
 
-from evalkit.base.errors import BackgroundError, InputError
+from evalkit.base.errors import BackgroundError, EvalkitWarning, InputError
 from evalkit.base.interrupts import Lock
 from evalkit.workers import pickling
 
 _CHUNK = 4 << 20  # the store refuses values over 8 MB
 _HEADER = 4
+_MUCH = 256 << 20  # bytes from one rank
 
 
 class PeerLeft(BackgroundError):
@@ -78,6 +80,8 @@ class Mailbox:
     def put(self, name: str, value: object) -> None:
         data = pickling.dumps(value)
         Mailbox.bytes_sent += len(data)
+        if Mailbox.bytes_sent - len(data) <= _MUCH < Mailbox.bytes_sent:
+            _warn_if_it_is_a_file(self._store)
         starts = range(0, len(data), _CHUNK)
         for chunk, start in reversed(list(enumerate(starts))):  # the first, which `has` sees, last
             header = len(starts).to_bytes(_HEADER, "big")
@@ -157,6 +161,19 @@ class Mailbox:
         for pause in self.pauses():
             yield
             time.sleep(pause)
+
+
+def _warn_if_it_is_a_file(store: Any) -> None:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, dist.FileStore):
+        warnings.warn(
+            f"This rank has sent {_MUCH >> 20} MiB through a FileStore, which never frees a "
+            "message: its file keeps growing. Initialise the process group with "
+            "init_method='env://' or 'tcp://...', as torchrun does.",
+            EvalkitWarning,
+            stacklevel=1,
+        )
 
 
 _attempts: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()

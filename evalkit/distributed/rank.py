@@ -24,6 +24,15 @@ class Rank:
     device: torch.device
 
 
+def local_rank(rank: Rank) -> int:
+    """Libraries take it for the index of the rank's GPU."""
+    return rank.index if rank.device.index is None else rank.device.index
+
+
+def has_libuv() -> bool:
+    return sys.platform != "win32"  # torch's builds for Windows lack it
+
+
 def tell_launcher(value: object) -> None:
     """Pass a value to the launcher's `on_message`, if this process was launched."""
     if _launcher is not None:
@@ -38,7 +47,7 @@ def run(owner: Owner) -> None:
     interface = "lo" if sys.platform == "linux" else "lo0"
     os.environ.update(
         RANK=str(rank.index),
-        LOCAL_RANK=str(rank.index),
+        LOCAL_RANK=str(local_rank(rank)),
         WORLD_SIZE=str(rank.world_size),
         LOCAL_WORLD_SIZE=str(rank.world_size),
         MASTER_ADDR=LOOPBACK,
@@ -48,7 +57,7 @@ def run(owner: Owner) -> None:
         os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
     if rank.device.type != "cpu":
         torch.accelerator.set_device_index(rank.device.index)
-    store = dist.TCPStore(LOOPBACK, port, timeout=timedelta(minutes=30))
+    store = dist.TCPStore(LOOPBACK, port, timeout=timedelta(minutes=30), use_libuv=has_libuv())
     dist.init_process_group(backend, store=store, rank=rank.index, world_size=rank.world_size)
 
     # A rank that returned at once would cut off those that are still connecting to it.

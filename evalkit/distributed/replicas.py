@@ -10,29 +10,20 @@ from evalkit.base.errors import InputError
 from evalkit.base.torch_private import swap_buffer, uncompiled
 from evalkit.distributed.gather_scatter import Rounds
 from evalkit.distributed.mailbox import Mailbox
+from evalkit.distributed.sharded_models import is_dtensor
 
 
 def unwrapped(model: Any) -> Any:
     """The model inside DDP, whose forward would broadcast buffers and so hang on uneven ranks."""
     inner = uncompiled(model)
-    if isinstance(inner, DistributedDataParallel):
-        return inner.module
-    if isinstance(model, torch.nn.Module):
-        parts = (*model.modules(), *model.parameters())
-        kinds = {base.__name__ for part in parts for base in type(part).__mro__}
-        if sharded := kinds & {"FullyShardedDataParallel", "FSDPModule", "DTensor"}:
-            raise InputError(
-                f"This model is sharded ({min(sharded)}), so its forward needs collectives, and "
-                "ranks with different numbers of batches would hang. Gather the full state dict, "
-                "load it into a plain copy of the model, and evaluate that."
-            )
-    return model
+    return inner.module if isinstance(inner, DistributedDataParallel) else model
 
 
 def use_buffers_of_rank_zero(model: Any, undo: contextlib.ExitStack) -> None:
     """BatchNorm's statistics differ between ranks. Each gets its own back from `undo`."""
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    own = [(m, name, b) for m in modules for name, b in m.named_buffers(recurse=False)]
+    buffers = ((m, name, b) for m in modules for name, b in m.named_buffers(recurse=False))
+    own = [it for it in buffers if not is_dtensor(it[2])]
     theirs = Rounds(Mailbox.next("buffers")).broadcast([buffer for *_, buffer in own])
     if len(theirs) != len(own):
         raise InputError("The ranks hold different models. Give every rank the same one.")

@@ -1,12 +1,9 @@
 """The three things that `evaluate` asks of a batch, and their defaults."""
 
-import itertools
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from evalkit.base.errors import EvalkitWarning, InputError
 
@@ -41,7 +38,8 @@ class Steps:
 
     def inputs(self, batch: Any) -> Any:
         """The part of the batch that has to be where the model is."""
-        self.check(batch)
+        if type(batch) not in (tuple, list) or len(batch) < 2:
+            self.check(batch)
         return batch[0] if self.predict is None else batch
 
     def output(self, model: Any, inputs: Any) -> Any:
@@ -68,10 +66,3 @@ def _suggestions(keys: list[Any]) -> tuple[str, str]:
     from_hugging_face = {"input_ids", "pixel_values", "input_values"} & set(keys)
     call = "model(**batch).logits" if from_hugging_face else f"model({inputs or '...'})"
     return call, f"batch[{labels[-1]!r}]"
-
-
-def device_of(model: Any) -> torch.device | None:
-    if not isinstance(model, torch.nn.Module):
-        return None
-    first = next(itertools.chain(model.parameters(), model.buffers()), None)
-    return None if first is None else first.device

@@ -5,11 +5,10 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from numbers import Real
 from time import perf_counter
 from typing import Any
 
-from evalkit.base.checks import one_of, whole_number
+from evalkit.base.checks import one_of, relative_tolerance, whole_number
 from evalkit.base.errors import InputError, UnavailableError
 from evalkit.base.progress import Progress
 from evalkit.base.scores import headline
@@ -48,9 +47,13 @@ def compare(
             "compare() needs functions by name, as in {'before': run_a, 'after': run_b}. "
             "Pass them without calling them."
         )
-    if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
-        raise InputError(f"tolerance must be relative, as 0.01 is, or None, not {tolerance!r}.")
-    return _compare(variants, repeats, progress, lambda _: {None: tolerance or 0.0}, None)
+    tolerance = relative_tolerance(tolerance)
+
+    def tolerances(reference: Any) -> dict[str | None, float]:
+        """A model's float32 outputs round differently in batches of another shape."""
+        return {None: max(tolerance or 0.0, FLOAT32 * isinstance(reference, Result))}
+
+    return _compare(variants, repeats, progress, tolerances, None)
 
 
 def compare_strategies(
@@ -74,7 +77,7 @@ def compare_strategies(
             "compare_strategies() takes neither strategy= nor an AsyncEvaluator. Pass a dict of "
             "metrics, and strategies=[...]."
         )
-    names = [strategies] if isinstance(strategies, str) else strategies or known.strategies()
+    names = [strategies] if isinstance(strategies, str) else strategies or known.fixed_strategies()
 
     def run(strategy: str) -> Result:
         with history_check.ignored():

@@ -1,10 +1,12 @@
 """`evaluate`: an `AsyncEvaluator` and a timed loop around it."""
 
+import dataclasses
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from evalkit.base.checks import whole_number
-from evalkit.base.errors import InputError
+from evalkit.base.errors import EvalkitWarning, InputError
 from evalkit.base.progress import Progress
 from evalkit.distributed.launcher import Devices, resolve_devices
 from evalkit.distributed.mailbox import Mailbox
@@ -12,7 +14,11 @@ from evalkit.distributed.sharding import serial_length
 from evalkit.experiments import history_check
 from evalkit.experiments.batch_functions import Steps
 from evalkit.experiments.loop import Evaluation
+from evalkit.experiments.part import Part
+from evalkit.experiments.parts.drawing import Wanted, drawn
+from evalkit.experiments.rebatching import rebuilt
 from evalkit.experiments.result import Result
+from evalkit.experiments.settings import Settings, checked_settings
 from evalkit.pool.evaluator import AsyncEvaluator, pool_of
 from evalkit.pool.metric_set import Metrics
 from evalkit.pool.strategies.strategy import checked_strategy
@@ -26,6 +32,12 @@ def evaluate(
     predict: Callable[[Any, Any], Any] | None = None,
     truth: Callable[[Any], Any] | None = None,
     count: Callable[[Any], int] | None = None,
+    settings: Settings | None = None,
+    subset: float | int | None = None,
+    time_limit: float | None = None,
+    seed: int = 0,
+    intervals: bool = False,
+    ids: Callable[[Any], Any] | None = None,
     strategy: str = "serial",
     workers: int | None = None,
     prefetch: int = 0,
@@ -42,6 +54,12 @@ def evaluate(
         predict: `(model, batch) -> output`. By default `model(batch[0])`.
         truth: `batch -> target`, given the batch before it is moved. By default `batch[1]`.
         count: `batch -> number of samples`, where the shapes do not tell.
+        settings: Another batch size, order, precision and so on. `tune` finds good ones.
+        subset: Score only this share (a float) or number (an int) of the samples, drawn at random.
+        time_limit: Score samples in a random order, for this many seconds.
+        seed: For that draw.
+        intervals: Give each score a 95% interval. The samples are regrouped into random batches.
+        ids: `batch -> an id for each sample`. It turns on `result.cases`.
         strategy, workers: As for `AsyncEvaluator`.
         prefetch: How many batches to load ahead, on a thread.
         to_device: Move each batch to the model's device.
@@ -50,10 +68,6 @@ def evaluate(
         distributed: Share the batches with the ranks of the process group that we are in.
         presharded: `batches` already gives each rank its own.
     """
-    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
-        raise InputError(f"batches must be an iterable, such as a DataLoader, not {batches!r}.")
-    if predict is None and not callable(model):
-        raise InputError(f"The model, a {type(model).__name__}, cannot be called. Pass predict=.")
     if isinstance(metrics, AsyncEvaluator):
         pool = pool_of(metrics)
         another_strategy = strategy not in ("serial", pool.strategy.name)
@@ -72,24 +86,80 @@ def evaluate(
         )
     if presharded and devices is None and not distributed:
         raise InputError("presharded=True needs ranks. Pass devices= or distributed=True too.")
-    evaluation = Evaluation(
+    evaluation = evaluation_of(
         model,
         batches,
+        metrics,
+        predict=predict,
+        truth=truth,
+        count=count,
+        settings=settings,
+        strategy=strategy,
+        workers=workers,
+        prefetch=prefetch,
+        to_device=to_device,
+        on_ranks=distributed or devices is not None,
+    )
+    evaluation = dataclasses.replace(evaluation, distributed=distributed, presharded=presharded)
+    wanted = Wanted(subset, time_limit, seed, intervals, ids)
+    if wanted.needs_blocks or ids is not None:
+        evaluation = _of_a_part(evaluation, batches, wanted)
+    if distributed and Mailbox.root().rank:
+        progress = False
+    with history_check.checked(metrics), Progress("evaluate", None, "batch", progress) as bar:
+        if bar.visible and not presharded:  # `len` can be slow, or fail
+            bar.expect(serial_length(evaluation.batches))
+        report = bar.reach if bar.visible else None
+        if devices is None:
+            result = evaluation.run(report)
+        else:
+            result = evaluation.run_on_ranks(resolve_devices(devices), report)
+    for note in result.notes:
+        warnings.warn(note, EvalkitWarning, stacklevel=2)
+    return result
+
+
+def _of_a_part(whole: Evaluation, given: Any, wanted: Wanted) -> Evaluation:
+    ranks = "presharded" if whole.presharded else "shared" * whole.distributed
+    draw = drawn(given, whole.batches, whole.settings, wanted, whole.steps.count, ranks)
+    part = Part(wanted, draw)
+    metrics = part.metrics(whole.metrics)
+    return dataclasses.replace(whole, batches=draw.batches, metrics=metrics, part=part)
+
+
+def evaluation_of(
+    model: Any,
+    batches: Iterable[Any],
+    metrics: Metrics | AsyncEvaluator,
+    *,
+    predict: Callable[[Any, Any], Any] | None = None,
+    truth: Callable[[Any], Any] | None = None,
+    count: Callable[[Any], int] | None = None,
+    settings: Settings | None = None,
+    strategy: str = "serial",
+    workers: int | None = None,
+    prefetch: int = 0,
+    to_device: bool = True,
+    on_ranks: bool = False,
+) -> Evaluation:
+    """Checks the arguments that do not concern ranks."""
+    check_job(model, batches, predict)
+    settings = checked_settings(settings)
+    return Evaluation(
+        model,
+        rebuilt(batches, settings, on_ranks),
         metrics,
         Steps(predict, truth, count),
         checked_strategy(strategy, workers).name,
         workers,
         whole_number("prefetch", prefetch, 0),
         to_device,
-        distributed,
-        presharded,
+        settings,
     )
-    if distributed and Mailbox.root().rank:
-        progress = False
-    with history_check.checked(metrics), Progress("evaluate", None, "batch", progress) as bar:
-        if bar.visible and not presharded:  # `len` can be slow, or fail
-            bar.expect(serial_length(batches))
-        report = bar.reach if bar.visible else None
-        if devices is None:
-            return evaluation.run(report)
-        return evaluation.run_on_ranks(resolve_devices(devices), report)
+
+
+def check_job(model: Any, batches: Any, predict: Any) -> None:
+    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+        raise InputError(f"batches must be an iterable, such as a DataLoader, not {batches!r}.")
+    if predict is None and not callable(model):
+        raise InputError(f"The model, a {type(model).__name__}, cannot be called. Pass predict=.")

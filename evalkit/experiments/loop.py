@@ -18,22 +18,38 @@ from evalkit.base.scores import headline
 from evalkit.batches.packing import copy_array, pack
 from evalkit.batches.transfer import move_batch, send_to_device
 from evalkit.distributed import replicas
+from evalkit.distributed.gather_scatter import Rounds
 from evalkit.distributed.launcher import run_ranks
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.distributed.rank import Rank, tell_launcher
-from evalkit.distributed.sharding import source_of
-from evalkit.experiments.batch_functions import Steps, device_of
-from evalkit.experiments.eval_mode import current_autocasts, on_device, restoring, set_eval_mode
+from evalkit.distributed.sharded_models import is_sharded, refuse_sharded
+from evalkit.distributed.sharding import Source, source_of
+from evalkit.experiments.auto_memory import choice_for
+from evalkit.experiments.batch_functions import Steps
+from evalkit.experiments.interruption import hand_over, score_so_far
+from evalkit.experiments.lockstep import Lockstep
+from evalkit.experiments.part import Part
+from evalkit.experiments.parts.tally import Tally
 from evalkit.experiments.result import Result
+from evalkit.experiments.settings import Call, Settings, applied
 from evalkit.feeding.prefetcher import Prefetcher
 from evalkit.feeding.producer import Limits
+from evalkit.models.eval_mode import (
+    autocasting,
+    current_autocasts,
+    device_of,
+    on_device,
+    restoring,
+    set_eval_mode,
+)
 from evalkit.pool.core import Pool
 from evalkit.pool.evaluator import AsyncEvaluator, pool_of
 from evalkit.pool.metric_set import Metrics, MetricSet
 from evalkit.pool.peeking import Snapshot
+from evalkit.pool.strategies.serial import CPU
+from evalkit.recording.across_ranks import with_every_rank
 from evalkit.recording.session import Session, profiling
 from evalkit.report.profile import Profile, record_of
-from evalkit.timing.assemble import with_ranks
 from evalkit.timing.phases import LOADER_START, Phase, timed
 from evalkit.timing.record import Record
 from evalkit.timing.recorder import Active
@@ -56,34 +72,82 @@ class Evaluation:
     workers: int | None
     prefetch: int
     to_device: bool
-    distributed: bool
-    presharded: bool
+    settings: Settings  # `batches` already has its side of them
+    distributed: bool = False
+    presharded: bool = False
     device: torch.device | None = None  # for a model that has no tensors to say where it is
+    part: Part | None = None  # `batches` and `metrics` already are as it needs them
 
     @uninterrupted()
     def run(self, report: Report | None, merge_profiles: bool = True) -> Result:
         model = replicas.unwrapped(self.model) if self.distributed else self.model
-        device = device_of(model) or self.device
+        device, session = device_of(model) or self.device, Session(entry="evaluate")
+        pool, final, tally, profile = None, Snapshot(), None, None
+        try:
+            with on_device(device), session as profile, contextlib.ExitStack() as owned:
+                owned.enter_context(restoring(model, device))
+                with interruptible():  # from here on, each undo is arranged before its step
+                    set_eval_mode(model)
+                    pool = self._started_pool(owned)
+                    tally = self._tally(owned)
+                    try:
+                        self._predict_all(model, device, pool, tally, report, owned)
+                        reused = isinstance(self.metrics, AsyncEvaluator)
+                        final = pool.compute("compute" if reused else "last")
+                    except KeyboardInterrupt:
+                        final = score_so_far(pool)
+                        raise
+                    if tally is not None:
+                        tally.finish()
+        except KeyboardInterrupt as interrupt:
+            if pool is not None and profile is not None:
+                hand_over(self._result(final, profile, pool.metrics, tally, True), interrupt)
+            raise
+        with interruptible():
+            if self.distributed and merge_profiles:
+                profile = with_every_rank(profile)
+            return self._result(final, profile, pool.metrics, tally, False)
+
+    def _predict_all(
+        self,
+        model: Any,
+        device: torch.device | None,
+        pool: Pool,
+        tally: Tally | None,
+        report: Report | None,
+        owned: contextlib.ExitStack,
+    ) -> None:
+        limit = self.part.wanted.time_limit if self.part else None
+        lockstep = None
+        if self.distributed:
+            if is_sharded(model):
+                if self.settings.channels_last or limit is not None:
+                    refuse_sharded(model, "channels_last" if limit is None else "time_limit=")
+                lockstep = Lockstep(model, device or CPU, owned)
+            replicas.use_buffers_of_rank_zero(model, owned)
         moves = self.to_device and device is not None and device.type != "cpu"
-        with (
-            on_device(device),
-            Session(entry="evaluate") as profile,
-            contextlib.ExitStack() as owned,
-        ):
-            owned.enter_context(restoring(model, device))
-            feed = owned.enter_context(contextlib.closing(self._feed(device if moves else None)))
-            with interruptible():  # from here on, each undo is arranged before its step
-                set_eval_mode(model)
-                pool = self._started_pool(owned)
-                if self.distributed:
-                    replicas.use_buffers_of_rank_zero(model, owned)
-                self._loop(model, feed, pool, report)
-                reused = isinstance(self.metrics, AsyncEvaluator)
-                final = pool.compute("compute" if reused else "last")
-        if self.distributed and merge_profiles:
-            with interruptible():
-                profile = _merged_on_rank_zero(profile)
-        return Result(final.metrics, final.samples, final.batches, profile, pool.metrics.exact)
+        feed = self._feed(self._source(lockstep), device if moves else None)
+        owned.enter_context(contextlib.closing(feed))
+        if self.part and tally and limit is not None:
+            feed = tally.until(feed, limit, self.part.draw.stride)
+        with applied(self.settings, model, device or CPU, self.steps.output) as call:
+            if lockstep is not None:
+                call = lockstep.with_whole_outputs(call)
+                feed = lockstep.in_turns(feed, call)
+            self._loop(model, call, feed, pool, tally, report)
+
+    def _tally(self, owned: contextlib.ExitStack) -> Tally | None:
+        if self.part is None:
+            return None
+        rounds = owned.enter_context(Rounds(Mailbox.next("tally"))) if self.distributed else None
+        return Tally(self.part.wanted.ids, rounds)
+
+    def _result(
+        self, final: Snapshot, profile: Profile, metrics: MetricSet, tally: Tally | None, cut: bool
+    ) -> Result:
+        counts = final.samples, final.batches
+        plain = Result(final.metrics, *counts, profile, metrics.exact, self.settings, not cut)
+        return self.part.result(plain, tally, cut) if self.part and tally else plain
 
     def _started_pool(self, owned: contextlib.ExitStack) -> Pool:
         if isinstance(self.metrics, AsyncEvaluator):
@@ -92,15 +156,27 @@ class Evaluation:
             owned.push(lambda kind, error, traceback: pool.give_up_epoch(error))
             return pool
         options: Any = {"strategy": self.strategy, "workers": self.workers}
+        if self.strategy == "auto" and not self.distributed:
+            options["choice"] = choice_for(self.model, self.metrics, self.batches, self.settings)
         pool = Pool(self.metrics, distributed=self.distributed, **options)
         owned.push(lambda kind, error, traceback: pool.abort(error))
         pool.start()
         return pool
 
-    def _feed(self, device: torch.device | None) -> Any:
-        """Each batch as it was loaded, and with it the model's inputs."""
-        source: Any = source_of(self.batches, self.presharded) if self.distributed else self.batches
+    def _source(self, lockstep: Lockstep | None) -> Any:
+        if not self.distributed:
+            return self.batches
+        source = source_of(self.batches, self.presharded)
+        # A stream that splits itself gives the same to all parts of a tensor-parallel model.
+        repeats = lockstep is not None and not lockstep.leads_its_group
+        return (
+            Source(iter(()), True)
+            if repeats and source.presharded and source.indexed is None
+            else source
+        )
 
+    def _feed(self, source: Any, device: torch.device | None) -> Any:
+        """Each batch as it was loaded, and with it the model's inputs."""
         # A hand-written source may refill one buffer, while a thread or a GPU is still reading it.
         refills = not isinstance(unwrap(self.batches)[0], DataLoader | Sequence)
 
@@ -127,12 +203,20 @@ class Evaluation:
                     inputs = move_batch(secured(inputs), device)
             yield batch, inputs
 
-    def _loop(self, model: Any, feed: Iterator[Any], pool: Pool, report: Report | None) -> None:
+    def _loop(
+        self,
+        model: Any,
+        call: Call,
+        feed: Iterator[Any],
+        pool: Pool,
+        tally: Tally | None,
+        report: Report | None,
+    ) -> None:
         steps, report_at = self.steps, 0.0
         mode = getattr(model, "training", None)
         for done, (batch, inputs) in enumerate(feed, 1):
             with timed.predict:
-                output = steps.output(model, inputs)
+                output = call(model, inputs)
             if done == 1 and steps.predict is not None:  # it may choose train mode itself
                 mode = getattr(model, "training", None)
             if mode is False and model.training:
@@ -142,12 +226,15 @@ class Evaluation:
                 )
             with timed.truth:
                 target = steps.target(batch)
-            pool.update((output, target), {}, steps.count(batch) if steps.count else None, None)
+                samples = steps.count(batch) if steps.count else None
+                entry = tally and tally.entry(batch, output, target, samples)
+            index = pool.update((output, target), {}, entry.samples if entry else samples, None)
+            if tally and entry:
+                tally.entries[index] = entry
             del output, target
             if report is not None and time.monotonic() >= report_at:
                 report_at = time.monotonic() + _REPORT_EVERY
-                # A running score would make the host wait for the device.
-                running = Snapshot() if pool.strategy.on_device else pool.peek()
+                running = pool.peek()
                 report(max(done, running.batches), headline(running.metrics))
 
     def run_on_ranks(self, devices: list[torch.device], report: Report | None) -> Result:
@@ -161,23 +248,21 @@ class Evaluation:
         with uninterrupted(), profiling(auto=False) as profile, interruptible():
             with timed.scorer_init:
                 metrics = MetricSet.of(self.metrics)
-            model = replicas.unwrapped(self.model)
+            refuse_sharded(model := replicas.unwrapped(self.model), "devices=")
             shared = dataclasses.replace(
                 self, model=model, metrics=metrics.templates, distributed=True
             )
 
-            def on_rank(rank: Rank) -> tuple[Snapshot | None, Record]:
+            def on_rank(rank: Rank) -> tuple[Result | None, Record]:
                 if isinstance(shared.model, torch.nn.Module):
                     shared.model.to(rank.device)
                 if rank.index == 0:
                     random_state.restore()  # a shuffled loader gives the batches it would here
                 tell = (lambda *news: tell_launcher(news)) if reports and not rank.index else None
                 own = dataclasses.replace(shared, device=rank.device)
-                with contextlib.ExitStack() as modes:
-                    for kind, dtype in autocasts.items():
-                        modes.enter_context(torch.autocast(kind, dtype))
+                with autocasting(autocasts):
                     result = own.run(tell, merge_profiles=False)
-                scores = Snapshot(result.metrics, result.samples, result.batches)
+                scores = dataclasses.replace(result, profile=Profile())
                 return None if rank.index else scores, record_of(result.profile)
 
             what = "The model, the batches or a metric"
@@ -194,13 +279,4 @@ class Evaluation:
                 recorder.scores = results[0][1].scores
                 recorder.ranks += [(index, record) for index, (_, record) in enumerate(results)]
         assert final is not None
-        return Result(final.metrics, final.samples, final.batches, profile, metrics.exact)
-
-
-def _merged_on_rank_zero(profile: Profile) -> Profile:
-    box = Mailbox.next("profile")
-    if box.rank:
-        box.put(str(box.rank), record_of(profile))
-        return profile
-    others = [(rank, box.receive(str(rank), sender=rank)) for rank in range(1, box.world_size)]
-    return Profile(with_ranks(record_of(profile), others))
+        return dataclasses.replace(final, profile=profile, settings=self.settings)

@@ -14,7 +14,7 @@ from helpers import STRATEGIES, Ordered, Total, eventually, numbered, script
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
-from evalkit import AsyncEvaluator, BackgroundError, InputError, Profile, evaluate, launch, shard
+from evalkit import AsyncEvaluator, BackgroundError, Profile, evaluate, launch, shard
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.metrics import AUROC, Apply, Classification, Mean, PerBatch
 
@@ -276,19 +276,6 @@ def test_in_the_middle_of_ddp_training():
     assert [alone for _, alone in results[1][0][0]] != pytest.approx(
         serial
     )  # its buffers do differ
-
-
-def test_a_sharded_model_is_refused():
-    def job(rank):
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
-
-        model = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)))
-        with pytest.raises(InputError) as caught:
-            evaluate(model, numbered(1), {"m": Total()}, distributed=True)
-        return str(caught.value)
-
-    assert "needs collectives" in launch(job, devices=cpus(2))[0]
 
 
 @pytest.mark.slow

@@ -175,3 +175,12 @@ def test_one_slow_run_does_not_set_the_forecast():
 
     walls = [900.0, 200.0, 100.0, 800.0]
     assert evalkit.compare({"serial": run}).table.forecast["serial"] == 200
+
+
+def test_another_batch_size_is_not_another_score():
+    from evalkit.workloads import digits
+
+    job = digits.load(64, batch_size=1)
+    larger = evalkit.Settings(batch_size=64)
+    comparison = evalkit.compare({"1": job.run, "64": lambda: job.run(settings=larger)}, repeats=1)
+    assert comparison.table.agrees.all()

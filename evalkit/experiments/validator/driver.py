@@ -1,0 +1,154 @@
+"""One copy of a model in a process, and the thread that gives it one job after another."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.nn import Module
+
+from evalkit.base.errors import BackgroundError
+from evalkit.base.interrupts import Lock, uninterrupted
+from evalkit.base.random_state import RandomState
+from evalkit.distributed.accelerate import picklable
+from evalkit.experiments.result import Result
+from evalkit.experiments.validator import model_state
+from evalkit.experiments.validator.process import Moment, Reply, Request, Setup, serve
+from evalkit.experiments.validator.weights import Store, Weights
+from evalkit.models.eval_mode import current_autocasts
+from evalkit.timing.recorder import Active
+from evalkit.workers import pickling
+from evalkit.workers.failure import Failure
+from evalkit.workers.processes import Child, ChildFailed, ChildOutput
+from evalkit.workers.threads import GRACE, Signal, join_all
+
+LANE = "validator"
+
+
+class Job(NamedTuple):
+    step: Any
+    weights: Weights
+    moment: bytes
+
+
+Deliver = Callable[[Job, Result | BackgroundError], None]
+
+
+class Driver:
+    """If the process dies, that job fails, and the next one gets a new process."""
+
+    def __init__(self, setup: Setup, threads: int, max_pending: int, deliver: Deliver) -> None:
+        self._model, self._threads, self._deliver = setup.evaluation.model, threads, deliver
+        self._for_gpu = setup.device.type != "cpu"
+        self.structure = model_state.structure_of(self._model)
+        tensors = model_state.tensors_of(self._model)
+        what = "The model, the loader or a metric"
+        with picklable(self._model, setup.device):
+            self._pickled = pickling.for_new_child(
+                setup, what, tensors.values(), instead="validate in the foreground"
+            )
+        self._store = Store(tensors, max_pending)
+        self.output, self.progress = ChildOutput(), Signal()
+        self._jobs: deque[Job] = deque()  # the first is the one that is running
+        self._lock, self._work = Lock(), Signal()
+        self._child: Child | None = None
+        self._stopped = False
+        self._thread = threading.Thread(target=self._drive, name="evalkit validator", daemon=True)
+
+    @uninterrupted()
+    def start(self) -> None:
+        """The process gets ready in the background."""
+        self._running_child()
+        self._thread.start()
+
+    @property
+    def pending(self) -> int:
+        return len(self._jobs)
+
+    def submit(self, step: Any, as_given: Module) -> None:
+        attributes = model_state.attributes_of(self._model)
+        moment = Moment(attributes, RandomState.current(), current_autocasts())
+        data = pickling.for_child(moment, "The model's extra state").data
+        with uninterrupted():  # a Ctrl-C must not leave the store with half of a copy
+            weights = self._store.copy(as_given, model_state.tensors_of(self._model))
+            self._store.in_use.append(weights)
+            self._jobs.append(Job(step, weights, data))
+            self._work.send()
+
+    @uninterrupted()
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            if self._child is not None:
+                self._child.kill()
+        self._work.send()
+        join_all([self._thread], GRACE)
+        self._drop_child()
+        self._jobs.clear()
+        self._store.close()
+        self.output.show()
+
+    def _running_child(self) -> Child:
+        with self._lock:
+            if self._stopped:
+                raise BackgroundError("The validator was closed.")
+            if self._child is None:
+                self._child = Child(
+                    f"the {LANE}",
+                    serve,
+                    self._pickled,
+                    self.output,
+                    threads=self._threads,
+                    label=f"[{LANE}] ",
+                    descriptors=self._store.descriptors,
+                    for_gpu=self._for_gpu,
+                )
+            return self._child
+
+    def _drop_child(self) -> None:
+        with self._lock:
+            child, self._child = self._child, None
+        if child is not None:
+            child.close()
+
+    def _drive(self) -> None:
+        with contextlib.suppress(BackgroundError):
+            self._running_child().send_setup()
+        while not self._stopped:
+            if not self._jobs:
+                self._work.wait(60)
+                continue
+            outcome = self._outcome(job := self._jobs[0])
+            if not self._stopped:
+                self._store.in_use.popleft()
+                self._deliver(job, outcome)
+                del job, outcome  # or an idle driver would keep those weights
+                self._jobs.popleft()
+                self.progress.send()
+
+    def _outcome(self, job: Job) -> Result | BackgroundError:
+        context = f"The validation of step {job.step} failed"
+        try:
+            outcome = self._ask(job)
+        except ChildFailed as failed:  # as it started
+            outcome = failed.failure
+            self._drop_child()
+        except Exception as error:
+            self._drop_child()
+            if isinstance(error, BackgroundError):
+                return BackgroundError(f"{context}. {error}")
+            outcome = Failure.of(error)
+        return outcome.error(context) if isinstance(outcome, Failure) else outcome
+
+    def _ask(self, job: Job) -> Result | Failure:
+        for block in job.weights.blocks:
+            block.wait_for_device()
+        child, recorders = self._running_child(), Active.recorders
+        child.send_setup()
+        blocks = [(block.names, block.packed) for block in job.weights.blocks]
+        child.send(pickling.dumps(Request(blocks, job.moment, bool(recorders))))
+        reply: Reply = child.receive()
+        for recorder in recorders:
+            recorder.absorb(LANE, reply.spans)
+        return reply.outcome

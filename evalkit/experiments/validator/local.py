@@ -1,0 +1,97 @@
+"""The validator in the process that owns it: what is pending, and what has come of the rest."""
+
+import warnings
+from collections import deque
+from typing import Any
+
+from torch.nn import Module
+
+from evalkit.base.errors import BackgroundError, EvalkitWarning
+from evalkit.experiments.result import Result
+from evalkit.experiments.validator.driver import Driver, Job
+from evalkit.experiments.validator.model_state import structure_of
+from evalkit.experiments.validator.process import Setup
+from evalkit.experiments.validator.result import StepResult
+from evalkit.timing.phases import Wait
+from evalkit.workers.processes import POLL
+
+_MANY_UNREAD = 8
+
+
+class Local:
+    def __init__(self, as_given: Module, setup: Setup, threads: int, max_pending: int) -> None:
+        self._as_given, self._setup = as_given, setup
+        self._threads, self._max_pending = threads, max_pending
+        self._outcomes: deque[StepResult | BackgroundError] = deque()
+        self._driver: Driver | None = None
+
+    def start(self) -> Driver:
+        self._driver = Driver(self._setup, self._threads, self._max_pending, self._deliver)
+        self._driver.start()
+        return self._driver
+
+    def _deliver(self, job: Job, outcome: Result | BackgroundError) -> None:
+        failed = isinstance(outcome, BackgroundError)
+        self._outcomes.append(outcome if failed else StepResult.of(outcome, job.step, job.weights))  # type: ignore[arg-type]
+
+    def submit(self, step: Any, may_skip: bool) -> bool:
+        self._raise_a_failure()
+        if may_skip and self._driver and self._driver.pending >= self._max_pending:
+            return False
+        self._wait_for_at_most(self._max_pending - 1)
+        self._raise_a_failure()
+        driver = self._driver
+        if driver is None or driver.structure != structure_of(self._setup.evaluation.model):
+            self._wait_for_at_most(0)
+            with Wait.start:
+                self.stop()
+                driver = self.start()
+        with Wait.weights:
+            driver.submit(step, self._as_given)
+        if len(self._outcomes) == self._max_pending + _MANY_UNREAD:
+            warnings.warn(
+                f"{len(self._outcomes)} results have not been read, and each holds a copy of the "
+                "weights. Call validator.finished() in the training loop.",
+                EvalkitWarning,
+                stacklevel=5,
+            )
+        return True
+
+    def finished(self) -> list[StepResult]:
+        """A failure is raised once the results before it have been given."""
+        if self._driver is not None:
+            self._driver.output.show()
+        results = []
+        while self._outcomes and isinstance(self._outcomes[0], StepResult):
+            results.append(self._outcomes.popleft())
+        if not results and self._outcomes and isinstance(self._outcomes[0], BackgroundError):
+            raise self._outcomes.popleft()  # type: ignore[misc]
+        return results  # type: ignore[return-value]
+
+    def drain(self) -> None:
+        self._wait_for_at_most(0)
+        self._raise_a_failure()
+
+    def unreported(self) -> BackgroundError | None:
+        return next((it for it in list(self._outcomes) if isinstance(it, BackgroundError)), None)
+
+    def _raise_a_failure(self) -> None:
+        """The results around it stay, for `finished`."""
+        if (failure := self.unreported()) is not None:
+            self._outcomes.remove(failure)
+            raise failure
+
+    def _wait_for_at_most(self, count: int) -> None:
+        if (driver := self._driver) is None:
+            return
+        if driver.pending > count:
+            with Wait.validator:
+                while driver.pending > count:
+                    driver.output.show()
+                    driver.progress.wait(POLL)
+        driver.output.show()
+
+    def stop(self) -> None:
+        if self._driver is not None:
+            self._driver.stop()
+            self._driver = None

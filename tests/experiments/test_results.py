@@ -1,0 +1,223 @@
+"""`cases`, `versus`, and saved results."""
+
+import gzip
+import json
+import math
+
+import matplotlib.pyplot as plt
+import monai
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, STRATEGIES
+from scipy import stats
+from torch.nn.functional import cross_entropy, one_hot
+from torch.utils.data import DataLoader
+
+from evalkit import EvalkitWarning, InputError, Profile, Result, Settings, evaluate
+from evalkit.metrics import AUROC, Apply, Classification, Dice, Mean, PerBatch, SurfaceDistance
+
+pytestmark = pytest.mark.filterwarnings("ignore::evalkit.EvalkitWarning")
+IDS = {"ids": lambda batch: batch[2], "truth": lambda batch: batch[1]}
+
+
+def same(inputs):
+    return inputs
+
+
+def masks(count=30, noise=0.2, seed=0, **options):
+    random = torch.Generator().manual_seed(seed)
+    truth = torch.randint(3, (count, 9, 9), generator=torch.Generator().manual_seed(9))
+    truth[3] = 0
+    output = (truth + (torch.rand(truth.shape, generator=random) < noise)) % 3
+    rows = zip(output, truth, (f"{at:03}" for at in range(count)), strict=True)
+    return DataLoader(list(rows), 4, **options)
+
+
+@pytest.mark.parametrize(
+    ("loader", "options"),
+    [
+        *((masks(), {"strategy": it}) for it in STRATEGIES),
+        (masks(shuffle=True), {}),
+        (masks(), {"intervals": True}),
+        (masks(), {"settings": Settings(sort_by=lambda it: it[0].sum())}),
+        (list(masks()), {"subset": 1.0}),
+    ],
+)
+def test_cases_are_monais_in_the_datas_order(loader, options):
+    metrics = {"overlap": Dice(3), "surface": Apply(lambda *it: it, SurfaceDistance(3))}
+    cases = evaluate(same, loader, metrics, **IDS, **options).cases
+    output, truth, ids = next(iter(DataLoader(masks().dataset, 30)))
+    pair = [one_hot(it).movedim(-1, 1) for it in (output, truth)]
+    dice = monai.metrics.compute_dice(*pair, include_background=False)
+    assert cases.id.tolist() == list(ids)
+    np.testing.assert_allclose(cases[["dice_1", "dice_2"]], dice, rtol=1e-6)
+    np.testing.assert_allclose(cases.dice, dice.mean(1), rtol=1e-6)
+    assert cases.nsmallest(1, "dice").index[0] == dice.mean(1).nan_to_num(9).argmin()
+    far = monai.metrics.compute_hausdorff_distance(*(it[4:] for it in pair))
+    np.testing.assert_allclose(cases.hausdorff[4:], far.mean(1), rtol=1e-6)
+
+
+def test_columns_of_the_other_built_ins():
+    logits, truth = torch.randn(10, 2), torch.arange(10) % 2
+    metrics = {
+        "loss": Mean(lambda *it: cross_entropy(*it, reduction="none")),
+        "whole": Mean(cross_entropy),
+        "a": Classification(2),
+        "b": Apply(lambda x, y: (x[:, 1], y), {"c": Classification(2, threshold=0), "d": AUROC()}),
+    }
+    loader = DataLoader(list(zip(logits, truth, range(10), strict=True)), 3)
+    with pytest.warns(EvalkitWarning, match="no column for whole"):
+        cases = evaluate(same, loader, metrics, **IDS).cases
+    assert cases.id.tolist() == list(range(10)) and "whole" not in cases
+    np.testing.assert_allclose(cases.loss, cross_entropy(logits, truth, reduction="none"))
+    assert cases["a/accuracy"].tolist() == (logits.argmax(1) == truth).tolist()
+    assert cases["b.c/predicted"].tolist() == (logits[:, 1] > 0).tolist()
+    assert cases.score.tolist() == logits[:, 1].tolist()
+    with pytest.raises(InputError, match="ids= must give a list"):
+        evaluate(same, loader, metrics, truth=IDS["truth"], ids=lambda batch: "name")
+    with pytest.raises(InputError, match=r"has no cases.*ids="):
+        _ = evaluate(same, loader, metrics, truth=IDS["truth"]).cases
+
+
+@pytest.mark.parametrize("strategy", ["serial", "process"])
+def test_a_spacing_for_each_case(strategy):
+    output, truth = torch.zeros(2, 1, 6, 6, 6).long(), torch.zeros(2, 1, 6, 6, 6).long()
+    output[..., 1, 1, 1] = truth[..., 4, 1, 1] = 1
+    spacings = [(3.0, 1.0, 1.0), (0.5, 2.0, 2.0)]
+    affines = [torch.tensor([*it, 1]).diag() for it in spacings]
+    rows = [(output[at], monai.data.MetaTensor(truth[at], affines[at]), at) for at in range(2)]
+
+    def distances(metric, **options):
+        loader, options = monai.data.DataLoader(rows, batch_size=2), IDS | options
+        return evaluate(same, loader, {"it": metric}, strategy=strategy, **options).cases.hausdorff
+
+    assert distances(SurfaceDistance(2, "affine")).tolist() == [9, 1.5]
+    by_hand = Apply(lambda output, pair: (output, *pair), SurfaceDistance(2))
+    collated = torch.utils.data.default_collate(spacings)
+    assert distances(by_hand, truth=lambda batch: (batch[1], collated)).tolist() == [9, 1.5]
+    with pytest.warns(EvalkitWarning, match="spacing='affine'"):
+        assert distances(SurfaceDistance(2)).tolist() == [3, 3]
+    with pytest.raises(InputError, match="needs a MetaTensor"):
+        SurfaceDistance(2, "affine").update(output, truth)
+    with pytest.raises(InputError, match=r"shaped \(2, 3\)"):
+        SurfaceDistance(2).update(output, truth, spacing=[1, 2])
+
+
+def dice_of(noise, seed, /, **options):
+    return evaluate(
+        same, masks(60, noise, seed), {"dice": Dice(3)}, **{"truth": IDS["truth"], **options}
+    )
+
+
+def test_versus_by_case_is_the_paired_t_test():
+    a, b = dice_of(0.2, 1, **IDS), dice_of(0.25, 2, **IDS)
+    row = (versus := a.versus(b)).table.loc["dice"]
+    expected = stats.ttest_rel(a.cases.dice.dropna(), b.cases.dice.dropna()).confidence_interval()
+    assert (row.low, row.high) == pytest.approx(expected)
+    assert row.difference == a.metrics["dice"]["dice"] - b.metrics["dice"]["dice"]
+    assert "is better" in versus.verdict and "is worse" in b.versus(a).verdict
+    assert len(versus.plot().get_yticklabels()) == 2
+    plt.close()
+
+
+def test_versus_by_block():
+    a, equal = dice_of(0.2, 1, intervals=True), dice_of(0.2, 2, intervals=True)
+    worse = dice_of(0.3, 2, intervals=True, settings=Settings(batch_size=2))
+    assert "is not shown to be better" in a.versus(equal).verdict
+    assert "is not shown to be better" in a.versus(a).verdict
+    assert a.versus(worse).table.low["dice"] > 0
+
+
+@pytest.mark.parametrize(("name", "said"), [("dice_loss", "is worse"), ("thing", "is higher")])
+def test_the_verdict_knows_which_way_is_better_or_does_not_say(name, said):
+    errors = {name: Mean(lambda x, y: (x != y).double())}
+    a, b = (evaluate(same, masks(40, it), errors, **IDS) for it in (0.4, 0.2))
+    assert said in a.versus(b).verdict
+
+
+def test_a_difference_that_every_sample_shows_is_shown():
+    def scored(shift):
+        return evaluate(same, masks(), {"loss": Mean(lambda x, _: x * 0.0 + shift)}, **IDS)
+
+    assert "is better" in scored(1).versus(scored(2)).verdict
+
+
+def test_versus_refuses_other_samples_and_says_what_it_lacks():
+    half = dice_of(0.2, 1, subset=0.5)
+    others = DataLoader([(x, y.flip(0) // 2) for x, y, _ in masks(60).dataset], 4)
+    for a, b, reason in (
+        (half, dice_of(0.2, 1, subset=0.5, seed=1), "different samples"),
+        (half, evaluate(same, others, {"dice": Dice(3)}, subset=0.5), "their targets differ"),
+        (dice_of(0.2, 1, **IDS), dice_of(0.2, 1, subset=59, **IDS), "only one has the id"),
+        (half, dice_of(0.2, 1), "intervals=True or with ids="),
+        (half, half.profile, "needs another result"),
+    ):
+        with pytest.raises(InputError, match=reason):
+            a.versus(b)
+
+
+def refuse(constant):
+    raise AssertionError(constant)
+
+
+def test_a_saved_result_comes_back_whole(tmp_path):
+    odd = {"$float": "nan", "none": None, "by label": {1: (math.nan, -math.inf)}, "$": [True]}
+    metrics = {"dice": Dice(3), "odd": PerBatch(lambda *_: 0, lambda _: odd)}
+    metrics["tensor"] = PerBatch(lambda *_: 0, lambda _: torch.tensor([0.5, math.inf]))
+    names = ["007", "1e3", "nan", "<script>alert(1)</script>", "\x1b[31m", "é$x$"] * 10
+    options = {"truth": IDS["truth"], "ids": lambda batch: [names[int(it)] for it in batch[2]]}
+    settings = Settings(batch_size=2, sort_by=len)
+    result = evaluate(same, masks(60), metrics, subset=0.9, settings=settings, **options)
+    result.save(path := tmp_path / "result.json")
+    json.loads(path.read_text(), parse_constant=refuse)
+    path.write_bytes(gzip.compress(path.read_text().encode("utf-16")))
+    loaded = Result.load(path)
+    assert repr(loaded.metrics) == repr({**result.metrics, "tensor": [0.5, math.inf]})
+    assert repr(loaded.intervals) == repr(result.intervals) and repr(loaded) == repr(result)
+    assert loaded.cases.equals(result.cases) and set(loaded.cases.id) > set(names[:4])
+    assert loaded.versus(result).table.difference["dice"] == 0
+    loaded.to_html(page := tmp_path / "page.html")
+    html = page.read_text()
+    assert "&lt;script&gt;" in html and names[3] not in html and "\x1b" not in html
+
+
+def test_loaded_results_can_be_compared(tmp_path):
+    pair = dice_of(0.2, 1, intervals=True), dice_of(0.3, 2, intervals=True)
+    for at, result in enumerate(pair):
+        result.save(tmp_path / str(at))
+    a, b = (Result.load(tmp_path / it) for it in "01")
+    assert a.versus(b).table.equals(pair[0].versus(pair[1]).table)
+
+
+def test_a_file_that_is_no_result_is_refused(tmp_path):
+    result, path = dice_of(0.2, 1, intervals=True, **IDS), tmp_path / "it.json"
+    result.save(path)
+    text = path.read_text()
+    with pytest.raises(InputError, match=r"is a result. Open it with evalkit.Result.load"):
+        Profile.load(path)
+    for damaged, reason in (
+        (text[:500], "cut short"),
+        (text.replace('"version":1', '"version":2', 1), "newer result format 2"),
+        (text.replace('"ids":["000",', '"ids":['), "columns of its cases"),
+        (text.replace('"sizes":[3,', '"sizes":['), "blocks do not match"),
+        (text.replace('"settings":{}', '"settings":{"speed":1}'), "damaged"),
+    ):
+        path.write_text(damaged)
+        with pytest.raises(InputError, match=reason):
+            Result.load(path)
+    result.profile.save(path)
+    with pytest.raises(InputError, match="is a profile"):
+        Result.load(path)
+
+
+def test_format_1_opens_whole():
+    """It must never be written again: it stands for the files that people have."""
+    loaded = Result.load(ROOT / "tests" / "fixtures" / "result-1.json")
+    assert not loaded.complete and loaded.samples == 40 and loaded.settings.batch_size == 2
+    assert loaded.cases.dice.mean() == pytest.approx(loaded.metrics["dice"]["dice"])
+    low, high = loaded.intervals["dice"]["dice"]
+    assert low < loaded.metrics["dice"]["dice"] < high and math.isnan(
+        loaded.intervals["dice"]["cases"][0]
+    )
+    assert "not shown to be better" in loaded.versus(loaded).verdict and loaded.profile.wall > 0

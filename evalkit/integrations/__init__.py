@@ -1,1 +1,1 @@
-"""evalkit inside other hosts: scripts, IPython, ignite and Lightning."""
+"""evalkit inside other hosts: scripts, IPython, ignite, Lightning and Hugging Face's Trainer."""

@@ -20,18 +20,19 @@ def load_ipython_extension(shell: Any) -> None:
     @argument("name", nargs="?", default="last_profile", help="the variable that gets the Profile")
     @argument("--lines", action="append", default=[], metavar="FUNCTION", help="time it by line")
     @argument("--stop-after", type=float, metavar="SECONDS", help="of validation, and report")
+    @argument("--trials", action="store_true", help="replay model calls, to measure the advice")
     def evalkit(line: str, cell: str) -> Any:
         """Profile this cell, unedited, and show where its time went."""
         arguments = parse_argstring(evalkit, line)
         if not arguments.name.isidentifier():
             raise UsageError(f"{arguments.name!r} cannot be a variable. Write: %%evalkit profile")
-        return _profile_cell(shell, cell, arguments.name, arguments.lines, arguments.stop_after)
+        return _profile_cell(shell, cell, **vars(arguments))
 
     shell.register_magic_function(evalkit, "cell")
 
 
 def _profile_cell(
-    shell: Any, cell: str, name: str, lines: list[str], stop_after: float | None
+    shell: Any, cell: str, name: str, lines: list[str], stop_after: float | None, trials: bool
 ) -> Any:
     # The magic's own line and any blank ones count, so that line numbers match the editor's.
     source = "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + shell.transform_cell(cell)
@@ -45,7 +46,7 @@ def _profile_cell(
                 mark(tree, lines, shell.user_ns, undo),
                 duration("--stop-after", stop_after),
             )
-            session = Session(tracer=tracer, entry="cell", stop_after=seconds)
+            session = Session(tracer=tracer, entry="cell", stop_after=seconds, trials=trials)
         except EvalkitError as error:
             raise UsageError(str(error)) from None
         statements = shell.compile(tree, file, "exec")
@@ -60,4 +61,4 @@ def _profile_cell(
         finally:
             shell.user_ns[name] = profile
             display(profile)
-    return value
+    return None if shell.displayhook.semicolon_at_end_of_expression(source) else value

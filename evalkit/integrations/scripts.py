@@ -51,6 +51,7 @@ def run(
     *,
     lines: list[str],
     stop_after: float | None,
+    trials: bool,
     report: Callable[[Profile], None],
     save_to: Path | None,
 ) -> tuple[Profile | None, int]:
@@ -76,7 +77,9 @@ def run(
             raise InputError(f"Cannot read {file}: {error.strerror}. Check its rights.") from None
         except (SyntaxError, ValueError) as error:
             return None, _exit_code(error.with_traceback(None))
-        session = Session(tracer=mark(tree, lines, {}, undo), entry="script", stop_after=stop_after)
+        session = Session(
+            tracer=mark(tree, lines, {}, undo), entry="script", stop_after=stop_after, trials=trials
+        )
         sys.modules["__main__"] = main  # for good: exit handlers and pickles look there
         try:
             with session as profile:

@@ -125,3 +125,16 @@ def test_a_handler_that_was_added_earlier_may_change_the_output():
     attachment = attach(engine, {"sum": Total()})
     assert engine.run([1, 2]).metrics == {"sum": 20}
     attachment.close()
+
+
+def test_a_logger_gets_the_timings():
+    from ignite.handlers.tensorboard_logger import OutputHandler
+
+    engine = Engine(lambda engine, batch: batch)
+    attachment = attach(engine, {"total": Total()}, strategy="serial")
+    engine.run([1, 2])
+    handler = OutputHandler("val", "all", state_attributes=["validation_time"])
+    logged = handler._setup_output_metrics_state_attrs(engine, key_tuple=False)
+    assert logged["val/validation_time/total"] == attachment.profiles[0].wall
+    assert logged["val/validation_time/predict"] > 0 and engine.state.metrics == {"total": 3}
+    assert 0 < logged["val/validation_time/share_of_training"] < 1

@@ -137,6 +137,7 @@ def test_the_magic_profiles_a_cell_and_traces_its_current_source(kernel):
     assert "ipykernel_" not in shown
     assert kernel.run("print(mine.lines().line[0], mine.hotspots().file[0][:7])") == "3 Cell In"
     assert "# new" in kernel.run("%%evalkit --lines slow\nslow()")
+    assert not kernel.run("%%evalkit\n6 * 7;  # hidden").endswith("42")
     failed = kernel.run("%%evalkit\n1 / 0")
     assert "until ZeroDivisionError ended it" in failed and "division by zero" in failed
     assert "no function 'absent'" in kernel.run("%%evalkit --lines absent\npass")

@@ -94,7 +94,7 @@ def test_checkpoints_stopping_and_scheduling_are_as_with_inline_metrics(
     for (scores, rate), (inline, inline_rate) in zip(history, expected, strict=True):
         assert scores == pytest.approx(inline, rel=1e-5) and rate == inline_rate
     assert len(callback.profiles) == len(history)
-    spans = callback.profiles[0].spans()
+    spans = callback.profiles[0].spans().query("source == 'explicit'")
     assert (
         len(spans.query("phase == 'predict'"))
         == len(spans.query("phase == 'accumulate' and name == 'error'"))

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from ignite.engine import Engine, Events
 
 from evalkit.base.errors import InputError
@@ -11,13 +10,12 @@ from evalkit.base.libraries import within
 from evalkit.base.loaders import length_of
 from evalkit.distributed.equal_steps import begin_epoch, for_framework, is_real
 from evalkit.integrations.epochs import EpochTimer, as_arguments
+from evalkit.integrations.ignite.events import add_first, is_left_to_us, put_scores
 from evalkit.metrics.contract import kind_of
 from evalkit.pool.evaluator import AsyncEvaluator, pool_of
 from evalkit.pool.metric_set import Metrics
 from evalkit.report.profile import Profile
 from evalkit.timing.phases import DATA, timed
-
-__all__ = ["Attachment", "attach"]
 
 
 def attach(
@@ -33,7 +31,7 @@ def attach(
 
     They are there before any other EPOCH_COMPLETED handler runs. With `distributed`, the engine's
     data is shared out among the ranks as `shard` does, with `presharded`. Other `options`, such as
-    `strategy` and `on_batch`, go to `AsyncEvaluator`.
+    `strategy` and `on_batch`, go to `AsyncEvaluator`. `state.validation_time` has the timings.
     """
     if not isinstance(engine, Engine):
         raise InputError(f"attach() needs an ignite Engine first, not a {type(engine).__name__}.")
@@ -58,6 +56,7 @@ class Attachment:
         modules += map(kind_of, pool_of(pool).metrics.templates.values())
         self._takes_samples = any(within(module, ("monai", "ignite.metrics")) for module in modules)
         self._timer = EpochTimer()
+        self._timer.timings.training_began()  # an evaluator does not know its trainer
         self._step = 0
         stops = Events.COMPLETED | Events.TERMINATE | Events.INTERRUPT
         handlers: list[tuple[Any, Any]] = [
@@ -75,9 +74,7 @@ class Attachment:
             (Events.ITERATION_COMPLETED, lambda: self._timer.switch(None)),
             (Events.EPOCH_COMPLETED, self._epoch_completed),
         ):
-            self._handles.append(engine.add_event_handler(event, handler))
-            queue = engine._event_handlers[event]  # ignite has no priorities, and only appends
-            queue.insert(0, queue.pop())
+            self._handles.append(add_first(engine, event, handler))
 
     @property
     def profiles(self) -> list[Profile]:
@@ -122,18 +119,11 @@ class Attachment:
 
     def _epoch_completed(self, engine: Engine) -> None:
         self._timer.switch(None)
-        for name, value in self._pool.compute().items():
-            if isinstance(value, Mapping):  # as ignite does with a metric that gives several
-                engine.state.metrics.update(value)
-            scalar = isinstance(value, torch.Tensor) and not value.ndim
-            if not (isinstance(value, Mapping) and name in value):
-                engine.state.metrics[name] = value.item() if scalar else value
-        self._timer.end()
+        put_scores(engine, self._pool.compute())
+        engine.state.validation_time = self._timer.finish(self._distributed)  # type: ignore[attr-defined]
 
     def _failed(self, engine: Engine, error: BaseException) -> None:
         self._timer.end()
-        # With any handler for it, ignite drops an exception. Ours must not count as one.
-        handlers = engine._event_handlers[Events.EXCEPTION_RAISED]
-        if all(isinstance(getattr(h[0], "__self__", None), Attachment) for h in handlers):
+        if is_left_to_us(engine, self._failed):
             pool_of(self._pool).give_up_epoch(error)
             raise error

@@ -1,0 +1,154 @@
+"""Validates a copy of the model while an ignite trainer goes on."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+from ignite.handlers import Checkpoint
+
+from evalkit.base.errors import InputError
+from evalkit.base.files import StrPath, absolute, check_writable, write_atomically
+from evalkit.base.scores import numbers
+from evalkit.experiments.validator.result import StepResult
+from evalkit.experiments.validator.validator import BackgroundValidator
+from evalkit.integrations.best_so_far import BestSoFar
+from evalkit.integrations.ignite.events import add_first, is_left_to_us, put_scores
+from evalkit.integrations.timings import Timings
+from evalkit.pool.metric_set import Metrics
+
+_LIVE = (torch.nn.Module, torch.optim.Optimizer)  # which have moved on when a score comes
+
+
+def attach_background(
+    trainer: Engine,
+    model: torch.nn.Module,
+    loader: Iterable[Any],
+    metrics: Metrics,
+    *,
+    event: Any = Events.EPOCH_COMPLETED,
+    monitor: str | None = None,
+    mode: str = "max",
+    patience: int | None = None,
+    path: StrPath | None = None,
+    **options: Any,
+) -> "Background":
+    """Validate at each `event` of the trainer, without making it wait.
+
+    For each result, the handlers on the returned object's `evaluator` run, as they would on an
+    engine that had just validated. With `monitor`, the weights that earned its best value are saved
+    at `path`, and `patience` ends training after that many validations without a better one. Other
+    `options` go to `BackgroundValidator`.
+    """
+    if not isinstance(trainer, Engine):
+        kind = type(trainer).__name__
+        raise InputError(f"attach_background() needs an ignite Engine first, not a {kind}.")
+    if path is not None and monitor is None:
+        raise InputError("path= is for the best weights. Say by which score, with monitor=.")
+    if path is not None:
+        check_writable(path := absolute(path))
+    best = BestSoFar(monitor, mode, patience, path=os.fspath(path or ""))
+    return Background(trainer, event, best, (model, loader, metrics), options)
+
+
+class _Scored:
+    """Stands in for the model in a `Checkpoint`."""
+
+    result: StepResult | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return (self.result.weights if self.result else None) or {}
+
+
+class Background:
+    def __init__(
+        self, trainer: Engine, event: Any, best: BestSoFar, job: Any, options: dict[str, Any]
+    ) -> None:
+        self.evaluator = Engine(lambda engine, batch: None)  # it never runs, and only has handlers
+        self.weights = _Scored()
+        self._trainer, self._best, self._job, self._options = trainer, best, job, options
+        self._validator: BackgroundValidator | None = None
+        self._epochs: dict[int, int] = {}  # of the iterations that are pending
+        self._timings = Timings()
+        self._held = contextlib.ExitStack()
+        trainer.add_event_handler(Events.STARTED, self._started)
+        trainer.add_event_handler(Events.ITERATION_COMPLETED, self._report)
+        trainer.add_event_handler(event, self._submit)
+        trainer.add_event_handler(Events.EXCEPTION_RAISED, self._failed)
+        for ending in (Events.COMPLETED, Events.TERMINATE):
+            add_first(trainer, ending, self._ended)
+
+    @property
+    def best_score(self) -> float | None:
+        return self._best.score
+
+    def _started(self) -> BackgroundValidator:
+        if self._validator is None:
+            self._refuse_checkpoints_of_the_model()
+            if self._trainer.state.iteration and self._best.score is None:  # it is resuming
+                self._best.recall()
+            self._timings.training_began()
+            validator = BackgroundValidator(*self._job, **self._options)
+            self._validator = self._held.enter_context(validator)
+        return self._validator
+
+    def _refuse_checkpoints_of_the_model(self) -> None:
+        handlers = (it for own in self.evaluator._event_handlers.values() for it in own)
+        for handler, arguments, _ in handlers:
+            if isinstance(checkpoint := getattr(handler, "__wrapped__", handler), Checkpoint):
+                saved = [checkpoint.to_save, *(it for it in arguments if isinstance(it, dict))]
+                if any(isinstance(it, _LIVE) for own in saved for it in own.values()):
+                    raise InputError(
+                        "This Checkpoint would save the wrong weights or optimiser, as a score "
+                        "comes after training has moved on. Give it {'model': background.weights}, "
+                        "or pass monitor= and path= to attach_background()."
+                    )
+
+    def _submit(self) -> None:
+        state, running = self._trainer.state, self._validator is not None
+        validator = self._started()
+        with self._timings.pausing():
+            if state.iteration not in self._epochs and validator.submit(state.iteration):
+                self._epochs[state.iteration] = state.epoch
+        self._report() if running else self._ended()  # the event may come after the end
+
+    def _report(self) -> None:
+        for result in self._validator.finished() if self._validator else ():
+            self._run_handlers(result, self._epochs.pop(result.step))
+            scores = dict(numbers(self.evaluator.state.metrics, "/"))
+            if self._best.is_beaten_by(scores, result.step) and self._best.path and result.weights:
+                torch.save(result.weights, file := io.BytesIO())
+                write_atomically(self._best.path, file.getbuffer())
+                self._best.note_beside_the_weights()
+            if self._best.is_out_of_patience:
+                self._trainer.terminate()
+
+    def _run_handlers(self, result: StepResult, epoch: int) -> None:
+        """The trainer's counters go back meanwhile, as loggers read their step from those."""
+        ours, theirs = self.evaluator.state, self._trainer.state
+        now = theirs.iteration, theirs.epoch
+        ours.metrics, self.weights.result = {}, result
+        put_scores(self.evaluator, result.metrics)
+        ours.validation_time = self._timings.of(result.profile)  # type: ignore[attr-defined]
+        try:
+            ours.iteration, ours.epoch = theirs.iteration, theirs.epoch = result.step, epoch
+            self.evaluator.fire_event(Events.EPOCH_COMPLETED)
+            self.evaluator.fire_event(Events.COMPLETED)
+        finally:
+            (theirs.iteration, theirs.epoch), self.weights.result = now, None
+
+    def _ended(self) -> None:
+        if self._validator is not None:
+            with self._timings.pausing():
+                self._held.close()
+            self._report()
+            self._validator = None
+
+    def _failed(self, engine: Engine, error: BaseException) -> None:
+        self._validator, self._epochs = None, {}
+        self._held.__exit__(type(error), error, error.__traceback__)
+        if is_left_to_us(engine, self._failed):
+            raise error

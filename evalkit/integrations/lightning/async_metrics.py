@@ -1,0 +1,203 @@
+"""A callback that scores the validation and test loops in the background."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Collection
+from typing import Any
+
+from evalkit.base.checks import one_of
+from evalkit.base.errors import EvalkitWarning, InputError
+from evalkit.base.patches import instead
+from evalkit.distributed.equal_steps import begin_epoch, is_real
+from evalkit.distributed.sharded_models import refuse_tensor_parallelism
+from evalkit.integrations.epochs import EpochTimer, as_arguments
+from evalkit.integrations.lightning.loaders import loaders_of, replace_loaders
+from evalkit.integrations.lightning.profiling import ProfileValidation, evaluation_loops
+from evalkit.integrations.lightning.takeover import Takeover
+from evalkit.integrations.score_names import ScoreNames
+from evalkit.pool.evaluator import AsyncEvaluator, pool_of
+from evalkit.pool.metric_set import Metrics, MetricSet, is_builder
+from evalkit.pool.strategies.strategy import checked_strategy
+from evalkit.timing.phases import DATA, timed
+
+
+class AsyncMetrics(ProfileValidation):
+    """Scores what `validation_step` and `test_step` return, and logs the results by name.
+
+    A step returns the metrics' arguments, such as `(output, target)`, unless
+    `arguments(outputs, batch)` picks them. A step that returns None skips its batch. `prog_bar`
+    shows all scores in the progress bar, or those that it names. Under DDP the loaders are shared
+    out as `shard` does, with `presharded`. Other `options`, such as `strategy` and `on_batch`, go
+    to `AsyncEvaluator`.
+
+    Without `metrics`, it runs the updates of the module's own torchmetrics in the background. The
+    module computes and logs them as before.
+    """
+
+    def __init__(
+        self,
+        metrics: Metrics | None = None,
+        *,
+        arguments: Callable[[Any, Any], Any] | None = None,
+        presharded: bool = False,
+        prog_bar: bool | str | Collection[str] = False,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        checked_strategy(options.get("strategy", "thread"), options.get("workers"))
+        if metrics is None and (arguments or presharded or prog_bar or "distributed" in options):
+            raise InputError(
+                "Without metrics, the module updates, syncs and logs its own, so arguments=, "
+                "presharded=, distributed= and prog_bar= do not apply. Leave them out."
+            )
+        self.scores: dict[str, Any] = {}  # of the last run, also those that are not one number
+        metrics = metrics() if is_builder(metrics) else metrics  # type: ignore[operator, misc]
+        self._templates = {} if metrics is None else MetricSet.of(metrics).templates
+        self._names = ScoreNames({} if metrics is None else metrics)
+        self._arguments, self._presharded, self._options = arguments, presharded, options
+        self._prog_bar = [prog_bar] if isinstance(prog_bar, str) else prog_bar
+        self._pools: list[AsyncEvaluator] = []  # one for each loader
+        self._takeover: Takeover | None = None
+        self._skipped = False
+        self._mixed_results: list[tuple[dict[str, Any], set[str]]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_pools": [], "_takeover": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier release's pickle lacks some attributes."""
+        later = {"_names": ScoreNames(state["_templates"]), "_prog_bar": False, "_takeover": None}
+        self.__dict__.update({**later, **state, "_pools": [], "_timer": EpochTimer()})
+        self._mixed_results = []
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._held.push(self._drop)
+        if self._templates:
+            replace_loaders(trainer, self._presharded, self._held)
+            return
+
+        def ending(on_run_end: Callable[[], Any]) -> Any:
+            self._end_the_takeover(trainer)  # before any callback can look at a metric's state
+            return on_run_end()
+
+        for loop in evaluation_loops(trainer):
+            self._held.enter_context(instead(loop, "on_run_end", ending))
+
+    def _end_the_takeover(self, trainer: Any) -> None:
+        takeover, self._takeover = self._takeover, None
+        if takeover is not None and not takeover.end() and not trainer.sanity_checking:
+            warnings.warn(
+                "AsyncMetrics() found no metric to run in the background. It takes those of the "
+                "module's torchmetrics that start empty, that hold no network, and whose value for "
+                "a batch is not used. Call metric.update(...) in the step.",
+                EvalkitWarning,
+                stacklevel=1,
+            )
+
+    def _drop(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        takeover, self._takeover, self._pools = self._takeover, None, []
+        if takeover is not None:
+            takeover.end(error)
+
+    def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if not self._templates:
+            return
+        if trainer.world_size > 1:
+            refuse_tensor_parallelism(pl_module, "AsyncMetrics(metrics)")
+        for loader in trainer._evaluation_loop._combined_loader.flattened:
+            begin_epoch(loader)
+        for pool in self._pools:
+            pool.reset()
+        while len(self._pools) < len(loaders_of(trainer)):  # every rank makes them in this order
+            options = {"distributed": trainer.world_size > 1, **self._options}
+            self._pools.append(self._held.enter_context(AsyncEvaluator(self._templates, **options)))
+        self._skipped = False
+        self._timer.switch(DATA)
+
+    def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
+        while self._pools:  # a metric may remember its best score through reset()
+            self._pools.pop().close()
+
+    def on_validation_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        if self._templates:
+            self._timer.switch(timed.predict)
+        elif self._takeover is None:  # only now, as the module may reset its metrics first
+            self._takeover = Takeover(pl_module, self._options)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Any,
+        pl_module: Any,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if not self._templates:
+            return
+        self._timer.switch(None)
+        pool = self._pools[dataloader_idx]
+        if all(is_real(loader, batch_idx) for loader in loaders_of(trainer)[dataloader_idx]):
+            if (arguments := self._picked(outputs, batch)) is not None:
+                pool.update(*arguments)
+            else:
+                self._skipped = True
+                pool_of(pool).skip()
+        self._timer.switch(DATA)
+
+    def _picked(self, outputs: Any, batch: Any) -> tuple[Any, ...] | None:
+        if outputs is not None:
+            picked = self._arguments(outputs, batch) if self._arguments else outputs
+            return None if picked is None else as_arguments(picked)
+        with contextlib.suppress(TypeError, AttributeError):  # unless it needs only the batch
+            arguments = as_arguments(self._arguments(None, batch) if self._arguments else None)
+            return None if any(argument is None for argument in arguments) else arguments
+        return None
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        """The last hook that may log, and the one before checkpoints and schedulers look."""
+        if self._templates:
+            self._log_scores(trainer, pl_module)
+            self._log_timings(trainer)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        """Lightning has given every loader's results all that was logged at the epoch's end."""
+        for results, names_of_others in self._mixed_results:
+            for name in names_of_others:
+                results.pop(name, None)
+        self._mixed_results = []
+        super().on_validation_end(trainer, pl_module)
+
+    def _log_scores(self, trainer: Any, pl_module: Any) -> None:
+        self._timer.switch(None)
+        self.scores = {}
+        # Every rank has the same value, which "max" keeps exactly.
+        options = {"sync_dist": True, "reduce_fx": "max"} if trainer.world_size > 1 else {}
+        count, logged = len(loaders_of(trainer)), list[set[str]]()
+        for index, pool in enumerate(self._pools[:count]):
+            suffix = f"/dataloader_idx_{index}" * (count > 1)
+            scores = pool_of(pool).compute(allow_empty=True).metrics
+            self.scores |= {name + suffix: value for name, value in scores.items()}
+            numbers = self._names.numbers(scores)
+            logged.append({name + suffix for name in numbers})
+            shown = numbers if self._prog_bar is True else self._prog_bar or ()
+            for name in shown if numbers else ():
+                one_of("Each name in prog_bar", name, tuple(numbers))
+            for name, value in numbers.items():
+                options["prog_bar"] = name in shown
+                pl_module.log(name + suffix, float(value), add_dataloader_idx=False, **options)
+        if len(results := trainer._evaluation_loop._logged_outputs) == len(logged):
+            others = [set().union(*logged) - own for own in logged]
+            self._mixed_results = list(zip(results, others, strict=True))
+        if self._skipped and not self.scores and not trainer.sanity_checking:
+            raise InputError(
+                "The step returned None for every batch. AsyncMetrics scores what the step "
+                "returns: return (output, target)."
+            )
+
+    on_test_epoch_start = on_validation_epoch_start
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_validation_epoch_end
+    on_test_end = on_validation_end

@@ -1,0 +1,82 @@
+"""Trainer's own evaluation loop, with each batch scored as it comes, and nothing gathered."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from evalkit.base.errors import InputError
+from evalkit.base.patches import set_to
+from evalkit.distributed.equal_steps import begin_epoch, for_framework, is_real
+from evalkit.distributed.sharded_models import refuse_tensor_parallelism
+from evalkit.experiments.batch_functions import Steps
+from evalkit.experiments.rebatching import rebuilt, with_loader
+from evalkit.experiments.settings import Settings, applied
+from evalkit.feeding.prefetcher import prefetch
+from evalkit.integrations.transformers.steps import Scores, Step, loss_weight
+from evalkit.pool.evaluator import AsyncEvaluator, pool_of
+from evalkit.pool.peeking import Snapshot
+
+
+@dataclass(frozen=True)
+class Job:
+    """The checked options of `attach`."""
+
+    scores: Scores
+    steps: Steps
+    settings: Settings
+    prefetch: int
+    strategy: str
+    workers: int | None
+
+    def step(self, trainer: Any, ignore_keys: list[str] | None) -> Step:
+        weight, loss_only = loss_weight(trainer), self.scores.loss_only
+        return Step(trainer, trainer.prediction_step, self.steps, loss_only, ignore_keys, weight)
+
+
+def scored(
+    trainer: Any,
+    job: Job,
+    evaluator: AsyncEvaluator,
+    loop: Callable[[Any], Any],
+    loader: Any,
+    ignore_keys: list[str] | None,
+) -> tuple[Any, Snapshot]:
+    """What Trainer's `loop` gives, which has no scores, and the scores."""
+    pool, step, done = pool_of(evaluator), job.step(trainer, ignore_keys), 0
+    with contextlib.ExitStack() as undo:
+
+        def prediction_step(model: Any, batch: Any, *_: Any, **__: Any) -> tuple[None, None, None]:
+            nonlocal done
+            samples, predicted = step.count(batch), call(model, batch)
+            if is_real(shared, done):
+                pool.update((predicted, None), {}, samples, None)
+            done += 1
+            return None, None, None
+
+        pool.reset()
+        undo.push(lambda kind, error, traceback: pool.give_up_epoch(error))
+        if distributed := pool.ranks is not None:
+            _refuse_shared_batches(trainer)
+            # Or a filler's tokens would count in the other ranks' losses.
+            undo.enter_context(set_to(trainer.args, "average_tokens_across_devices", False))
+        if job.prefetch:  # accelerate's own loader keeps global state, which is not for a thread
+            loader = with_loader(loader, lambda it: it, on_ranks=True)
+        loader = shared = for_framework(rebuilt(loader, job.settings, True), distributed, False)
+        begin_epoch(shared)
+        if job.prefetch:
+            loader = undo.enter_context(prefetch(shared, job.prefetch))
+        call = undo.enter_context(applied(job.settings, trainer.model, trainer.args.device, step))
+        undo.enter_context(set_to(trainer.args, "include_for_metrics", []))
+        undo.enter_context(set_to(trainer, "prediction_step", prediction_step))
+        return loop(loader), pool.compute(allow_empty=True)
+
+
+def _refuse_shared_batches(trainer: Any) -> None:
+    refuse_tensor_parallelism(trainer.model, "attach() with metrics or settings")
+    config = getattr(trainer.accelerator, "parallelism_config", None)
+    if config is not None and config.non_data_parallel_size > 1:
+        raise InputError(
+            "attach() with metrics or settings does not support tensor, context or sequence "
+            "parallelism. Call attach(trainer) with no other option."
+        )

@@ -1,0 +1,31 @@
+"""The manual's recipe, under torchrun, against `gather_for_metrics`."""
+
+import re
+
+import pytest
+from helpers import ROOT, python, script
+
+CHECK = """
+accelerator = Accelerator(cpu=True)
+model, loader = accelerator.prepare(job.model, job.batches)
+with torch.no_grad():
+    model.eval()
+    right = [accelerator.gather_for_metrics(model(x).argmax(1) == y) for x, y in loader]
+right = torch.cat(right).double()
+assert accelerator.num_processes == 3 and len(right) == len(job.batches.dataset)
+assert len(job.batches) % 3 and abs(prepared["accuracy"] - right.mean()) < 1e-12
+accelerator.wait_for_everyone()
+"""
+
+
+@pytest.mark.slow
+def test_the_recipe_equals_gather_for_metrics(tmp_path):
+    from evalkit.workloads import digits
+
+    digits.load()  # so that the ranks do not each fit it
+    page = (ROOT / "docs" / "trainer.md").read_text()
+    recipe = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1]
+    job = script(tmp_path, f"import torch, evalkit\n{recipe}{CHECK}")
+    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    ran = python(*launcher, "--nproc-per-node=3", job, cwd=tmp_path)
+    assert ran.returncode == 0, ran.stderr

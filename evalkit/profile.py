@@ -10,7 +10,7 @@ from typing import Any
 from evalkit.base.errors import EvalkitError, InputError
 from evalkit.base.files import absolute, check_writable
 
-DEMOS = ("mri", "tagger", "digits")
+DEMOS = ("mri", "tagger", "digits", "text")
 _OUTPUTS = {"json": "save", "html": "to_html", "trace": "to_trace"}
 _EXAMPLES = """\
 examples:
@@ -51,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         "--lines", action="append", default=[], metavar="FUNCTION", help="also time it line by line"
     )
     add("--stop-after", type=_seconds, metavar="SECONDS", help="end it after this much validation")
+    add("--trials", action="store_true", help="then replay model calls, to measure the advice")
     add = parser.add_argument_group("demos").add_argument
     add("--demo", choices=DEMOS, help="run a demo (default: mri)")
     add("--devices", nargs="+", metavar="DEVICE", help="run it on ranks: all, or cuda:0,cuda:1")
@@ -75,6 +76,7 @@ def _check(args: argparse.Namespace) -> None:
         (args.module == [], "-m needs the name of a module."),
         (args.lines and not code, "--lines needs a script or -m."),
         (args.stop_after and not code, "--stop-after needs a script or -m."),
+        (args.trials and not code, "--trials needs a script or -m."),
         (args.threshold is not None and not args.diff, "--threshold needs --diff."),
         (
             (args.train or args.dev) and args.demo != "tagger",
@@ -153,6 +155,7 @@ def _run(args: argparse.Namespace) -> int:
             bool(args.module),
             lines=args.lines,
             stop_after=args.stop_after,
+            trials=args.trials,
             report=lambda so_far: report(so_far, so_far),
             save_to=outputs.get("save"),
         )

@@ -17,7 +17,13 @@ import nbformat
 from nbclient import NotebookClient
 
 HERE = Path(__file__).parent
-LESSONS = sorted(HERE.glob("[0-9]*.ipynb"))
+
+
+def number(path):
+    return path.name.partition("-")[0]
+
+
+LESSONS = sorted(HERE.glob("[0-9]*.ipynb"), key=lambda path: int(number(path)))
 
 
 def read(path):
@@ -59,7 +65,7 @@ def execute(notebook):
 
 def main(numbers):
     for path in LESSONS:
-        if not numbers or path.name[0] in numbers:
+        if not numbers or number(path) in numbers:
             lesson, began = read(path), time.monotonic()
             execute(lesson)
             nbformat.write(lesson, path)

@@ -5,14 +5,14 @@ import re
 import nbformat
 import pytest
 from helpers import ROOT
+from nbformat.v4 import new_code_cell
 
 from evalkit.workshop import __main__ as set_up_check
-from evalkit.workshop import check
 from evalkit.workshop.exercises import EXERCISES
 
 spec = importlib.util.spec_from_file_location("build", ROOT / "notebooks" / "build.py")
 spec.loader.exec_module(build := importlib.util.module_from_spec(spec))
-lessons = pytest.mark.parametrize("path", build.LESSONS, ids=lambda path: path.name[0])
+lessons = pytest.mark.parametrize("path", build.LESSONS, ids=build.number)
 
 
 @pytest.mark.slow
@@ -22,17 +22,36 @@ def test_a_lesson_runs_and_each_exercise_fails_until_it_is_solved(path):
     for at, cell in enumerate(lesson.cells):
         if build.tagged(cell, "exercise"):  # first as an attendee finds it, then solved
             sources = build.unsolved(cell.source), lesson.cells[at + 1].source
-            cells += [
-                nbformat.v4.new_code_cell(s, metadata={"tags": ["raises-exception"]})
-                for s in sources
-            ]
+            cells += [new_code_cell(s, metadata={"tags": ["raises-exception"]}) for s in sources]
             unsolved_checks.append(cells[-1])
         cells.append(copy.deepcopy(cell))
         cells[-1].source += "\n" + cell.metadata.get("small", "")
+        cells.append(copy.deepcopy(cells[-1]))  # people run a cell twice
+        if "small" in cell.metadata:
+            cells.append(new_code_cell("import torch; THREADS = torch.get_num_threads()"))
+    if any("small" in cell.metadata for cell in cells):
+        cells.append(new_code_cell("assert torch.get_num_threads() == THREADS"))
     lesson.cells = cells
     build.execute(lesson)
-    assert len(unsolved_checks) == sum(name.startswith(path.name[0]) for name in EXERCISES)
-    assert all(cell.outputs[-1].get("ename") == "AssertionError" for cell in unsolved_checks)
+    assert len(unsolved_checks) == sum(name[:-1] == build.number(path) for name in EXERCISES)
+    for error in (cell.outputs[-1] for cell in unsolved_checks):
+        assert error.ename == "AssertionError" and error.traceback == [error.evalue]
+
+
+@pytest.mark.slow
+def test_the_template_runs_with_only_its_one_cell_replaced():
+    lesson = build.read(build.HERE / "7-your-own-loop.ipynb")
+    for cell in lesson.cells:
+        cell.source += "\n" + cell.metadata.get("small", "")
+        if build.tagged(cell, "yours"):
+            cell.source = """
+import torchmetrics
+model, metrics = torch.nn.Linear(3, 1), {"error": torchmetrics.MeanSquaredError()}
+loader = torch.utils.data.DataLoader([{"x": x, "y": x[:1]} for x in torch.rand(64, 3)], 4)
+steps = {"predict": lambda model, batch: model(batch["x"]), "truth": lambda batch: batch["y"]}
+"""
+    build.execute(lesson)
+    assert "error=" in nbformat.writes(lesson) and "classes.accuracy" not in nbformat.writes(lesson)
 
 
 @lessons
@@ -46,12 +65,6 @@ def test_a_lesson_is_stored_with_clean_outputs_and_current_exercises(path):
     if generated := build.exercises(lesson):
         assert build.read(path.parent / "exercises" / path.name) == generated, "run: make lessons"
         assert "# solution" not in nbformat.writes(generated)
-
-
-def test_a_wrong_answer_is_shown_beside_the_expected_one(capsys):
-    with pytest.raises(AssertionError, match=r"hint\('6a'\)"):
-        check("6a", 10)
-    assert "yours     10\n  expected  16" in capsys.readouterr().out
 
 
 @pytest.mark.slow

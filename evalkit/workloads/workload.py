@@ -43,7 +43,11 @@ def packaged(distribution: str, ending: str) -> Path:
 
 
 def fitted(
-    name: str, build: Callable[[], Net], steps: int, loss: Callable[[Net], torch.Tensor]
+    name: str,
+    build: Callable[[], Net],
+    steps: int,
+    loss: Callable[[Net], torch.Tensor],
+    rate: float = 0.02,
 ) -> Net:
     """`build()` after `steps` of Adam on `loss(model)`, from the user's cache if it is there."""
     path = (
@@ -57,7 +61,7 @@ def fitted(
             return model.eval()
         torch.default_generator.manual_seed(0)
         model = build()
-        optimiser = torch.optim.Adam(model.parameters(), lr=0.02)
+        optimiser = torch.optim.Adam(model.parameters(), lr=rate)
         # The operations are tiny: if a core is busy, each would wait for its thread there.
         with one_torch_thread(), Progress("fitting the model", steps, "step", None) as bar:
             for step in range(steps):

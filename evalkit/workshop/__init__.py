@@ -9,9 +9,9 @@ from evalkit.workshop.aids import (
     saved_profiles,
     some_gpu,
     strategy_map,
-    syncs,
 )
 from evalkit.workshop.exercises import check, hint
+from evalkit.workshop.syncing import syncs
 
 __all__ = [
     "check",

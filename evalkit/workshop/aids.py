@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -64,8 +64,7 @@ def strategy_map(
             metrics = {"sum": SlowMetric(cost / 1000, "python")}
             job = SleepingModel(0.01), SlowLoader(batches, megabytes=size), metrics
             result = compare_strategies(*job, strategies=list(_STRATEGY_COLOURS), repeats=1)
-            speedup = result.table.speedup[result.best]
-            winner = result.best if speedup > 1.05 else "serial"
+            winner, speedup = result.best, result.table.speedup[result.best]
             ax.bar(x, 0.94, 0.96, y - 0.47, color=_STRATEGY_COLOURS[winner])
             label = winner + f"\n{speedup:.1f}x" * (winner != "serial")
             ax.text(x, y, label, ha="center", va="center", color="black")
@@ -73,7 +72,7 @@ def strategy_map(
     ax.set_xticks(range(len(milliseconds)), [f"{cost:g} ms" for cost in milliseconds])
     ax.set_yticks(range(len(megabytes)), [f"{size:g} MB" for size in megabytes])
     ax.set(xlabel="the metric's cost for a batch", ylabel="size of a batch")
-    ax.set_title("The fastest strategy (serial, unless beaten by over 5%)", loc="left")
+    ax.set_title("The fastest strategy (serial, unless it is clearly beaten)", loc="left")
     return ax
 
 
@@ -110,17 +109,6 @@ class _RealGpu:
 def some_gpu() -> _RealGpu | _SimulatedGpu:
     """Something to `launch(seconds)` of work on, and to `read()` a result from."""
     return _RealGpu() if torch.cuda.is_available() else _SimulatedGpu()
-
-
-def syncs(function: Callable[[torch.Tensor, torch.Tensor], Any]) -> bool:
-    """Whether `function(predicted, target)` needs a value on the host. This needs no GPU."""
-    labels = torch.zeros(2, 8, 8, dtype=torch.long)
-    function(labels, labels)  # an ordinary mistake is raised here, and not taken for a sync
-    try:
-        function(labels.to("meta"), labels.to("meta"))
-    except (RuntimeError, TypeError):
-        return True
-    return False
 
 
 def saved_profiles(folder: StrPath) -> dict[str, Profile]:

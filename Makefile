@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test quick lint lab lessons bench gpu
+.PHONY: demo test quick lint lab lessons bench gpu gpu-on-cpu
 
 demo: .venv/has-demo
 	$(BIN)/python -m evalkit.profile
@@ -29,9 +29,19 @@ lessons: .venv/has-dev
 bench: .venv/has-bench
 	$(BIN)/python benchmarks/run.py
 
-gpu: .venv/has-bench
-	$(BIN)/python -m pytest -m gpu
-	$(BIN)/python benchmarks/run.py gpu
+# In the environment that you are in. It needs no network, and only the core dependencies.
+gpu:
+	$(PYTHON) benchmarks/gpu
+
+# The same on the CPU, in an environment with nothing but the core.
+gpu-on-cpu: .venv-core/ready
+	.venv-core/bin/python benchmarks/gpu --device cpu --out .venv-core/results
+
+.venv-core/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-core
+	.venv-core/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt torch
+	.venv-core/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt --editable .
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

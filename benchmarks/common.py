@@ -1,5 +1,6 @@
 """How every benchmark times things, and the form of its figures."""
 
+import importlib
 import json
 import random
 import statistics
@@ -11,6 +12,16 @@ import warnings
 from evalkit.base.text import seconds
 
 warnings.simplefilter("ignore")
+
+
+class Peer:
+    """A library that is imported on first use, so that only its own rows need it."""
+
+    def __init__(self, module):
+        self._module = module
+
+    def __getattr__(self, name):
+        return getattr(importlib.import_module(self._module), name)
 
 
 def race(variants, repeats=7, after=lambda: None):

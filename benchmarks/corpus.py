@@ -69,10 +69,17 @@ def profiled(run):
 
 
 def share_error(case):
-    """In points. The timers run inside the profile, so that both see the same run."""
-    with plain_timers(case.timers) as truth:
+    """In points, over 5 s of runs each. The timers run without the profiler, whose own time they
+    would count."""
+    timed, seen = Counter(), Counter()
+    while timed["all"] < 5:
+        with plain_timers(case.timers) as spent:
+            began = time.perf_counter()
+            case.run()
+            timed.update(spent, all=time.perf_counter() - began)
         profile = profiled(case.run)
-    return max(100 * abs(profile.seconds[it] - truth[it]) / profile.wall for it in truth)
+        seen.update(profile.seconds, all=profile.wall - profile.seconds.get("profiler", 0))
+    return max(100 * abs(seen[it] / seen["all"] - timed[it] / timed["all"]) for it in case.timers)
 
 
 def built(build):
@@ -85,7 +92,7 @@ def built(build):
 def measure(build):
     case, profiles = built(build), []
     variants = {"plain": case.run, "profiled": lambda: profiles.append(profiled(case.run))}
-    times = race({**variants, **case.fixes}, repeats=3)
+    times = race({**variants, **case.fixes}, repeats=5)
     gains = {kind: times["plain"] / times[kind] for kind in case.fixes}
     profile = profiles[-1]
     first = next((it.kind for it in profile.findings), "none")

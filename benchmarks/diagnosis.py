@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import evalkit
 from evalkit import timed
+from evalkit.base import gil
 from evalkit.recording.instruments import sampler
 from evalkit.report.profile import record_of
 from evalkit.workloads import tagger
@@ -121,7 +122,7 @@ def an_hour():
         ticks[0] += 1
         original(self, *args)
 
-    sampler.Sampler._tick, sampler.INTERVAL_NS, sampler._NAP = tick, 1000, 0
+    sampler.Sampler._tick, sampler.INTERVAL_NS, gil.NAP = tick, 1000, 0
     with evalkit.profiling() as profile, torch.no_grad():
         for quarter in range(1, 5):
             while ticks[0] < quarter * 90_000:

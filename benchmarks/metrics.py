@@ -8,15 +8,15 @@ import tracemalloc
 
 import numpy as np
 import torch
-from common import listed, race, report
-from monai import metrics as monai
+from common import Peer, listed, race, report
 from scipy import ndimage
-from torcheval import metrics as torcheval
-from torchmetrics import MetricCollection, segmentation
-from torchmetrics import classification as tm
 
-from evalkit.metrics import AUROC, Classification, Dice, SurfaceDistance
+from evalkit.metrics import AUROC, Classification, Dice, Retrieval, SurfaceDistance
 
+monai, torcheval = Peer("monai.metrics"), Peer("torcheval.metrics")
+tm, retrieval, segmentation = (
+    Peer(f"torchmetrics.{it}") for it in ("classification", "retrieval", "segmentation")
+)
 FAST = {"validate_args": False}
 
 
@@ -37,7 +37,9 @@ def logits(device, scale=1):
         # One compute group, so that the counts are taken once.
         members = {"a": tm.MulticlassAccuracy(1000, average="macro", **FAST)}
         members |= {name: kind(**macro, **FAST) for name, kind in zip("bcd", kinds, strict=True)}
-        return list(fed(MetricCollection(members).to(device), batches).values())
+        return list(
+            fed(Peer("torchmetrics").MetricCollection(members).to(device), batches).values()
+        )
 
     def theirs(share_argmax):
         kinds = (
@@ -96,6 +98,19 @@ def miou(device, scale=1, noise=False):
     }
 
 
+def miou_from_logits():
+    scores, target = torch.randn(4, 19, 512, 512), torch.randint(19, (4, 512, 512))
+    narrow = scores.bfloat16()
+    ways = {
+        "evalkit": lambda: fed(Classification(19), [(scores, target)]),
+        "from bf16": lambda: fed(Classification(19), [(narrow, target)]),
+        "floor (one read)": lambda: (scores.numpy().max(), target.numpy().max()),
+    }
+    times = race(ways, 11)
+    ratio = times["evalkit"] / times["floor (one read)"]
+    report("mIoU from 19 channels of logits, to one read", ratio, most=2.5, detail=listed(times))
+
+
 def dice(device, scale=1, noise=False):
     batches = label_maps(device, noise, scale)
 
@@ -113,19 +128,39 @@ def dice(device, scale=1, noise=False):
     }
 
 
-def auroc(device, scale=1):
+def auroc(device, scale=1, calibrated=False):
     target = (torch.rand(5_000_000 * scale, device=device) < 0.5).long()
-    batches = list(
-        zip(
-            (torch.randn(len(target), device=device) + target).sigmoid().split(100_000),
-            target.split(100_000),
-            strict=True,
-        )
-    )
+    scores = (torch.randn(len(target), device=device) + target).sigmoid()
+    if calibrated:
+        scores = torch.rand_like(scores)
+        target = (torch.rand_like(scores) < scores).long()
+    batches = list(zip(scores.split(100_000), target.split(100_000), strict=True))
     return batches, {
         "evalkit": lambda: fed(AUROC(), batches),
         "torchmetrics": lambda: fed(tm.BinaryAUROC(**FAST).to(device), batches),
         "torcheval": lambda: fed(torcheval.BinaryAUROC(device=device), batches),
+    }
+
+
+def auroc_by_class(device, scale=1):
+    target = torch.arange(50_000 * scale, device=device) % 100
+    scores = torch.randn(len(target), 100, device=device).scatter_(1, target[:, None], 2.0)
+    batches = list(zip(scores.softmax(1).split(500), target.split(500), strict=True))
+    return batches, {
+        "evalkit": lambda: fed(AUROC(100), batches),
+        "torchmetrics": lambda: fed(tm.MulticlassAUROC(100, **FAST).to(device), batches),
+    }
+
+
+def ndcg(device, scale=1):
+    scores = torch.rand(2000 * scale, 200, device=device)
+    grades = (torch.rand_like(scores) < scores / 5).long()
+    batches = list(zip(scores.split(500), grades.split(500), strict=True))
+    queries = torch.arange(len(scores), device=device)[:, None].expand_as(scores).split(500)
+    indexed = [(*batch, own) for batch, own in zip(batches, queries, strict=True)]
+    return batches, {
+        "evalkit": lambda: fed(Retrieval(), batches)["ndcg@10"],
+        "torchmetrics": lambda: fed(retrieval.RetrievalNormalizedDCG(top_k=10).to(device), indexed),
     }
 
 
@@ -145,14 +180,32 @@ def hd95(device, scale=1, volume=128):
     }
 
 
+def hd95_of_noise():
+    """MONAI is asked only for the largest distance, which is less work."""
+    truth = hd95("cpu", volume=256)[0][0][1]
+    noise = torch.rand(truth.shape) < 0.5
+    ways = {
+        "evalkit": lambda: fed(SurfaceDistance(2), [(noise, truth)])["hausdorff"],
+        "MONAI": lambda: monai.compute_hausdorff_distance(noise[None], truth[None], True).item(),
+    }
+    np.testing.assert_allclose(*(way() for way in ways.values()), rtol=1e-5)
+    times = race(ways, 1)
+    report(
+        "hd95 for noise, 256^3", times["MONAI"] / times["evalkit"], least=1, detail=listed(times)
+    )
+
+
 WORK = {
     "50,000 x 1,000 logits: accuracy, precision, recall, F1": (logits, {}, 8),
-    "mIoU, 4 x 512 x 512, 19 classes, regions": (miou, {}, 2),
-    "mIoU, the same, random labels": (miou, {"noise": True}, 2),
-    "Per-case Dice, regions": (dice, {}, 20),
-    "Per-case Dice, random labels": (dice, {"noise": True}, 20),
-    "Exact AUROC, 5 million scores": (auroc, {}, 6),
-    "hd95, 128^3": (hd95, {}, 5),
+    "mIoU, 4 x 512 x 512, 19 classes, regions": (miou, {}, 2.5),
+    "mIoU, the same, random labels": (miou, {"noise": True}, 2.5),
+    "Per-case Dice, regions": (dice, {}, 40),
+    "Per-case Dice, random labels": (dice, {"noise": True}, 40),
+    "Exact AUROC, 5 million scores": (auroc, {}, 8),
+    "Exact AUROC, with `target = rand < score`": (auroc, {"calibrated": True}, 8),
+    "AUROC, 100 classes, 50,000 samples": (auroc_by_class, {}, 8),
+    "nDCG@10, 2,000 queries of 200": (ndcg, {}, 80),
+    "hd95, 128^3": (hd95, {}, 15),
 }
 
 
@@ -165,7 +218,7 @@ def speed_up(batches, ways, after=lambda: None):
         np.testing.assert_allclose(values(way), values(ways["evalkit"]), rtol=1e-4, err_msg=name)
     tensors = [tensor for batch in batches for tensor in batch]
     floor = {"floor (one read)": lambda: [(t.numpy() if t.is_cpu else t).max() for t in tensors]}
-    times = race({**ways, **floor}, 11, after)
+    times = race({**ways, **floor}, 7, after)
     return min(times[name] for name in ways if name != "evalkit") / times["evalkit"], listed(times)
 
 
@@ -183,7 +236,9 @@ if __name__ == "__main__":
     for what, (work, options, target) in WORK.items():
         ratio, detail = speed_up(*work("cpu", **options))
         report(what, ratio, least=target, detail=detail)
-    for work in (logits, miou, dice, auroc, hd95):
+    miou_from_logits()
+    hd95_of_noise()
+    for work in (logits, miou, dice, auroc, auroc_by_class, ndcg, hd95):
         (seconds, memory), (more_seconds, more_memory) = cost(work), cost(work, scale=10)
         detail = f"NumPy's peak memory {memory / 1e6:.1f} MB, then {more_memory / 1e6:.1f} MB"
         report(f"Time at 10 times the size: {work.__name__}", more_seconds / seconds, detail=detail)

@@ -1,6 +1,6 @@
 """Runs benchmarks, each in its own process, and rewrites their rows of docs/benchmarks.md.
 
-`python benchmarks/run.py` runs all that need only the `bench` extra. With names, it runs those.
+`python benchmarks/run.py` runs all that need no download. With names, it runs those.
 """
 
 import json
@@ -25,10 +25,15 @@ NAMES = [
     "feeding",
     "ranks",
     "metrics",
+    "overhead",
     "strain",
+    "auto",
+    "background",
+    "trainer",
+    "parts",
+    "tuning",
     "corpus",
     "drop_ins",
-    "gpu",
 ]
 HEADER = "| Benchmark | Figure | Measured | Target | Met | Beside |\n" + "| --- " * 6 + "|\n"
 
@@ -49,7 +54,7 @@ def rows_of(name):
 def main(names):
     if unknown := set(names) - set(NAMES):
         sys.exit(f"There is no benchmark {unknown.pop()}. Choose from: {', '.join(NAMES)}.")
-    for name in names or NAMES[: NAMES.index("corpus")]:
+    for name in names or NAMES[: NAMES.index("tuning")]:
         new = list(rows_of(name))
         prose, _, table = DOC.read_text().partition(MARK)
         old = {n: [row for row in table.splitlines() if row.startswith(f"| {n} |")] for n in NAMES}
@@ -59,7 +64,7 @@ def main(names):
             f"Python {platform.python_version()}, torch {version('torch')}, "
             f"NumPy {version('numpy')}."
         )
-        if NAMES.index(name) >= NAMES.index("corpus"):  # these have their own torch, or card
+        if NAMES.index(name) >= NAMES.index("corpus"):  # these have their own torch
             machine = table.split("\n")[1]
         write_atomically(
             DOC, (f"{prose}{MARK}\n{machine}\n\n{HEADER}" + "\n".join(rows) + "\n").encode()

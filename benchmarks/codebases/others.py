@@ -15,7 +15,10 @@ def skorch_classifier():
     return Case(
         lambda: small.score(inputs, labels),
         {"small-batches": lambda: large.score(inputs, labels)},
-        {"data": FETCH, "predict": [(model, "forward")]},
+        {
+            "data": [*FETCH, (small, "check_is_fitted"), (small, "_set_training")],
+            "predict": [(small, "infer")],
+        },
     )
 
 

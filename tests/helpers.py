@@ -103,11 +103,11 @@ def numbered(count):
     return [(torch.tensor([number]), torch.tensor([number])) for number in range(count)]
 
 
-def python(*arguments, cwd=None, **variables):
+def python(*arguments, cwd=None, timeout=170, **variables):
     environment = {**os.environ, **variables}
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(
-        command, capture_output=True, text=True, cwd=cwd, env=environment, timeout=170
+        command, capture_output=True, text=True, cwd=cwd, env=environment, timeout=timeout
     )
 
 

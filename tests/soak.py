@@ -1,7 +1,7 @@
-"""Pools, prefetchers and ranks under random kills and interrupts: `python tests/soak.py SECONDS`.
+"""Pools, prefetchers, ranks and validators under random kills and interrupts.
 
-A round may end in an error that names what was done to it. It may not give a wrong score, hang,
-or leave anything behind.
+Run it with `python tests/soak.py SECONDS`. A round may end in an error that names what was done
+to it. It may not give a wrong score, hang, or leave anything behind.
 """
 
 import contextlib
@@ -30,7 +30,20 @@ def fetch(number):
     return (torch.full((40_000,), number), 0) if number < COUNT else None
 
 
+def validating(rng):
+    model, batches = torch.nn.Linear(1, 1, bias=False), [(torch.ones(1, 1), 0)] * 3
+    options = {"max_pending": rng.choice([1, 3]), "threads": 1}
+    with evalkit.BackgroundValidator(model, batches, METRICS, **options) as validator:
+        for step in range(6):
+            torch.nn.init.constant_(model.weight, step)
+            validator.submit(step)
+    got = [(it.step, it.metrics["order"], it.weights["weight"].item()) for it in validator.wait()]
+    return EXPECTED if got == [(step, [step] * 3, step) for step in range(6)] else got
+
+
 def job(rng):
+    if rng.random() < 0.25:
+        return lambda: validating(rng)
     options = rng.choice(
         [{"strategy": "thread"}, {"strategy": "process"}, {"devices": ["cpu"] * 3}]
     )

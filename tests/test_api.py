@@ -10,8 +10,11 @@ from helpers import ROOT, python
 import evalkit
 from evalkit.diagnosis.finding import Finding
 from evalkit.distributed.rank import Rank
-from evalkit.integrations import ignite, lightning
+from evalkit.experiments.validator.result import StepResult
+from evalkit.integrations import ignite, lightning, transformers
 from evalkit.pool.peeking import Snapshot
+from evalkit.report.tuning import Tuning
+from evalkit.report.versus import Row, Versus
 
 PINNED = ROOT / "tests" / "fixtures" / "api.txt"
 
@@ -33,7 +36,9 @@ def members(owner, path):
 
 
 def public():
-    result = evalkit.evaluate(abs, [(1, 1)], {"m": evalkit.metrics.Mean(max, weight=min)})
+    result = evalkit.evaluate(
+        abs, [(1, 1)], {"m": evalkit.metrics.Mean(max, weight=min)}, ids=lambda it: [0]
+    )
     returned = {
         "timed": evalkit.timed,
         "result": result,
@@ -41,6 +46,9 @@ def public():
         "finding": Finding("", 0.0, ""),
         "comparison": evalkit.compare({"a": int}, repeats=1),
         "scaling": evalkit.scaling(lambda n: n, n=[1, 2]),
+        "tuning": Tuning({}, 0.0, "", (), "", ()),
+        "step result": StepResult.of(result, 0, None),
+        "versus": Versus((Row("", 0, 0, 0, 0, 0, "", 0),), ""),
         "peek": Snapshot(),
         "prefetcher": evalkit.prefetch([]),
         "stats": evalkit.prefetch([]).stats,
@@ -50,10 +58,12 @@ def public():
         for name in (name for name in dir(value) if name[0] != "_"):
             member = getattr(value, name)
             yield f"<{owner}>.{name}" + (signature(member) if inspect.ismethod(member) else "")
-    for module in (evalkit, evalkit.metrics, ignite, lightning):
+    for module in (evalkit, evalkit.metrics, ignite, lightning, transformers):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
-            made_for_you = name.endswith(("Profile", "Metric", "Attachment", "Error", "Warning"))
+            made_for_you = name.endswith(
+                ("Profile", "Result", "Metric", "Attachment", "Error", "Warning")
+            )
             yield path + (signature(value) if callable(value) and not made_for_you else "")
             if inspect.isclass(value) and module is not lightning:  # its hooks are Lightning's
                 yield from members(value, path)

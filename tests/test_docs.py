@@ -51,9 +51,30 @@ CLAIMS = {
         == got["callback"].scores["val_f1"].item()
     ),
     "metrics": lambda got, shown: 0.25 < float(shown) < 0.42,  # random labels give a third
+    "parts": lambda got, shown: (
+        "this result is better" in shown
+        and "partial" in shown
+        and 1 - len(got["mistakes"]) / got["a"].samples == serial_accuracy(got)
+    ),
     "profiling": lambda got, shown: (
         got["metric"].compute()["accuracy"] == serial_accuracy(got)
         and got["timed_profile"].summary().calls["decode"] == len(got["loader"])
+    ),
+    "training": lambda got, shown: (
+        [result.step for result in got["results"]] == [0, 3, 6]
+        and got["background"].best_score > 0.8
+        and got["callback"].best_model_score > 0.8
+    ),
+    "trainer": lambda got, shown: (
+        got["ours"]["eval_loss"] == got["stock"]["eval_loss"]
+        and got["trainer"].state.log_history[-2]["eval_labels/accuracy"] >= 0.5
+        and got["prepared"]["accuracy"] == serial_accuracy(got)
+    ),
+    "tuning": lambda got, shown: (
+        got["tuned"].options["settings"].batch_size > 1
+        and got["result"].metrics["digits"]["accuracy"]
+        == got["by_hand"].metrics["digits"]["accuracy"]
+        == serial_accuracy(got)
     ),
     "ranks": lambda got, shown: got["second"]["digits"]["accuracy"] == serial_accuracy(got),
 }
@@ -102,7 +123,7 @@ def test_links_lead_somewhere(page):
     assert [
         to
         for to in re.findall(r"\]\(([^)#]+)", page.read_text())
-        if not (page.parent / to).exists()
+        if not to.startswith("https://") and not (page.parent / to).exists()
     ] == []
 
 

@@ -45,5 +45,5 @@ def test_only_owners_of_threads_and_processes_hold_ctrl_c_back():
     users = {path.stem for path, tree in SOURCES.items() if "uninterrupted" in used_in(tree)}
     assert users == {
         *("loop", "session", "dispatcher", "exchange"),
-        *("launcher", "starting", "prefetcher", "data_workers"),
+        *("launcher", "starting", "prefetcher", "data_workers", "driver"),
     }

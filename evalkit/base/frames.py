@@ -7,9 +7,14 @@ meantime, and memory is corrupted. These are the two ways in which an answer can
 
 import contextlib
 import gc
+import itertools
+import operator
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import FrameType
+from typing import Any
+
+Place = tuple[FrameType, int]  # a frame, and how far it had got
 
 
 @contextlib.contextmanager
@@ -23,6 +28,21 @@ def no_collection() -> Iterator[None]:
     finally:
         if pauses:
             gc.enable()
+
+
+def at_one_moment(thread: int, *first: Callable[[], Any]) -> tuple[list[Place], list[Any]]:
+    """A thread's stack, innermost first, and the results of the built-ins that are called `first`.
+
+    The GIL can pass to that thread at any line of Python. So all is read in one call, by iterators
+    that are written in C.
+    """
+    leaf = map(operator.methodcaller("get", thread), map(operator.call, [sys._current_frames]))
+    outwards = itertools.accumulate(itertools.chain(leaf, itertools.repeat("f_back")), getattr)
+    frames, again = itertools.tee(itertools.takewhile(bool, outwards))
+    places = zip(frames, map(operator.attrgetter("f_lasti"), again), strict=True)
+    with no_collection():
+        read = list(itertools.chain(map(operator.call, first), places))
+    return read[len(first) :], read[: len(first)]
 
 
 class Classes:

@@ -6,9 +6,11 @@ stretch of pure Python would be blamed on the next torch call.
 
 import contextlib
 import dis
+import functools
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 
@@ -30,10 +32,21 @@ class SwitchInterval:
     @classmethod
     def set(cls, seconds: float | None) -> None:
         """None goes back to the interval that the profiled code has."""
+        cls.setter(seconds)()
+
+    @classmethod
+    def setter(cls, seconds: float | None) -> Callable[[], None]:
         current = sys.getswitchinterval()
         if all(abs(current - ours) > 2e-7 for ours in (SOON, AT_ONCE)):
             cls._usual = current
-        sys.setswitchinterval((seconds or cls._usual) + 5e-7)  # it is truncated to microseconds
+        rounded = (seconds or cls._usual) + 5e-7  # it is truncated to microseconds
+        return functools.partial(sys.setswitchinterval, rounded)
+
+
+def hurried_nap(seconds: float) -> list[Callable[[], None]]:
+    """Built-ins to call in turn. They sleep, and then take the GIL back at once."""
+    sleep = functools.partial(time.sleep, seconds)
+    return [SwitchInterval.setter(AT_ONCE), sleep, SwitchInterval.setter(None)]
 
 
 def is_held_by(thread: int, frame: FrameType | None, position: int | None) -> bool:

@@ -1,11 +1,12 @@
 """Python stacks, stored as indices into one table of frames."""
 
+import itertools
 import linecache
 from collections.abc import Container
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from evalkit.base.frames import Classes
+from evalkit.base.frames import Classes, Place
 from evalkit.base.interrupts import Lock
 from evalkit.base.libraries import METRIC_LIBRARIES, within
 from evalkit.recording import roles
@@ -83,12 +84,20 @@ class StackTable:
             )
         return function
 
-    def walk(self, leaf: FrameType | None) -> Walk:
+    def walk(self, leaf: FrameType) -> Walk:
+        """Of the current thread's own stack."""
+        return self._walk([(it, it.f_lasti) for it in self.chain(leaf)], self.running_modules[:])
+
+    def walk_another(self, places: list[Place], modules: list[Any]) -> Walk:
+        """Of a stack that was read `at_one_moment` with its `running_modules`."""
+        below = list(itertools.takewhile(lambda it: it[0] not in self._above, places))
+        return self._walk(below[: -MAX_DEPTH - 1 : -1], modules)
+
+    def _walk(self, places: list[Place], running: list[Any]) -> Walk:
         stack: list[int] = []
-        constructor, depth, in_metric = None, 0, False
-        chain, modules = self.chain(leaf), iter(self.running_modules[:])
-        self._classes.keep_only(set(chain))
-        for frame in chain:
+        constructor, depth, in_metric, modules = None, 0, False, iter(running)
+        self._classes.keep_only(dict(places))
+        for frame, offset in places:
             function = self.function(frame)
             code = function.code
             if function.in_profiler:
@@ -107,12 +116,11 @@ class StackTable:
                 and (role or not function.library)
             ):
                 constructor, depth = frame, len(stack)
-            key = id(code), frame.f_lasti, role, submodule
+            key = id(code), offset, role, submodule
             if (index := self._indices.get(key)) is None:
                 with self._lock:  # the sampler and the calling thread both walk
-                    self.points.append(
-                        Point(function, key[1], frame.f_lineno or 0, role, submodule)
-                    )
+                    line = _line_at(code, offset)
+                    self.points.append(Point(function, offset, line, role, submodule))
                     index = self._indices[key] = len(self.points) - 1
             stack.append(index)
             if role is IMPORTS:
@@ -163,3 +171,8 @@ class StackTable:
                 )
             )
         return tuple(frames)
+
+
+def _line_at(code: CodeType, offset: int) -> int:
+    """`f_lineno` is no use here, as the frame may have gone on since."""
+    return next((line or 0 for _, end, line in code.co_lines() if offset < end), 0)

@@ -2,13 +2,16 @@
 
 import gc
 import sys
+import threading
+import time
 import weakref
 
 import pytest
 import torch
 from helpers import python
 
-from evalkit.base.frames import no_collection
+from evalkit.base import gil
+from evalkit.base.frames import at_one_moment, no_collection
 from evalkit.recording.stacks import StackTable
 
 
@@ -51,6 +54,40 @@ def test_the_collector_is_paused_where_it_must_be_and_left_as_it_was(switch):
         assert gc.isenabled() == (switch is gc.enable)
     finally:
         gc.enable()
+
+
+def test_a_stack_is_of_one_moment_though_its_thread_runs_on():
+    state, done = [], threading.Event()
+
+    def first():
+        state[:] = ["first"]
+        abs(1), abs(1), abs(1)  # the GIL can pass after each call
+        state[:] = []
+
+    def second():
+        state[:] = ["second"]
+        abs(1), abs(1), abs(1)
+        state[:] = []
+
+    def spin():
+        while not done.is_set():
+            first()
+            second()
+
+    (thread := threading.Thread(target=spin)).start()
+    stacks, seen = StackTable(None), set()
+    try:
+        for _ in range(50):
+            places, (*_, was) = at_one_moment(thread.ident, *gil.hurried_nap(1e-4), state.copy)
+            time.sleep(1e-4)  # it goes on
+            *_, caller, leaf = (stacks.points[it] for it in stacks.walk_another(places, []).stack)
+            if was:
+                line = caller.line - spin.__code__.co_firstlineno
+                seen.add((*was, leaf.function.code.co_name, line))
+    finally:
+        done.set(), thread.join()
+    assert seen == {("first", "first", 2), ("second", "second", 3)}
+    assert at_one_moment(thread.ident) == ([], [])
 
 
 COLLECTS_ALL_THE_TIME = """

@@ -1,20 +1,20 @@
 """A thread that looks at the calling thread a hundred times a second."""
 
 import random
-import sys
 import threading
 import time
 from array import array
 from collections import Counter
+from collections.abc import Callable
 from time import perf_counter_ns
 from types import FrameType
 
 import numpy as np
 
 from evalkit.base import gil
-from evalkit.base.frames import no_collection
+from evalkit.base.frames import at_one_moment, no_collection
 from evalkit.recording.instrument import Draft, Instrument
-from evalkit.recording.stacks import StackTable
+from evalkit.recording.stacks import Walk
 from evalkit.timing.labels import LABELS, code_of, printable
 from evalkit.timing.phases import Wait
 from evalkit.timing.record import (
@@ -36,7 +36,7 @@ _AT, _ELAPSED, _UNCOVERED, _STACK, _LABEL, _HELD, _CPU = range(_COLUMNS := 7)
 _LATE_TICK_NS = 4_000_000
 _FIRST_NAPS = 16  # of each label; after them, every fourth sample has one
 _QUICK_CALL_NS = 2_000_000  # from one model call to the next
-_FIRST_QUICK_TICKS = 20  # such samples cost more, so after these they are taken less often
+_OF_A_QUICK_LOOP = 1 / 40  # of its time so far, between two samples
 
 UNRECOGNISED = code_of(Label(UNACCOUNTED, source="sampled"))
 _WAITING = code_of(Label("wait", Wait.device.label.name, "sampled"))
@@ -54,7 +54,7 @@ class Sampler(Instrument):
         self._recorder = self.context.recorder
         self._stacks = self.context.stacks if self.context.auto else None
         self._log = array("q")
-        self._slowdown = 1
+        self._slowdown, self._previous = 1, self._recorder.start
         self._cpu = time.process_time_ns()
         self._target = threading.get_ident()
         self._numbers: dict[tuple[Stack, Label | None], int] = {}  # of each stack, with its role
@@ -113,40 +113,46 @@ class Sampler(Instrument):
             self._sample_until_stopped()
         self._hurry(None)
 
-    def _hurry(self, seconds: float | None) -> None:
+    @property
+    def _may_hurry(self) -> bool:
         """Only while no other lane could be affected by it."""
+        return self._stacks is not None and len(self._recorder.tracks) == 1
+
+    def _hurry(self, seconds: float | None) -> None:
         if self._stacks is not None:
-            gil.SwitchInterval.set(seconds if len(self._recorder.tracks) == 1 else None)
+            gil.SwitchInterval.set(seconds if self._may_hurry else None)
 
     def _sample_until_stopped(self) -> None:
         gil.wake_this_thread_on_time()
         jitter = random.Random(0).uniform  # or the samples could lock onto the loop's period
-        previous, log, quick_ticks = self._recorder.start, self.context.log, 0
+        log, quick_for = self.context.log, 0
         while True:
             self._hurry(gil.SOON)
-            rarer = self._slowdown * (4 if quick_ticks > _FIRST_QUICK_TICKS else 1)
-            pause, calls = int(INTERVAL_NS * rarer * jitter(0.7, 1.3)), log.call_count
+            # Waking up costs a quick loop more, so its samples get rarer as it goes on.
+            interval = min(max(quick_for * _OF_A_QUICK_LOOP, INTERVAL_NS), 4 * INTERVAL_NS)
+            pause, calls = int(interval * self._slowdown * jitter(0.7, 1.3)), log.call_count
             due = perf_counter_ns() + pause
             if self._stop.wait(pause / 1e9):
                 return
             is_quick = (log.call_count - calls) * _QUICK_CALL_NS > pause
-            quick_ticks = quick_ticks + 1 if is_quick else 0
-            if is_quick:  # even `SOON` is much of such a batch
-                self._hurry(gil.AT_ONCE)
-                time.sleep(jitter(gil.NAP, 4 * gil.NAP))
-            now = perf_counter_ns()
-            self._tick(now, due, now - previous)
-            previous = now
+            quick_for = quick_for + pause if is_quick else 0
+            naps = is_quick and self._may_hurry  # even `SOON` is much of such a batch
+            self._tick(due, gil.hurried_nap(jitter(gil.NAP, 4 * gil.NAP)) if naps else [])
 
-    def _tick(self, now: int, due: int, elapsed: int) -> None:
-        with no_collection():
-            frame = sys._current_frames().get(self._target)
-            top = self._recorder.caller.stack[-1]
-            code, position = top[CODE], frame and frame.f_lasti
-            uncovered = number = 0
-            if self._stacks is not None:
-                uncovered, number = self._sample(self._stacks, frame, top, now)
-                self._hurry(None)
+    def _tick(self, due: int, nap: list[Callable[[], None]]) -> None:
+        spans, running = self._recorder.caller.stack, self.context.stacks.running_modules
+        places, (*_, now, (*_, top), root, modules) = at_one_moment(
+            self._target, *nap, perf_counter_ns, spans.copy, spans[0].copy, running.copy
+        )
+        self._hurry(None)
+        elapsed, self._previous = now - self._previous, now
+        code, (frame, position) = top[CODE], places[0] if places else (None, None)
+        uncovered = number = 0
+        if self._stacks is not None:
+            uncovered = self._share(now - root[START] - root[NESTED]) if code < 0 else 0
+            with no_collection():
+                number = self._number(self._stacks.walk_another(places, modules))
+        del places, modules
 
         ticks = self._ticks[code] = self._ticks[code] + 1
         if top[START] < due and now - due > _LATE_TICK_NS:
@@ -166,16 +172,13 @@ class Sampler(Instrument):
         for listener in self.context.on_tick:
             listener(now, elapsed)
 
-    def _sample(
-        self, stacks: StackTable, frame: FrameType | None, top: list[int], now: int
-    ) -> tuple[int, int]:
-        """This sample's share of the time that no span covers, and the number of its stack."""
-        code, covered, share = top[CODE], top[NESTED], 0
-        walk = stacks.walk(frame)
-        if code < 0:
-            uncovered = now - top[START] - covered
-            share = max(0, uncovered - self._shared_out)
-            self._shared_out = max(uncovered, self._shared_out)
+    def _share(self, uncovered: int) -> int:
+        """What this sample gets of all the time so far that no span covers."""
+        share = max(0, uncovered - self._shared_out)
+        self._shared_out += share
+        return share
+
+    def _number(self, walk: Walk) -> int:
         if walk.constructor is not None and walk.constructor is not self._constructor:
             built = walk.constructor.f_code.co_qualname.removesuffix(".__init__")
             self._builds[walk.stack[: walk.constructor_depth + 1], built.rpartition(".")[2]] += 1
@@ -185,7 +188,7 @@ class Sampler(Instrument):
             len(self._numbers) >= MAX_STACKS and stack and (stack, walk.role) not in self._numbers
         ):
             stack = stack[:-1]
-        return share, self._numbers.setdefault((stack, walk.role), len(self._numbers))
+        return self._numbers.setdefault((stack, walk.role), len(self._numbers))
 
     def _repeated_builds(self) -> list[Repeats]:
         """Constructors that ran again and again, and slowly enough to be caught at it."""

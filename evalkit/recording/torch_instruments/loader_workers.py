@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 from torch.utils.data import DataLoader
 
-from evalkit.base.frames import no_collection
+from evalkit.base.frames import at_one_moment, no_collection
 from evalkit.base.patches import wrapped
 from evalkit.recording.instrument import Draft, Instrument
 from evalkit.recording.stacks import StackTable
@@ -103,7 +103,7 @@ class _StartSampling:
             while left and os.fstat(file).st_nlink:
                 time.sleep(SAMPLE_SECONDS)
                 with no_collection():
-                    stack = table.walk(sys._current_frames().get(target)).stack
+                    stack = table.walk_another(*at_one_moment(target)).stack
                 took, previous = time.perf_counter() - previous, time.perf_counter()
                 if len(stack) > 1 and table.points[stack[1]].function.code.co_name == "fetch":
                     new = None if stack in numbers else table.frames((), (), only=stack[2:])

@@ -20,7 +20,7 @@ class Analysis:
         self.ledger = Ledger(record)
         self.blame = Blame(record)
         self.fixes = Fixes(record)
-        self._culprit_in = cache(Culprits(self.ledger, self.blame).of)
+        self._culprit_in = cache(Culprits(record, self.blame).of)
 
     def matters(self, seconds: float) -> bool:
         return seconds >= max(WORTH_SECONDS, WORTH_SHARE * self.ledger.validation)
@@ -30,10 +30,10 @@ class Analysis:
         culprit = self._culprit_in(*phases)
         return culprit.line if culprit else None
 
-    def where(self, *phases: str) -> str:
-        """A sentence that names that line, with its own time."""
+    def where(self, whole: float, *phases: str) -> str:
+        """A sentence that names that line, with its own part of `whole` seconds."""
         culprit = self._culprit_in(*phases)
-        return culprit.sentence if culprit else ""
+        return culprit.sentence(whole) if culprit else ""
 
     def look_inside(self, *phases: str) -> str:
         """A sentence on how to see more."""

@@ -58,12 +58,10 @@ def is_plumbing(frame: Frame) -> bool:
     return "<locals>" in frame.function or within(frame.module, _PLUMBING)
 
 
-def build(
-    name: str, samples: Iterable[Sample], frames: Sequence[Frame], scale: float = 1.0
-) -> Node:
+def build(name: str, samples: Iterable[Sample], frames: Sequence[Frame]) -> Node:
     root = Node(name)
     for sample in samples:
-        node, seconds = root, sample.seconds * scale
+        node, seconds = root, sample.seconds
         root.seconds += seconds
         for frame in (frames[index] for index in sample.stack):
             if not is_plumbing(frame):
@@ -77,12 +75,10 @@ def build(
 
 
 def trees(ledger: Ledger) -> dict[str, Node]:
-    """Each phase's samples are scaled to its time in the ledger."""
     record, found = ledger.record, {}
     for row in ledger.rows:
         samples = [it for it in record.samples if it.phase == row.phase]
-        seen = sum(it.seconds for it in samples)
-        found[row.phase] = build(row.phase, samples, record.frames, row.seconds / (seen or 1))
+        found[row.phase] = build(row.phase, samples, record.frames)
         found[row.phase].seconds = row.seconds
     if record.worker_samples:
         found[IN_WORKERS] = build(IN_WORKERS, record.worker_samples, record.worker_frames)

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from evalkit.base.text import seconds, shortened
 from evalkit.diagnosis import call_tree
 from evalkit.diagnosis.hotspots import Blame, quoted
-from evalkit.diagnosis.ledger import Ledger
-from evalkit.timing.record import Frame, Sample, Stack
+from evalkit.timing.record import Frame, Record, Sample, Stack
 
 
 class Culprit(NamedTuple):
@@ -22,14 +21,14 @@ class Culprit(NamedTuple):
     def function(self) -> str:
         return _function(self.line).rpartition("<locals>.")[2]
 
-    @property
-    def sentence(self) -> str:
-        line = f"{quoted(self.line)} takes {seconds(self.line_seconds)}"
+    def sentence(self, whole: float) -> str:
+        """`whole` may leave out some of the phase, such as its warm-up."""
+        line = f"{quoted(self.line)} takes {seconds(min(self.line_seconds, whole))}"
         line += f", mostly in {shortened(self.inside, 80)}." if self.inside else "."
         if self.line_seconds > 0.6 * self.function_seconds or self.function == "<module>":
             return f"Of that, {line}"
-        function = f"{shortened(self.function, 60)}() takes {seconds(self.function_seconds)}"
-        return f"Of that, {function}, and in it {line}"
+        spent = seconds(min(self.function_seconds, whole))
+        return f"Of that, {shortened(self.function, 60)}() takes {spent}, and in it {line}"
 
 
 def _function(frame: Frame) -> str:
@@ -41,13 +40,13 @@ def _function(frame: Frame) -> str:
 
 
 class Culprits:
-    def __init__(self, ledger: Ledger, blame: Blame) -> None:
-        self._ledger, self._blame, self._frames = ledger, blame, ledger.record.frames
+    def __init__(self, record: Record, blame: Blame) -> None:
+        self._samples, self._blame, self._frames = record.samples, blame, record.frames
 
     @cached_property
     def _callers(self) -> dict[tuple[str, str], set[tuple[str, int]]]:
         callers = defaultdict(set)
-        for sample in self._ledger.record.samples:
+        for sample in self._samples:
             own = [self._frames[sample.stack[at]] for at in self._blame.editable(sample.stack)]
             for caller, frame in pairwise(own):
                 callers[frame.file, frame.function].add((caller.file, caller.line))
@@ -65,7 +64,7 @@ class Culprits:
         return depth
 
     def of(self, *phases: str) -> Culprit | None:
-        samples = [it for it in self._ledger.record.samples if it.phase in phases]
+        samples = [it for it in self._samples if it.phase in phases]
         under: defaultdict[tuple[str, str], defaultdict[int, list[Sample]]]
         under, lines = defaultdict(lambda: defaultdict(list)), {}
         spent: Counter[tuple[str, str]] = Counter()
@@ -80,11 +79,6 @@ class Culprits:
             return None
         key, total = spent.most_common(1)[0]
         line, below = max(under[key].items(), key=lambda it: sum(s.seconds for s in it[1]))
-        scale = sum(self._ledger.seconds.get(it, 0.0) for it in phases) / (
-            sum(it.seconds for it in samples) or 1
-        )
         inside = call_tree.hottest(below, self._frames)
         name = call_tree.name_of(inside[0]) if inside else ""
-        return Culprit(
-            lines[key, line], sum(it.seconds for it in below) * scale, total * scale, name
-        )
+        return Culprit(lines[key, line], sum(it.seconds for it in below), total, name)

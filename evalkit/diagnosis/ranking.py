@@ -1,5 +1,6 @@
 """All findings of a run, in order."""
 
+import math
 from dataclasses import replace
 
 from evalkit.diagnosis.analysis import Analysis
@@ -11,9 +12,16 @@ _CAUSES = ("metric-forward", "faster-library", "worker-startup", "repeated-read"
 
 def _is_explained(general: Finding, findings: list[Finding]) -> bool:
     """Whether it only says that scoring is slow, where another finding says why."""
-    causes = (it for it in findings if it.kind in _CAUSES and it.line == general.line)
     vague = general.kind in ("slow-metric", "slow-compute") and not general.fix
-    return vague and any(it.seconds > general.seconds / 2 for it in causes)
+    return vague and any(_explains(it, general) for it in findings if it.kind in _CAUSES)
+
+
+def _explains(cause: Finding, general: Finding) -> bool:
+    if cause.line == general.line:
+        return cause.seconds > general.seconds / 2
+    # A pool is started on one line, and waited for on another.
+    is_near = (cause.file, cause.function) == (general.file, general.function)
+    return is_near and math.isclose(cause.seconds, general.seconds, rel_tol=0.1)
 
 
 def findings_of(run: Analysis) -> list[Finding]:

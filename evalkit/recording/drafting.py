@@ -3,18 +3,32 @@
 import contextlib
 import platform
 import sys
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from evalkit.base.libraries import PRELOADABLE, within
 from evalkit.base.machine import cpu_features, cpu_name, local_ranks, usable_cores
+from evalkit.diagnosis.ledger import Ledger
 from evalkit.recording.instrument import Context, Draft, Instrument, warn_of_failure
 from evalkit.recording.passes import FoundPass, Shapes, find_passes
 from evalkit.recording.positions import Positions
 from evalkit.timing.assemble import Assembly
 from evalkit.timing.labels import LABELS, code_of
-from evalkit.timing.record import BATCH, Batches, Costs, Label, Load, Machine, Pass, Record, Rows
+from evalkit.timing.record import (
+    BATCH,
+    Batches,
+    Costs,
+    Label,
+    Load,
+    Machine,
+    Pass,
+    Record,
+    Rows,
+    Sample,
+)
 from evalkit.workers.costs import costs_here
 
 
@@ -48,7 +62,7 @@ def record_so_far(
     for column in ("start", "end"):
         draft.batches[column] -= recorder.start
     loads = (Load(code, draft.cores[code], draft.gil.get(code)) for code in sorted(draft.cores))
-    return Record(
+    record = Record(
         wall=(end - recorder.start) / 1e9,
         machine=_machine(),
         **assembly.fields(loads),
@@ -63,6 +77,16 @@ def record_so_far(
         passes=tuple(map(_summary, passes)),
         batches=Batches(draft.batches),
     )
+    return replace(record, samples=_scaled_samples(record)) if record.samples else record
+
+
+def _scaled_samples(record: Record) -> tuple[Sample, ...]:
+    """To each phase's time in the ledger, as chance gives one phase too many of them."""
+    spent, seen = Ledger(record).seconds, defaultdict[str, float](float)
+    for sample in record.samples:
+        seen[sample.phase] += sample.seconds
+    scales = {phase: spent.get(phase, 0.0) / (total or 1) for phase, total in seen.items()}
+    return tuple(replace(it, seconds=it.seconds * scales[it.phase]) for it in record.samples)
 
 
 def _metrics_after_the_loop_are_compute(spans: Rows, passes: list[FoundPass]) -> None:

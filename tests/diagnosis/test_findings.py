@@ -21,6 +21,7 @@ from evalkit.timing.record import (
     Load,
     Machine,
     Record,
+    Sample,
     Scoring,
     Spans,
 )
@@ -329,3 +330,14 @@ def test_a_diff_goes_phase_by_phase_and_ignores_noise():
         [],
     )
     assert "The largest change is in accumulate, by +0.20 s" in str(diff)
+
+
+def test_a_line_never_takes_longer_than_the_wait_that_it_is_part_of():
+    profile = run(
+        before=[("data/start-up", 1, WAITS)],
+        each=[("data", 0.1, WAITS), MODEL],
+        frames=(Frame("a.py", 1, "main", "load()"),),
+        samples=(Sample((0,), "data", 3.0),),
+    )
+    (starved,) = (it for it in profile.findings if it.kind == "starved")
+    assert "waits 2.00 s for data. Of that, a.py:1 `load()` takes 2.00 s." in starved.message

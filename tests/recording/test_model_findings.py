@@ -192,14 +192,20 @@ def test_pycocotools_has_a_faster_twin():
 
 
 @pytest.mark.slow
-def test_waiting_for_a_new_process_pool():
+def test_waiting_for_a_new_process_pool(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("import time; time.sleep(0.03)")
+    monkeypatch.syspath_prepend(tmp_path)
+
     def validate():
+        __import__("imported_late")  # which says nothing about how long a child's imports take
         [model(ids) for ids in torch.ones(3, 9).long()]
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             pool.apply(torch.get_num_threads)
 
     model = Encoder()
-    assert findings(validate)["worker-startup"].evidence == {"method": "spawn"}
+    found = findings(validate)
+    assert list(found) == ["worker-startup"]
+    assert found["worker-startup"].evidence == {"method": "spawn"}
 
 
 class Wide(nn.Module):
@@ -253,3 +259,14 @@ def test_padding_costs_a_recurrent_layer_nothing_once_it_is_packed(packs):
     model, lengths = Recurrent(), torch.tensor([120] + [15] * 7)
     ids = (torch.arange(120) < lengths[:, None]).long()
     assert ("padding" in findings(lambda: [model(ids, lengths=lengths) for _ in range(8)])) != packs
+
+
+def test_a_phases_hotspots_add_up_to_its_time_in_the_ledger():
+    model = Encoder()
+    with profiling() as profile, torch.no_grad():
+        for ids in torch.ones(30, 150).long():
+            model(ids)
+            time.sleep(0.004)
+    hotspots = profile.hotspots().groupby("phase").seconds.sum()
+    for phase in ("predict", "accumulate"):
+        assert hotspots[phase] == approx(profile.seconds[phase], rel=1e-6)

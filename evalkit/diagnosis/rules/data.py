@@ -33,7 +33,7 @@ def starved(run: Analysis) -> Iterator[Finding]:
     waited -= run.data_behind_the_gil
     if not run.matters(waited) or has_small_batches(run):
         return
-    line, where, gain = run.line_of("data"), run.where("data"), run.gains.get("prefetch")
+    line, where, gain = run.line_of("data"), run.where(waited, "data"), run.gains.get("prefetch")
     if hottest := call_tree.hottest(record.worker_samples, record.worker_frames):
         frame, share = hottest
         line = line if frame.library else frame
@@ -69,7 +69,7 @@ def slow_truth(run: Analysis) -> Iterator[Finding]:
         line = run.line_of("truth")
         yield found(
             spent,
-            (f"Building targets takes {seconds(spent)}.", run.where("truth")),
+            (f"Building targets takes {seconds(spent)}.", run.where(spent, "truth")),
             "Build the targets once and cache them, since they do not depend on the model.",
             "Or move the work into the metric's worker, with metrics.Apply(fn, metric).",
             at=line,

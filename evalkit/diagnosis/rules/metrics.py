@@ -45,7 +45,7 @@ def slow_metric(run: Analysis) -> Iterator[Finding]:
     name, work = max(forecaster.metrics.items(), key=lambda item: item[1].wall)
     what = "Metrics take" if run.record.scoring else "Work on the model's outputs takes"
     slowest = f"The slowest metric is {shortened(name, 60)}, at {seconds(work.wall)}." * bool(name)
-    seen = f"{what} {seconds(spent)} in the loop.", slowest, run.where("accumulate")
+    seen = f"{what} {seconds(spent)} in the loop.", slowest, run.where(spent, "accumulate")
     strategy = run.best_strategy()
     gain, large = run.gains[strategy], run.matters(spent / 2.5) and spent > 0.1
     fix, background = run.fixes.background(strategy)
@@ -192,7 +192,10 @@ def slow_compute(run: Analysis) -> Iterator[Finding]:
         line, which = run.line_of("compute"), f", mostly for {shortened(name, 60)}" * bool(name)
         yield found(
             spent,
-            (f"Work after the last batch takes {seconds(spent)}{which}.", run.where("compute")),
+            (
+                f"Work after the last batch takes {seconds(spent)}{which}.",
+                run.where(spent, "compute"),
+            ),
             "Make it faster, do it less often, or move its per-batch part into the loop.",
             f"Workers cannot hide it, as the model is done. {run.look_inside('compute')}".strip(),
             at=line,

@@ -33,7 +33,7 @@ def setup(run: Analysis) -> Iterator[Finding]:
         (
             f"Set-up before the first batch takes {seconds(scorers + other)}, "
             f"and the loop {seconds(loop)}.",
-            run.where(*phases),
+            run.where(scorers + other, *phases),
         ),
         advice,
         more,
@@ -110,7 +110,7 @@ def unaccounted(run: Analysis) -> Iterator[Finding]:
     if run.matters(unknown / 2) and (top := run.blame.top(UNACCOUNTED)):
         yield found(
             unknown,
-            (f"{seconds(unknown)} is in no known phase.", run.where(UNACCOUNTED)),
+            (f"{seconds(unknown)} is in no known phase.", run.where(unknown, UNACCOUNTED)),
             "Put the untimed code in a `timed` phase, so that it can be diagnosed.",
             "If it computes a metric, `import evalkit` and use `with evalkit.timed.accumulate:`.",
             at=run.line_of(UNACCOUNTED),

@@ -130,7 +130,8 @@ def _new_pools(run: Analysis) -> Iterator[Finding]:
             any(it.endswith(("__init__", ".start")) for it in pools) or (spawned and pools)
         ):
             spent += sample.seconds
-    if spawned and (imports := run.ledger.time(IMPORTS.phase)):
+    # Only a script's profile has seen all of its imports.
+    if spawned and record.entry == "script" and (imports := run.ledger.time(IMPORTS.phase)):
         spent = min(spent, imports * max(len(record.passes), 1))
     if run.matters(spent):
         most = max(starts, key=lambda it: it.times)

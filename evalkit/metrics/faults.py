@@ -23,7 +23,8 @@ def label_error(side: str, label: int, classes: int) -> InputError:
 
 def check_labels(side: str, labels: NDArray[Any], classes: int) -> None:
     """Raises for the worst label of the "output" or the "target", if any is out of range."""
-    _check_range(side, int(labels.min(initial=0)), int(labels.max(initial=0)), classes)
+    low = 0 if labels.dtype.kind == "u" else int(labels.min(initial=0))
+    _check_range(side, low, int(labels.max(initial=0)), classes)
 
 
 def _check_range(side: str, low: int, high: int, classes: int) -> None:

@@ -173,7 +173,9 @@ def _from_scores(
 
 def integers(labels: torch.Tensor) -> torch.Tensor:
     if labels.dtype == torch.bool:
-        return labels.to(torch.uint8)  # not a view: in a mask from Pillow, True is the byte 255
+        raw = labels.view(torch.uint8)  # in a mask from Pillow, True is the byte 255
+        is_plain = choice.uses_numpy(raw) and raw.numpy().max(initial=0) <= 1
+        return raw if is_plain else labels.to(torch.uint8)
     if not labels.is_floating_point():
         return labels
     whole = labels.int()

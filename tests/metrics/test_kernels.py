@@ -13,7 +13,7 @@ from sklearn import metrics as sklearn
 
 from evalkit import InputError
 from evalkit.metrics import AUROC, Classification, Dice, SurfaceDistance
-from evalkit.metrics.kernels import argmax
+from evalkit.metrics.kernels import argmax, surface_numpy
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
@@ -84,6 +84,14 @@ def test_auroc_with_many_ties(path):
     truth = random.normal(size=70_000) < scores
     (metric := AUROC()).update(scores, truth)
     assert metric.compute() == pytest.approx(sklearn.roc_auc_score(truth, scores), abs=1e-12)
+
+
+@pytest.mark.parametrize("share", [0, 0.02, 1])
+@pytest.mark.parametrize("length", [2**16, 2**16 + 1, 2**16 + 7])
+def test_a_surfaces_voxels_are_found_up_to_the_last(path, length, share):
+    mask = np.random.default_rng(0).random(length) < share
+    for mask[-1] in (False, True):
+        np.testing.assert_equal(surface_numpy._where_set(mask), np.flatnonzero(mask))
 
 
 def test_a_prediction_of_noise(path):

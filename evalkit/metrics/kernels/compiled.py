@@ -65,6 +65,20 @@ def first_of_each_row(scores: Any, grades: Any, first: Any) -> None:
 
 
 @kernel
+def where_set(mask: Any, places: Any) -> None:
+    """`np.flatnonzero` of few ones among many zeros, which it skips 8 at a time.
+
+    `places` has a spare last item, so that no branch depends on a single byte.
+    """
+    words, found = mask[: len(mask) // 8 * 8].view(np.uint64), 0
+    for word in range(len(words) + 1):
+        if word == len(words) or words[word]:
+            for at in range(8 * word, min(8 * word + 8, len(mask))):
+                places[uint64(found)] = at
+                found += mask[uint64(at)]
+
+
+@kernel
 def sweep(steps: Any) -> None:
     """Down and up the rows, none is left more than 1 above its neighbour."""
     for turn in range(2 * len(steps) - 2):

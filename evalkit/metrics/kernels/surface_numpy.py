@@ -103,16 +103,22 @@ class _Surface:
         for step in padded.strides:
             interior &= flat[margin - step : len(flat) - margin - step]
             interior &= flat[margin + step : len(flat) - margin + step]
-        indices = np.flatnonzero(core ^ interior) + margin
-        self.points = np.empty(
-            (len(box), len(indices)), np.int32 if len(flat) < 2**31 else np.int64
-        )
-        indices = indices.astype(self.points.dtype)
+        indices = _where_set(np.logical_xor(core, interior, out=interior)) + margin
+        narrow = np.int32 if len(flat) < 2**31 else np.int64
+        indices, self.points = indices.astype(narrow), np.empty((len(box), len(indices)), narrow)
         for row, step, start in zip(self.points, padded.strides, self.origin.tolist(), strict=True):
             np.floor_divide(indices, step, out=row)  # vectorised, as `unravel_index` is not
             indices -= row * step
             row += start - 1
         self.shape = np.array(padded.shape) - 2
+
+
+def _where_set(mask: Mask) -> NDArray[np.int64]:
+    if not (compiled := choice.compiled_for(len(mask))):
+        return np.flatnonzero(mask)
+    places = np.empty(np.count_nonzero(mask) + 1, np.int64)
+    compiled.where_set(mask.view(np.uint8), places)
+    return places[:-1]
 
 
 @functools.lru_cache(maxsize=32)

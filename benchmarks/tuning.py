@@ -124,17 +124,21 @@ def trials():
 
 
 def at_its_best():
-    """Each batch is one large matrix product, so no other size is faster."""
+    """Each batch is one large matrix product, so another size can gain little."""
     model = nn.Sequential(nn.Linear(1024, 2048), nn.ReLU(), nn.Linear(2048, 10))
     data = TensorDataset(torch.rand(64, 64, 1024), torch.randint(10, (64, 64)))
     loss = Mean(lambda output, target: nn.functional.cross_entropy(output.mT, target))
-    loader = DataLoader(data, 16)
-    runs = [evalkit.tune(model, loader, {"loss": loss}, seconds=10) for _ in range(20)]
-    tried = sum(len(it.table) - 1 for it in runs)
-    nothing = sum(not it.options for it in runs)
-    report(
-        "Runs of 20 that keep nothing, at the best", nothing, "", least=19, detail=f"{tried} trials"
-    )
+    job = Workload(model, DataLoader(data, 16), {"loss": loss})
+    tried, kept = 0, []
+    for _ in range(20):
+        tuned = evalkit.tune(job.model, job.batches, job.metrics, seconds=10)
+        tried += len(tuned.table) - 1
+        if tuned.options:
+            times = race({"given": job.run, "kept": functools.partial(job.run, **tuned.options)})
+            change = tuned.table.change[tuned.table.kept].item()
+            kept.append(f"{change} is {times['given'] / times['kept']:.2f}x when timed again")
+    detail = "; ".join([f"{tried} trials", *kept])
+    report("Runs of 20 that keep nothing, at the best", 20 - len(kept), "", least=19, detail=detail)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,9 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from evalkit.base.text import shortened
-from evalkit.timing.record import IMPORTS, Frame, Record, Stack
+from evalkit.timing.record import IMPORTS, PROFILER, Frame, Record, Stack
+
+_ON_ANY_LINE = (IMPORTS.phase, PROFILER.phase)  # so they say nothing about what a line is for
 
 
 class Hotspot(NamedTuple):
@@ -38,7 +40,7 @@ class Blame:
         self._lines: defaultdict[object, set[int]] = defaultdict(set)
         stacks = [(sample.stack, sample.phase) for sample in record.samples]
         for stack, phase in stacks + [(calls.stack, "predict") for calls in record.model_calls]:
-            for depth in self.editable(stack) if phase != IMPORTS.phase else ():
+            for depth in self.editable(stack) if phase not in _ON_ANY_LINE else ():
                 self._phases[self._call(stack, depth)].add(phase)
                 self._lines[self._call(stack, depth)].add(self._frames[stack[depth]].line)
 
@@ -93,8 +95,11 @@ class Blame:
     def top(self, *phases: str) -> Hotspot | None:
         return next((hotspot for hotspot in self.hotspots if hotspot.phase in phases), None)
 
-    def seconds_at(self, frame: Frame) -> float:
-        return sum(hotspot.seconds for hotspot in self.hotspots if hotspot.frame == frame)
+    def phases_at(self, frame: Frame) -> dict[str, float]:
+        """A line's seconds by phase. Less than a twentieth of them may be a stray sample."""
+        own = [it for it in self.hotspots if it.frame == frame and it.phase not in _ON_ANY_LINE]
+        least = sum(it.seconds for it in own) / 20
+        return {it.phase: it.seconds for it in own if it.seconds >= least}
 
 
 _OURS = ("Phase.", "Track.", "TorchWatcher", "ReadWatcher", "CallerProbe")  # in older profiles too

@@ -5,7 +5,7 @@ from collections import Counter
 from evalkit.base.text import counted, duration, seconds, shortened, visible
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding
-from evalkit.diagnosis.ledger import NOT_VALIDATION
+from evalkit.diagnosis.ledger import NOT_VALIDATION, Entry
 from evalkit.timing.phases import OVERHEAD, Wait
 from evalkit.timing.record import TRAINING, UNACCOUNTED, Label
 
@@ -92,16 +92,20 @@ def what_would_not_help(run: Analysis, findings: list[Finding]) -> str:
     """The usual remedies that cannot win much here."""
     if run.forecaster is None or any(it.kind == "unaccounted" for it in findings):
         return ""
-    limits = {
-        "Background metrics": run.forecaster.scoring.wall,
-        "Prefetching": run.ledger.seconds["data"],
-    }
+    limits = [
+        ("Background metrics", "accumulate", run.forecaster.scoring.wall),
+        ("Prefetching", "data", run.ledger.seconds["data"]),
+    ]
     if not any(lane.kind == "gpu" for lane in run.record.lanes):  # else its time is the device's
-        limits["A faster model"] = run.ledger.seconds["predict"]
-    # A phase that was never seen may have been taken for another one.
-    small = {remedy: limit for remedy, limit in limits.items() if limit and not run.matters(limit)}
+        limits.append(("A faster model", "predict", run.ledger.seconds["predict"]))
     return " ".join(
         f"{remedy} would save "
         + ("less than 1 ms." if most < 1e-3 else f"at most {seconds(most)}.")
-        for remedy, most in small.items()
+        for remedy, phase, most in limits
+        if most and not run.matters(most) and _was_seen(run.ledger.of(phase))
     )
+
+
+def _was_seen(entries: list[Entry]) -> bool:
+    """With only a stray sample or two, a phase may have been taken for another one."""
+    return any(it.label.source != "sampled" for it in entries) or sum(e.calls for e in entries) > 2

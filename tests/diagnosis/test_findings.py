@@ -21,6 +21,7 @@ from evalkit.timing.record import (
     Load,
     Machine,
     Record,
+    Repeats,
     Sample,
     Scoring,
     Spans,
@@ -199,9 +200,51 @@ def test_without_a_forecast_prefetching_is_not_ruled_out():
     assert "evalkit.prefetch(loader)" in starved.fix and starved.evidence == {"prefetch_gain": None}
 
 
-def test_a_phase_that_no_sample_hit_is_not_said_to_take_no_time():
-    sampled = run(each=[MODEL], frames=(Frame("loop.py", 1, "validate"),))
-    assert "Background metrics" not in str(sampled)
+@pytest.mark.parametrize(
+    ("phase", "remedy"), [("accumulate", "Background metrics"), ("data", "Prefetching")]
+)
+@pytest.mark.parametrize(
+    ("source", "hits", "said"),
+    [("sampled", 0, False), ("sampled", 2, False), ("sampled", 3, True), ("explicit", 1, True)],
+)
+def test_stray_samples_of_a_phase_do_not_rule_out_its_remedy(phase, remedy, source, hits, said):
+    profile = run(each=[MODEL], after=[(f"{phase}//{source}", 0.005, PYTHON)] * hits + [MODEL])
+    assert (f"{remedy} would save" in str(profile)) == said
+
+
+def repeating(kind, phase, seconds):
+    """One line takes a second of set-up, and `seconds` of `phase`."""
+    profile = run(
+        before=[("scorer-init", 1, PYTHON), (phase, seconds, PYTHON)],
+        each=[MODEL],
+        frames=(Frame("a.py", 9, "main", "load()"), Frame("a.py", 2, "load", "parse(path)")),
+        samples=(Sample((0, 1), "scorer-init", 1), Sample((0, 1), phase, seconds)),
+        repeats=(Repeats(kind, (0, 1), "words", 4, 3),),
+    )
+    return [(it.line, it.seconds) for it in profile.findings if it.kind.startswith("repeated")]
+
+
+@pytest.mark.parametrize("kind", ["file", "object"])
+def test_a_repeat_is_found_by_what_its_line_mostly_does(kind):
+    for aside in [("profiler", 0.01), ("profiler", 0.5), ("imports", 5), ("training", 0.01)]:
+        assert repeating(kind, *aside) == [(2, approx(0.75))], aside
+    assert repeating(kind, "data", 0.01) == [(2, approx(0.75))]
+    assert repeating(kind, "training", 1) == []
+
+
+@pytest.mark.parametrize("aside", ["profiler", "imports"])
+def test_a_sample_of_the_profiler_or_an_import_does_not_move_the_blame(aside):
+    frames = [("main", 8, "load()"), ("main", 9, "model(x)"), ("load", 2, "parse(path)")]
+    profile = run(
+        each=[MODEL],
+        frames=tuple(Frame("a.py", line, function, source) for function, line, source in frames),
+        samples=(
+            Sample((0, 2), "scorer-init", 1),
+            Sample((1,), "predict", 0.5),
+            Sample((0, 2), aside, 0.01),
+        ),
+    )
+    assert profile.hotspots().source[0] == "load()"
 
 
 def test_findings_are_ranked_and_point_to_the_next_step():

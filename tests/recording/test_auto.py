@@ -102,6 +102,24 @@ def test_every_phase_is_recognised_and_the_constructing_line_is_blamed(tmp_path)
     assert read.evidence == {"opens": 8, "repeats": 7, "example": str(path)}
 
 
+def test_a_line_that_also_imports_something_is_still_blamed_for_its_reads(tmp_path, monkeypatch):
+    script(tmp_path, "import time; time.sleep(0.2)", "slow_parser.py")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    class Lazy(Scorer):
+        def __init__(self):
+            import slow_parser
+
+            super().__init__(slow_parser.__file__)
+
+    model = Net().eval()
+    with profiling() as profile, torch.no_grad():
+        [Lazy() for _ in range(4)]
+        [model(inputs) for inputs, _ in loader()]
+    del sys.modules["slow_parser"]
+    assert "repeated-read" in kinds(profile)
+
+
 def test_set_up_that_is_no_scorer_is_blamed_on_the_validation_line(tmp_path):
     (path := tmp_path / "a").touch()
 

@@ -42,15 +42,15 @@ def setup(run: Analysis) -> Iterator[Finding]:
     )
 
 
-def _repeats_by_line(run: Analysis) -> Iterator[tuple[Frame, set[str], list[Repeats]]]:
-    """Each line of the validation that repeats something, with the phases that it runs in."""
+def _repeats_by_line(run: Analysis) -> Iterator[tuple[Frame, dict[str, float], list[Repeats]]]:
+    """Each line of the validation that repeats something, with its seconds by phase."""
     by_line: dict[Frame, list[Repeats]] = {}
     for repeats in run.record.repeats:
         if line := run.blame.frame(repeats.stack):
             by_line.setdefault(line, []).append(repeats)
     for line, group in by_line.items():
-        phases = {hotspot.phase for hotspot in run.blame.hotspots if hotspot.frame == line}
-        if phases.isdisjoint(NOT_VALIDATION):
+        phases = run.blame.phases_at(line)
+        if phases.keys().isdisjoint(NOT_VALIDATION):
             yield line, phases, group
 
 
@@ -63,9 +63,9 @@ def _repeated_time(group: list[Repeats], spent: float) -> tuple[int, int, float]
 
 @rule("repeated-read")
 def repeated_read(run: Analysis) -> Iterator[Finding]:
-    for line, _, group in _repeats_by_line(run):
+    for line, phases, group in _repeats_by_line(run):
         if files := [it for it in group if it.kind == "file"]:
-            times, again, wasted = _repeated_time(files, spent := run.blame.seconds_at(line))
+            times, again, wasted = _repeated_time(files, spent := sum(phases.values()))
             if run.matters(wasted):
                 name = shortened(PurePath(files[0].subject).name, 60)
                 yield found(
@@ -87,9 +87,9 @@ def repeated_read(run: Analysis) -> Iterator[Finding]:
 def repeated_build(run: Analysis) -> Iterator[Finding]:
     for line, phases, group in _repeats_by_line(run):
         # Objects that are built while batches are handled are most likely the batches.
-        if any(it.kind != "object" for it in group) or not phases <= {"scorer-init", UNACCOUNTED}:
+        if any(it.kind != "object" for it in group) or phases.keys() - {"scorer-init", UNACCOUNTED}:
             continue
-        times, _, wasted = _repeated_time(group, spent := run.blame.seconds_at(line))
+        times, _, wasted = _repeated_time(group, spent := sum(phases.values()))
         for_each_batch = "scorer-init" not in phases and times >= run.ledger.batches > 1
         if run.matters(wasted) and not for_each_batch:
             yield found(

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 
 import pytest
 import torch
@@ -107,7 +108,6 @@ def test_a_failure_after_the_move_is_raised_and_reset_mends_it(choose):
 @pytest.mark.parametrize(
     ("metric", "first_start", "chosen"),
     [
-        (SlowMetric(0), 0, "serial"),
         (SlowMetric(0.02, "native"), 0, "thread"),
         (SlowMetric(0.03, "python"), 0, "process"),
         (SlowMetric(0.03, "python"), 60, "thread"),
@@ -118,6 +118,31 @@ def test_what_it_chooses(metric, first_start, chosen, monkeypatch):
     monkeypatch.setattr(choosing, "usable_cores", lambda: 4)
     result = evaluate(SleepingModel(0.01), numbered(40), {"m": metric}, strategy="auto")
     assert (record_of(result.profile).scoring.strategy, result.metrics["m"]) == (chosen, 780)
+
+
+@pytest.mark.slow
+def test_a_cheap_metric_stays_serial():
+    model = SleepingModel(0.3)  # long beside a wait for a core, which would count as the metric's
+    result = evaluate(model, numbered(8), {"m": SlowMetric(0)}, strategy="auto")
+    scoring = record_of(result.profile).scoring
+    assert (scoring.strategy, result.metrics["m"]) == ("serial", 28)
+    assert "workers would not win enough" in scoring.reason
+
+
+def test_its_own_watching_is_not_taken_for_the_loops_time(monkeypatch):
+    def slow_to_end(meter, target, done):
+        done.wait()
+        time.sleep(0.3)
+
+    def ranked(meter, *_):
+        measured.append(meter.scoring.wall + meter.caller.wall)
+        return [("serial", "the test says so")]
+
+    measured = []
+    monkeypatch.setattr(choosing.Meter, "watch_gil", slow_to_end)
+    monkeypatch.setattr(choosing, "ranked", ranked)
+    evaluate(abs, numbered(5), {"m": SlowMetric(0.02)}, strategy="auto")
+    assert measured and 0.03 <= max(measured) < 0.3
 
 
 def test_a_tight_loop_is_seen_to_hold_the_gil_also_under_the_profiler():

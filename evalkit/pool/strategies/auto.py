@@ -85,8 +85,10 @@ class Auto(Strategy):
             return
         between = meter.lap()
         with self._watching_the_gil():
+            meter.lap()  # the watcher's start and end are no part of the loop
             self._inner.submit(batch)
-        scoring = meter.lap()
+            scoring = meter.lap()
+        meter.lap()
         if not meter.started:  # the first batch warms up, and has no batch before it
             meter.started, meter.last = True, scoring.wall
             return

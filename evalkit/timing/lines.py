@@ -78,6 +78,7 @@ class LineTracer:
     def at(cls, locations: Iterable[Location]) -> "LineTracer":
         """A tracer for a worker process's own copies of the functions at `locations`."""
         wanted = set(locations)
+        gc.unfreeze()  # or the libraries that the worker was forked with would not be listed
         objects = gc.get_objects()
         return cls(
             f for f in objects if type(f) is FunctionType and _location(f.__code__) in wanted

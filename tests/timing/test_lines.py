@@ -87,6 +87,14 @@ def test_lines_are_timed_in_workers(strategy):
     assert profile.lines().hits.tolist() == [7]
 
 
+def test_lines_of_a_library_that_workers_start_with_are_timed():
+    from torchmetrics import MeanSquaredError
+
+    with evalkit.profiling(lines=[MeanSquaredError.update]) as profile:
+        evalkit.evaluate(abs, numbered(7), {"m": MeanSquaredError()}, strategy="process")
+    assert set(profile.lines().hits) == {7}
+
+
 def test_only_python_functions_can_be_traced():
     with pytest.raises(evalkit.InputError, match="functions written in Python"):
         evalkit.profiling(lines=[len])

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from evalkit.recording import session
 from evalkit.timing import recorder, track
+from evalkit.workers.threads import one_torch_thread
 
 matplotlib.use("agg")
 settings.register_profile(
@@ -36,6 +37,20 @@ def demanding_process(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     torch.set_num_threads(2)
     (torch.ones(2**18) * 2).sum()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """A full collection of all that the suite imports takes 0.3 s, in whichever test is running."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def one_thread():
+    """For models that sleep. On a busy machine, each torch call would wait for a second core."""
+    with one_torch_thread():
+        yield
 
 
 def is_a_librarys(thread):

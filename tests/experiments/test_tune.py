@@ -24,7 +24,7 @@ from evalkit.models import speed_ups
 from evalkit.models.outputs import Outputs
 from evalkit.workshop.stand_ins import SlowMetric
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_thread")]
 ERROR = {"error": Mean(lambda output, target: (output[:, 0] - target).abs())}
 
 

@@ -22,7 +22,10 @@ from torch.utils.data import DataLoader, dataloader
 from evalkit import profiling, timed
 from evalkit.base.machine import queued_seconds
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*torch.jit"),
+    pytest.mark.usefixtures("one_thread"),
+]
 
 
 class Net(nn.Module):

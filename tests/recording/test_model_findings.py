@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader
 
 from evalkit import profiling
 from evalkit.recording import drafting
-from evalkit.workers.threads import one_torch_thread
+
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 def findings(function):
@@ -85,7 +86,7 @@ class Hungry(nn.Module):
 @pytest.mark.parametrize("fresh", [True, False])
 def test_large_batches_that_keep_asking_the_system_for_memory(fresh):
     model, _held = Hungry(fresh), torch.ones(1 << 28)
-    with profiling() as profile, torch.no_grad(), one_torch_thread():
+    with profiling() as profile, torch.no_grad():
         for inputs in DataLoader(torch.ones(256, 4), 64):
             model(inputs)
     assert ("Use smaller batches, such as batch_size=8." in profile.verdict) == fresh

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 import evalkit
 from evalkit import Profile, evaluate, profiling
 
+pytestmark = pytest.mark.usefixtures("one_thread")
 X = torch.ones(2, 4)
 
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from evalkit import Profile, profiling
 from evalkit.recording import drafting, kept_calls
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_thread")]
 LENGTHS = torch.tensor(([120] + [15] * 7) * 8)
 
 

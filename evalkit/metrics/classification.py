@@ -45,6 +45,12 @@ class Classification(LabelMetric):
         self.top_k = tuple(whole_number("Each of top_k", k) for k in ks)
 
     @property
+    def higher_is_better(self) -> dict[str, Any]:
+        by_class = dict.fromkeys(("precision", "recall", "f1", "iou"), True)
+        overall = dict.fromkeys(("accuracy", *(f"top_{k}" for k in self.top_k)), True)
+        return {**overall, **by_class, "per_class": by_class}
+
+    @property
     def shrink(self) -> Any:
         return None if self.top_k else super().shrink
 

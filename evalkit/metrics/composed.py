@@ -34,6 +34,18 @@ def _function(owner: str, name: str, value: Callable[..., Any]) -> Callable[...,
     return value
 
 
+Direction = bool | Mapping[str, Any] | None
+
+
+def _direction(value: Direction) -> Direction:
+    if not isinstance(value, bool | Mapping | None):
+        raise InputError(
+            "higher_is_better must be True, False, or a dict of them by the key of the score, "
+            f"not {value!r}."
+        )
+    return value
+
+
 class _Early(NamedTuple):
     """What `shrink` has already worked out, for `update`."""
 
@@ -47,7 +59,17 @@ def _is_early(args: tuple[Any, ...]) -> bool:
 class PerBatch:
     """`reduce` of the list of every `fn(*args)`, in batch order."""
 
-    def __init__(self, fn: Callable[..., Any], reduce: Callable[[list[Any]], Any] = list) -> None:
+    higher_is_better: Direction = None
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        reduce: Callable[[list[Any]], Any] = list,
+        *,
+        higher_is_better: Direction = None,
+    ) -> None:
+        if higher_is_better is not None:  # or else a subclass's own declaration holds
+            self.higher_is_better = _direction(higher_is_better)
         self._inner = _function("PerBatch", "fn", fn)
         self._reduce = _function("PerBatch", "reduce", reduce)
         self.reset()
@@ -190,6 +212,7 @@ class Mean:
     `shrink`, both run before a large batch is copied, on its device, and must not change it.
     """
 
+    higher_is_better: Direction = None
     _shrinks = False
 
     def __init__(
@@ -198,7 +221,10 @@ class Mean:
         weight: Callable[..., Any] | None = None,
         *,
         shrink: bool = False,
+        higher_is_better: bool | None = None,
     ) -> None:
+        if higher_is_better is not None:
+            self.higher_is_better = _direction(higher_is_better)
         self._inner, self._shrinks = _function("Mean", "fn", fn), shrink
         self._weight = weight if weight is None else _function("Mean", "weight", weight)
         self.reset()

@@ -20,6 +20,8 @@ class Metric(Protocol):
     One that has `shrink(*args)` can make a large batch small before it is copied, as an argmax
     does. That runs on the calling thread, on the batch's own device, and gives a tuple which
     `update` must take in place of `args`. It must change neither the batch nor the metric.
+
+    One may declare `higher_is_better`: a bool, or a dict of them by the key of its score.
     """
 
     def update(self, *args: Any, **kwargs: Any) -> Any: ...

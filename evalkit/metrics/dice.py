@@ -14,6 +14,7 @@ class Dice(CaseMetric):
 
     _needs_no_copy = _exact = True
     _SCORES = ("dice", "iou")
+    _MORE_IS_BETTER = True
 
     def __init__(
         self, num_classes: int, include_background: bool = False, *, threshold: float | None = None

@@ -62,12 +62,18 @@ class CaseMetric(LabelMetric):
 
     _SUMS = ("by_class", "by_case", "present", "cases", "missed")
     _SCORES: tuple[str, ...]
+    _MORE_IS_BETTER: bool
 
     def __init__(self, num_classes: int, threshold: float | None) -> None:
         super().__init__(num_classes, threshold)
         choice.compiled_for(
             choice.WORTH_COMPILING
         )  # now, and not in the first batch of each worker
+
+    @property
+    def higher_is_better(self) -> dict[str, Any]:
+        scores = dict.fromkeys(self._SCORES, self._MORE_IS_BETTER)
+        return {**scores, "per_class": scores}
 
     def _add_cases(self, scores: torch.Tensor, present: torch.Tensor) -> None:
         """`scores` is (score, case, class), and `present` is (case, class)."""

@@ -22,6 +22,7 @@ _WINDOW = 4096
 class _Ranking:
     """On the CPU it keeps the scores of each class apart, and so needs no labels."""
 
+    higher_is_better = True
     _by_class: by_class.ByClass | None = None
 
     def __init__(

@@ -42,6 +42,10 @@ class Retrieval:
     def _names(self) -> list[str]:
         return [f"{name}@{k}" for k in self.top_k for name in _SCORES]
 
+    @property
+    def higher_is_better(self) -> dict[str, bool]:
+        return dict.fromkeys(self._names, True)
+
     def update(self, output: Any, target: Any) -> None:
         scores, grades, is_bad = _checked(*inputs.as_pair(output, target))
         depth = min(max(self.top_k), scores.shape[1])

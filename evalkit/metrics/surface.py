@@ -24,6 +24,7 @@ class SurfaceDistance(CaseMetric):
 
     _needs_no_copy = _exact = True
     _SCORES = ("hausdorff", "hd95", "assd")
+    _MORE_IS_BETTER = False
     _uses_affine = _is_in_pixels = False
 
     def __init__(
@@ -39,6 +40,10 @@ class SurfaceDistance(CaseMetric):
         self.spacing = checked_spacing(1.0 if spacing is None or self._uses_affine else spacing)
         importlib.import_module("scipy.ndimage")  # now, and not in the middle of the first batch
         importlib.import_module("scipy.spatial")
+
+    @property
+    def higher_is_better(self) -> dict[str, Any]:
+        return {**super().higher_is_better, "missed": False}
 
     def update(self, output: Any, target: Any, spacing: Any = None) -> None:
         classes, affine = self.num_classes, of_the_affine(target, output)

@@ -1,7 +1,7 @@
 """Short hashes of values, which are equal in every process for equal values.
 
 A pickle would not do, because equal values need not pickle alike. Large values are read at evenly
-spaced points, so a fingerprint is quick, and can miss a small difference.
+spaced points, so a fingerprint is quick, and can miss a small difference. A `checksum` reads all.
 """
 
 import itertools
@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from evalkit.batches.packing import dense
 from evalkit.batches.walking import children, leaves
 
 # The most elements to read from one array.
@@ -94,6 +95,30 @@ class Fingerprint:
 
 def fingerprint(value: Any, *, read_devices: bool = True) -> int:
     return Fingerprint(value, read_devices=read_devices).hash
+
+
+def checksum(array: Any) -> tuple[str, tuple[int, ...], int]:
+    """An array's type and shape, and a hash of every element, whichever device it is on."""
+    if isinstance(array, np.ndarray):
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        return str(array.dtype), array.shape, zlib.crc32(data.data)
+    if torch.nn.parameter.is_lazy(array):
+        return str(array.dtype), (), 0
+    tensor = array.detach().as_subclass(torch.Tensor) if type(array) is not torch.Tensor else array
+    if tensor.is_nested:
+        parts = [checksum(part) for part in tensor.unbind()]
+    elif tensor.is_meta or not tensor.numel():
+        return str(tensor.dtype), tuple(tensor.shape), 0
+    elif tensor.is_quantized:
+        parts = [checksum(tensor.dequantize())]
+    elif tensor.layout != torch.strided:
+        sparse = tensor.detach().to_sparse_coo().coalesce()
+        parts = [checksum(sparse.indices()), checksum(sparse.values())]
+    else:
+        flat = dense(tensor.detach().cpu()).as_strided((tensor.numel(),), (1,))
+        data = flat.view(torch.uint8).numpy()
+        return str(tensor.dtype), tuple(tensor.shape), zlib.crc32(data.data)
+    return str(tensor.dtype), (), zlib.crc32(ascii(parts).encode())
 
 
 def field_fingerprints(value: Any, *, read_devices: bool = True) -> dict[str, int | None]:

@@ -75,6 +75,7 @@ class Evaluation:
     settings: Settings  # `batches` already has its side of them
     distributed: bool = False
     presharded: bool = False
+    sets_eval_mode: bool = True  # False where a framework's hooks have chosen the modes
     device: torch.device | None = None  # for a model that has no tensors to say where it is
     part: Part | None = None  # `batches` and `metrics` already are as it needs them
 
@@ -87,7 +88,8 @@ class Evaluation:
             with on_device(device), session as profile, contextlib.ExitStack() as owned:
                 owned.enter_context(restoring(model, device))
                 with interruptible():  # from here on, each undo is arranged before its step
-                    set_eval_mode(model)
+                    if self.sets_eval_mode:
+                        set_eval_mode(model)
                     pool = self._started_pool(owned)
                     tally = self._tally(owned)
                     try:

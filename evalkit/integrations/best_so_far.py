@@ -1,16 +1,36 @@
 """The best of the scores that come in late, and when to stop waiting for a better one."""
 
-import json
+import itertools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from evalkit.base.checks import one_of, whole_number
 from evalkit.base.errors import InputError
-from evalkit.base.files import write_atomically
+from evalkit.integrations.score_names import ScoreNames
+from evalkit.pool.metric_set import is_builder
+
+
+def mode_for(monitor: str | None, mode: str | None, metrics: Any) -> str:
+    """The user's `mode`, or else the one that the metric declares."""
+    if mode is not None or monitor is None:
+        return mode or "min"
+    metrics = metrics() if is_builder(metrics) else metrics
+    if not (direction := ScoreNames(metrics).direction(monitor)):
+        raise InputError(
+            f"No metric says whether more of {monitor!r} is better, so the best weights cannot be "
+            "chosen. Pass mode='max' if more is better, or mode='min' if less is."
+        )
+    return "max" if direction > 0 else "min"
+
+
+def unused(path: str, exists: Callable[[str], bool] = os.path.exists) -> str:
+    """`path`, or else the first of its versions that is free, such as best-v1.pt."""
+    stem, suffix = os.path.splitext(path)
+    versions = (f"{stem}-v{number}{suffix}" for number in itertools.count(1))
+    return next(it for it in itertools.chain([path], versions) if not exists(it))
 
 
 @dataclass
@@ -44,22 +64,8 @@ class BestSoFar:
         self.score, self.step, self.since = score, step, 0
         return True
 
-    def note_beside_the_weights(self) -> None:
-        note = {self.monitor: self.score, "step": self.step}
-        write_atomically(f"{self.path}.json", json.dumps(note).encode())
-
-    def recall(self) -> None:
-        """Read that note, so that a resumed run cannot write worse weights over the best."""
-        if not os.path.exists(self.path):
-            return
-        try:
-            note = json.loads(Path(f"{self.path}.json").read_bytes())
-            self.score, self.step = float(note[self.monitor]), note["step"]
-        except (OSError, ValueError, KeyError, TypeError):
-            raise InputError(
-                f"{self.path} holds the best weights of an earlier run, and {self.path}.json does "
-                f"not give their {self.monitor}. Pass another path=, so that they are kept."
-            ) from None
+    def forget(self) -> None:
+        self.score, self.step, self.since = None, None, 0
 
     @property
     def is_out_of_patience(self) -> bool:

@@ -1,4 +1,4 @@
-"""The names under which scores are logged."""
+"""The names under which scores are logged, and what is known of a score by its name."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -6,6 +6,7 @@ from typing import Any
 
 from evalkit.base.scores import numbers
 from evalkit.metrics.adapters import library_of
+from evalkit.metrics.direction import direction_of
 
 
 class ScoreNames:
@@ -16,7 +17,7 @@ class ScoreNames:
     """
 
     def __init__(self, metrics: Any) -> None:
-        self._affixes = ("", "")
+        self._metrics, self._affixes = dict(metrics.items()), ("", "")
         self._stems = {
             name: name for name, metric in metrics.items() if library_of(metric) == "torchmetrics"
         }
@@ -40,3 +41,26 @@ class ScoreNames:
             theirs = {key: value for _, key, value in items if times[key] == 1}
         prefix, postfix = self._affixes
         return {prefix + key + postfix: value for key, value in theirs.items()} | ours
+
+    def may_give(self, name: str) -> bool:
+        """Before there are scores, the keys inside them are not known."""
+        return bool(self._stems or self._owners(name))
+
+    def direction(self, name: str) -> int:
+        """1 if more of that score is better, -1 if less is, and 0 if that is not known."""
+        sources = self._owners(name)
+        if not sources:  # an item of a dict, without its metric's name
+            key = name.removeprefix(self._affixes[0]).removesuffix(self._affixes[1])
+            for own, metric in self._metrics.items():
+                if own in self._stems or not direction_of(metric):
+                    sources.append((metric, (key.removeprefix(f"{self._stems.get(own)}_"),)))
+        found = {direction_of(*source) for source in sources}
+        return found.pop() if len(found) == 1 else 0
+
+    def _owners(self, name: str) -> list[tuple[Any, tuple[str, ...]]]:
+        """The metric after which it is named, and the keys inside that metric's score."""
+        return [
+            (metric, tuple(name.removeprefix(own).split("/")[1:]))
+            for own, metric in self._metrics.items()
+            if f"{name}/".startswith(f"{own}/")
+        ]

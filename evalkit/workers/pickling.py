@@ -16,7 +16,7 @@ import pickle
 import sys
 import uuid
 import weakref
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ from evalkit.base.interrupts import Lock
 from evalkit.base.libraries import PRELOADABLE, is_installed, within
 from evalkit.batches.packing import Uncopyable, dense, is_plain, reduce_subclass
 from evalkit.workers import tensor_file, unpickling
+from evalkit.workers.apart import Apart
 from evalkit.workers.tensor_file import TensorFile
 
 _CACHED = type(functools.cache(len))
@@ -47,18 +48,9 @@ class Pickled(NamedTuple):
     tensors: TensorFile | None = None  # which the child must be started with
 
 
-def for_new_child(
-    value: object,
-    what: str,
-    without_values: Iterable[torch.Tensor] = (),
-    *,
-    instead: str = _WITH_THREADS,
-) -> Pickled:
-    """As `for_child`, for the start of any number of children, who share its large tensors.
-
-    The tensors in `without_values` arrive empty, to be filled by a faster route.
-    """
-    return for_child(value, what, instead, empty=set(map(id, without_values)), shares=True)
+def for_new_child(value: object, what: str, *, instead: str = _WITH_THREADS) -> Pickled:
+    """As `for_child`, for the start of any number of children, who share its large tensors."""
+    return for_child(value, what, instead, shares=True)
 
 
 def for_child(value: object, what: str, instead: str = _WITH_THREADS, **options: Any) -> Pickled:
@@ -77,13 +69,13 @@ def for_child(value: object, what: str, instead: str = _WITH_THREADS, **options:
             ) from error.__cause__
 
 
-def dumps(value: object) -> bytes:
+def dumps(value: object, apart: Apart | None = None) -> bytes:
     """Pickle `value` for the owner of this process, or for another rank."""
-    return _Pickler(to_child=False).run(value).data
+    return _Pickler(to_child=False, apart=apart).run(value).data
 
 
-def loads(data: bytes | bytearray) -> Any:
-    unpickler = pickle.Unpickler(io.BytesIO(data))
+def loads(data: bytes | bytearray, arrays: Iterable[Any] = ()) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(data), buffers=arrays)
     value = unpickler.load()
     for token, definition in unpickler.load():
         if token not in _by_token:
@@ -116,12 +108,14 @@ class _Pickler(cloudpickle.Pickler):
         self,
         to_child: bool,
         user_modules: bool = False,
-        empty: Container[int] = (),
+        apart: Apart | None = None,
         shares: bool = False,
     ) -> None:
-        self._empty, self._tensors = empty, TensorFile() if shares else None
+        self._apart, self._tensors = apart, TensorFile() if shares else None
         self._file = io.BytesIO()
-        super().__init__(self._file, protocol=5)
+        super().__init__(self._file, protocol=5, buffer_callback=apart and apart.stays_inside)
+        if apart is not None:
+            apart.arrays.clear()  # of an attempt that failed
         self._to_child, self._user_modules = to_child, user_modules
         self._libraries: set[str] = set()
         self._definitions: list[tuple[str, Any]] = []
@@ -141,17 +135,11 @@ class _Pickler(cloudpickle.Pickler):
         self._last = value
         if isinstance(value, tuple):  # a named one, of which a group of batches has hundreds
             return NotImplemented
+        if self._apart is not None and (reduced := self._apart.reduce(value)):
+            return reduced
         if isinstance(value, torch.Tensor):
-            if id(value) in self._empty:
-                layout = value.shape, torch.empty_like(value, device="meta").stride(), value.dtype
-                return (
-                    unpickling.empty_tensor,
-                    (type(value), *layout, value.requires_grad),
-                    vars(value),
-                    None,
-                    None,
-                    unpickling.set_attributes,
-                )
+            if torch.nn.parameter.is_lazy(value):
+                return type(value), (value.requires_grad,)
             return reduce_subclass(value) or self._reduce_tensor(value)
         if isinstance(value, CodeType):  # cloudpickle would drop its file's name
             file = value.co_filename

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from evalkit.base.torch_private import with_subclass
 from evalkit.batches.packing import outside_inference
 
 
@@ -21,9 +20,15 @@ def named(name: str) -> Any:
     return found
 
 
+@functools.lru_cache(4096)
+def _code(data: bytes) -> CodeType:
+    """Code that comes again is the same object, so that torch.compile finds what it compiled."""
+    return marshal.loads(data)
+
+
 def code_object(data: bytes, cell: list[str] | None) -> CodeType:
     """With a notebook cell's source, which no file holds, so that tracebacks can show it."""
-    code = marshal.loads(data)
+    code = _code(data)
     if cell:
         linecache.cache.setdefault(code.co_filename, (0, None, cell, code.co_filename))
     return code
@@ -56,15 +61,6 @@ def plain_tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) ->
         if not data:
             return torch.empty(shape, dtype=dtype, device="cpu")
         return torch.frombuffer(data, dtype=dtype).view(shape).clone()
-
-
-def empty_tensor(kind: type, shape: Any, stride: Any, dtype: torch.dtype, learns: bool) -> Any:
-    tensor = torch.empty_strided(shape, stride, dtype=dtype, device="cpu")
-    return tensor if kind is torch.Tensor else with_subclass(kind, tensor, learns)
-
-
-def set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
-    vars(tensor).update(attributes)
 
 
 def channels_last(tensor: torch.Tensor, memory_format: str) -> torch.Tensor:

@@ -20,7 +20,6 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import evalkit
 from evalkit import BackgroundError, EvalkitWarning, InputError, evaluate
 from evalkit.batches import arena
-from evalkit.experiments.validator import weights
 from evalkit.metrics import Mean
 from evalkit.workers import pickling
 
@@ -167,7 +166,7 @@ def test_a_frozen_base_is_copied_once_and_any_write_to_it_is_seen(monkeypatch):
     results = validator.wait()
     assert [it.metrics["m"] for it in results] == [[3], [6], [9], [112]]
     assert [it.weights["base"].sum() for it in results] == [0, 0, 0, 100]
-    assert copied == [model.base.nbytes, 12, 12, 12, model.base.nbytes + 12]
+    assert [it for it in copied if it > BIG] == [model.base.nbytes] * 2
 
 
 def test_the_weights_are_not_in_the_pickle(monkeypatch):
@@ -215,13 +214,14 @@ def test_without_shared_memory_it_takes_a_slower_route(monkeypatch):
     def refuse(*_, **__):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(weights, "Arena", refuse)
-    model = scalar()
-    with validating(model, ONE, {"m": Total()}) as validator:
+    monkeypatch.setattr(arena.Arena, "__init__", refuse)
+    model = nn.Linear(1, BIG, bias=False)
+    with validating(model, ONE, {"m": Ordered()}) as validator:
         with pytest.warns(EvalkitWarning, match="slower route"):
             submit(validator, model, 4)
         submit(validator, model, 5)
-    assert [(it.metrics["m"], it.weights["weight"]) for it in validator.wait()] == [(4, 4), (5, 5)]
+    got = [(it.metrics["m"], it.weights["weight"][-1]) for it in validator.wait()]
+    assert got == [([4], 4), ([5], 5)]
 
 
 def harm(how):

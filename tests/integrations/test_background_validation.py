@@ -141,21 +141,13 @@ def test_lightning_s_own_validation_gives_the_same_score(
         assert 6 - best == callback.best_model_score != 2
 
 
-def test_lightning_warns_of_a_hook_that_might_swap_weights(tmp_path):
-    class Averaging(lightning.Callback):
-        def on_validation_start(self, trainer, module):
-            pass
-
-    with pytest.warns(EvalkitWarning, match=r"Averaging.on_validation_start\(\) does not run"):
-        fit(tmp_path, BackgroundValidation(*JOB), Averaging(), fast_dev_run=True)
-
-
 def test_lightning_s_own_checkpoints_do_not_pass_for_scored_ones(tmp_path):
     with pytest.raises(InputError, match="an earlier step's loss"):
         fit(tmp_path, BackgroundValidation(*JOB), callbacks.ModelCheckpoint(filename="{loss:.2f}"))
     trainer = fit(tmp_path, BackgroundValidation(*JOB, monitor="loss"), module=Validating)
-    with pytest.warns(EvalkitWarning, match="the last weights.*best-step=6.ckpt"):
-        trainer.test(dataloaders=Data().val_dataloader(), ckpt_path="best")
+    last, loader = trainer.checkpoint_callback.best_model_path, Data().val_dataloader()
+    for path, loss in (("best", 0), (last, 6), (None, 0)):
+        assert trainer.test(dataloaders=loader, ckpt_path=path) == [{"own": loss}]
 
 
 def test_lightning_under_ddp(tmp_path):

@@ -1,4 +1,4 @@
-"""One copy of a model in a process, and the thread that gives it one job after another."""
+"""The validator's process, and the thread that gives it one job after another."""
 
 import contextlib
 import threading
@@ -10,17 +10,16 @@ from torch.nn import Module
 
 from evalkit.base.errors import BackgroundError
 from evalkit.base.interrupts import Lock, uninterrupted
-from evalkit.base.random_state import RandomState
-from evalkit.distributed.accelerate import picklable
 from evalkit.experiments.result import Result
-from evalkit.experiments.validator import model_state
-from evalkit.experiments.validator.process import Moment, Reply, Request, Setup, serve
-from evalkit.experiments.validator.weights import Store, Weights
-from evalkit.models.eval_mode import current_autocasts
+from evalkit.experiments.validator.process import Reply, Request, serve
+from evalkit.experiments.validator.snapshot import Task, Weights, kept, pickled
+from evalkit.experiments.validator.store import Store, Stored
 from evalkit.timing.recorder import Active
 from evalkit.workers import pickling
+from evalkit.workers.apart import Bytes
 from evalkit.workers.failure import Failure
 from evalkit.workers.processes import Child, ChildFailed, ChildOutput
+from evalkit.workers.settings import Settings
 from evalkit.workers.threads import GRACE, Signal, join_all
 
 LANE = "validator"
@@ -28,8 +27,10 @@ LANE = "validator"
 
 class Job(NamedTuple):
     step: Any
-    weights: Weights
     moment: bytes
+    arrays: list[Stored]
+    weights: Weights
+    settings: Settings
 
 
 Deliver = Callable[[Job, Result | BackgroundError], None]
@@ -38,17 +39,12 @@ Deliver = Callable[[Job, Result | BackgroundError], None]
 class Driver:
     """If the process dies, that job fails, and the next one gets a new process."""
 
-    def __init__(self, setup: Setup, threads: int, max_pending: int, deliver: Deliver) -> None:
-        self._model, self._threads, self._deliver = setup.evaluation.model, threads, deliver
-        self._for_gpu = setup.device.type != "cpu"
-        self.structure = model_state.structure_of(self._model)
-        tensors = model_state.tensors_of(self._model)
-        what = "The model, the loader or a metric"
-        with picklable(self._model, setup.device):
-            self._pickled = pickling.for_new_child(
-                setup, what, tensors.values(), instead="validate in the foreground"
-            )
-        self._store = Store(tensors, max_pending)
+    def __init__(self, task: Task, threads: int, deliver: Deliver) -> None:
+        self._threads, self._deliver = threads, deliver
+        self._for_gpu = task.device.type != "cpu"
+        # This pickle is never sent. It finds what cannot go, and which libraries to import ahead.
+        self._first_message = pickled(task)[0]._replace(data=pickling.dumps(None))
+        self._store = Store()
         self.output, self.progress = ChildOutput(), Signal()
         self._jobs: deque[Job] = deque()  # the first is the one that is running
         self._lock, self._work = Lock(), Signal()
@@ -66,15 +62,15 @@ class Driver:
     def pending(self) -> int:
         return len(self._jobs)
 
-    def submit(self, step: Any, as_given: Module) -> None:
-        attributes = model_state.attributes_of(self._model)
-        moment = Moment(attributes, RandomState.current(), current_autocasts())
-        data = pickling.for_child(moment, "The model's extra state").data
+    def submit(self, step: Any, model: Module, moment: bytes, arrays: list[Bytes]) -> None:
+        settings = Settings.capture(serve, self._threads)
         with uninterrupted():  # a Ctrl-C must not leave the store with half of a copy
-            weights = self._store.copy(as_given, model_state.tensors_of(self._model))
-            self._store.in_use.append(weights)
-            self._jobs.append(Job(step, weights, data))
+            self._jobs.append(Job(step, moment, *kept(self._store, model, arrays), settings))
             self._work.send()
+
+    def weights_of(self, model: Module) -> Weights:
+        with uninterrupted():
+            return kept(self._store, model, [])[1]
 
     @uninterrupted()
     def stop(self) -> None:
@@ -97,7 +93,7 @@ class Driver:
                 self._child = Child(
                     f"the {LANE}",
                     serve,
-                    self._pickled,
+                    self._first_message,
                     self.output,
                     threads=self._threads,
                     label=f"[{LANE}] ",
@@ -121,7 +117,6 @@ class Driver:
                 continue
             outcome = self._outcome(job := self._jobs[0])
             if not self._stopped:
-                self._store.in_use.popleft()
                 self._deliver(job, outcome)
                 del job, outcome  # or an idle driver would keep those weights
                 self._jobs.popleft()
@@ -142,12 +137,10 @@ class Driver:
         return outcome.error(context) if isinstance(outcome, Failure) else outcome
 
     def _ask(self, job: Job) -> Result | Failure:
-        for block in job.weights.blocks:
-            block.wait_for_device()
+        arrays = self._store.places(job.arrays)
         child, recorders = self._running_child(), Active.recorders
         child.send_setup()
-        blocks = [(block.names, block.packed) for block in job.weights.blocks]
-        child.send(pickling.dumps(Request(blocks, job.moment, bool(recorders))))
+        child.send(pickling.dumps(Request(job.moment, arrays, job.settings, bool(recorders))))
         reply: Reply = child.receive()
         for recorder in recorders:
             recorder.absorb(LANE, reply.spans)

@@ -2,16 +2,15 @@
 
 import warnings
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
-from torch.nn import Module
-
-from evalkit.base.errors import BackgroundError, EvalkitWarning
+from evalkit.base.errors import BackgroundError, EvalkitWarning, InputError
 from evalkit.experiments.result import Result
 from evalkit.experiments.validator.driver import Driver, Job
-from evalkit.experiments.validator.model_state import structure_of
-from evalkit.experiments.validator.process import Setup
+from evalkit.experiments.validator.epochs import Epochs
 from evalkit.experiments.validator.result import StepResult
+from evalkit.experiments.validator.snapshot import Task, pickled
 from evalkit.timing.phases import Wait
 from evalkit.workers.processes import POLL
 
@@ -19,35 +18,28 @@ _MANY_UNREAD = 8
 
 
 class Local:
-    def __init__(self, as_given: Module, setup: Setup, threads: int, max_pending: int) -> None:
-        self._as_given, self._setup = as_given, setup
-        self._threads, self._max_pending = threads, max_pending
+    def __init__(self, max_pending: int) -> None:
+        self._max_pending = max_pending
         self._outcomes: deque[StepResult | BackgroundError] = deque()
         self._driver: Driver | None = None
+        self._here = Epochs()
 
-    def start(self) -> Driver:
-        self._driver = Driver(self._setup, self._threads, self._max_pending, self._deliver)
+    def start(self, task: Task, threads: int) -> None:
+        self._driver = Driver(task, threads, self._deliver)
         self._driver.start()
-        return self._driver
 
     def _deliver(self, job: Job, outcome: Result | BackgroundError) -> None:
         failed = isinstance(outcome, BackgroundError)
         self._outcomes.append(outcome if failed else StepResult.of(outcome, job.step, job.weights))  # type: ignore[arg-type]
 
-    def submit(self, step: Any, may_skip: bool) -> bool:
+    def submit(self, step: Any, task: Callable[[], Task], may_skip: bool) -> bool:
+        assert self._driver is not None
         self._raise_a_failure()
-        if may_skip and self._driver and self._driver.pending >= self._max_pending:
+        if may_skip and self._driver.pending >= self._max_pending:
             return False
         self._wait_for_at_most(self._max_pending - 1)
         self._raise_a_failure()
-        driver = self._driver
-        if driver is None or driver.structure != structure_of(self._setup.evaluation.model):
-            self._wait_for_at_most(0)
-            with Wait.start:
-                self.stop()
-                driver = self.start()
-        with Wait.weights:
-            driver.submit(step, self._as_given)
+        self._validate(step, task(), self._driver)
         if len(self._outcomes) == self._max_pending + _MANY_UNREAD:
             warnings.warn(
                 f"{len(self._outcomes)} results have not been read, and each holds a copy of the "
@@ -56,6 +48,20 @@ class Local:
                 stacklevel=5,
             )
         return True
+
+    def _validate(self, step: Any, task: Task, driver: Driver) -> None:
+        with Wait.weights:
+            try:
+                moment, arrays = pickled(task)
+            except InputError as error:  # training has added something, such as an open file
+                message = f"Training waits for this validation. {error}"
+                warnings.warn(message, EvalkitWarning, stacklevel=6)
+                weights = driver.weights_of(task.as_given)
+            else:
+                driver.submit(step, task.as_given, moment.data, arrays)
+                return
+        self._wait_for_at_most(0)
+        self._outcomes.append(StepResult.of(self._here.run(task.evaluation), step, weights))
 
     def finished(self) -> list[StepResult]:
         """A failure is raised once the results before it have been given."""

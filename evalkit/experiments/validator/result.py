@@ -6,7 +6,7 @@ from typing import Any
 
 from evalkit.base.text import visible
 from evalkit.experiments.result import Result
-from evalkit.experiments.validator.weights import Weights
+from evalkit.experiments.validator.snapshot import Weights
 
 
 @dataclass(frozen=True, repr=False)

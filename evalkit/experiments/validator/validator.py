@@ -21,8 +21,8 @@ from evalkit.distributed.sharding import Source, shard
 from evalkit.experiments.evaluation import evaluation_of
 from evalkit.experiments.rebatching import with_loader
 from evalkit.experiments.validator.local import Local
-from evalkit.experiments.validator.process import Setup
 from evalkit.experiments.validator.result import StepResult
+from evalkit.experiments.validator.snapshot import Task
 from evalkit.models.eval_mode import device_of
 from evalkit.pool.evaluator import AsyncEvaluator
 from evalkit.pool.metric_set import Metrics, MetricSet, is_builder
@@ -30,51 +30,36 @@ from evalkit.workers.failure import Failure
 
 T = TypeVar("T")
 
+_OWN_OPTIONS = ("max_pending", "when_full", "threads", "distributed")
 _OPTIONS = ("predict", "truth", "count", "settings", "strategy", "workers", "prefetch", "to_device")
 
 
-class BackgroundValidator:
-    """Validates a copy of the model in a process of its own, while training goes on.
-
-    Args:
-        device: Where the copy runs: a spare GPU, the training GPU or "cpu". By default the model's.
-        max_pending: How many submissions may be running or waiting. Each holds the weights once.
-        when_full: Whether `submit` should then "wait", or "skip" that step.
-        threads: The copy's torch threads. By default, the cores that training leaves.
-        distributed: Rank 0 validates, and all ranks get each result from the same call. Every rank
-            must then make the same calls.
-        options: `predict`, `truth`, `count`, `settings`, `strategy`, `workers`, `prefetch` and
-            `to_device`, as for `evaluate`.
-    """
+class Validator:
+    """`describe` gives what is to be validated. It is asked now, and again at each `submit`."""
 
     def __init__(
         self,
-        model: torch.nn.Module,
-        loader: Iterable[Any],
-        metrics: Metrics,
+        describe: Callable[[], Task],
         *,
-        device: str | torch.device | int | None = None,
         max_pending: int = 1,
         when_full: str = "wait",
         threads: int | None = None,
         distributed: bool = False,
-        **options: Any,
     ) -> None:
         self.skipped: list[Any] = []  # the steps that were left out
+        self._describe = describe
         self._may_skip = one_of("when_full", when_full, ("wait", "skip")) == "skip"
         max_pending = whole_number("max_pending", max_pending)
         threads = None if threads is None else whole_number("threads", threads)
-        refuse_sharded(model, "BackgroundValidator")
         self._rounds = Rounds(Mailbox.next("validator")) if distributed else None
         self._unread = 0  # submissions; the same on every rank
         self._is_open, self._process = True, os.getpid()
         self._local: Local | None = None
 
         def start() -> None:
-            setup = _setup(model, loader, metrics, device, options)
-            self._local = Local(model, setup, threads or _spare_threads(setup), max_pending)
+            self._local, task = Local(max_pending), describe()
             weakref.finalize(self, _stop, self._local, self._process)
-            self._local.start()
+            self._local.start(task, threads or _spare_threads(task))
 
         try:
             self._on_rank_zero(start)
@@ -83,9 +68,9 @@ class BackgroundValidator:
             raise
 
     def submit(self, step: Any) -> bool:
-        """Copy the weights as they are now, and return. False if the step was skipped."""
+        """Copy all that the score depends on, and return. False if the step was skipped."""
         self._check_open()
-        taken = self._on_rank_zero(lambda: self._owned.submit(step, self._may_skip))
+        taken = self._on_rank_zero(lambda: self._owned.submit(step, self._describe, self._may_skip))
         self._unread += taken
         if not taken:
             self.skipped.append(step)
@@ -136,7 +121,8 @@ class BackgroundValidator:
             error.add_note(f"Meanwhile, in the background: {failure}")
 
     def __reduce__(self) -> Any:
-        raise InputError("A BackgroundValidator cannot be copied. Create one in each process.")
+        """A copy belongs to no process. `predict` may be a method of the object that holds this."""
+        return object.__new__, (type(self),), {"_process": None, "_is_open": True}
 
     @property
     def _owned(self) -> Local:
@@ -145,7 +131,7 @@ class BackgroundValidator:
 
     def _check_open(self) -> None:
         if os.getpid() != self._process:
-            raise InputError("This BackgroundValidator belongs to the parent process.")
+            raise InputError("This BackgroundValidator belongs to the process that made it.")
         if not self._is_open:
             raise InputError("This BackgroundValidator is closed. Submit inside its `with` block.")
 
@@ -169,6 +155,49 @@ class BackgroundValidator:
         return value
 
 
+class BackgroundValidator(Validator):
+    """Validates a copy of the model in a process of its own, while training goes on.
+
+    Args:
+        device: Where the copy runs: a spare GPU, the training GPU or "cpu". By default the model's.
+        max_pending: How many submissions may be running or waiting. Each holds the weights once.
+        when_full: Whether `submit` should then "wait", or "skip" that step.
+        threads: The copy's torch threads. By default, the cores that training leaves.
+        distributed: Rank 0 validates, and all ranks get each result from the same call. Every rank
+            must then make the same calls.
+        options: `predict`, `truth`, `count`, `settings`, `strategy`, `workers`, `prefetch` and
+            `to_device`, as for `evaluate`.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        loader: Iterable[Any],
+        metrics: Metrics,
+        *,
+        device: str | torch.device | int | None = None,
+        max_pending: int = 1,
+        when_full: str = "wait",
+        threads: int | None = None,
+        distributed: bool = False,
+        **options: Any,
+    ) -> None:
+        refuse_sharded(model, "BackgroundValidator")
+        super().__init__(
+            lambda: task_of(model, loader, metrics, device=device, **options),
+            max_pending=max_pending,
+            when_full=when_full,
+            threads=threads,
+            distributed=distributed,
+        )
+
+
+def split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """`BackgroundValidator`'s, as those for `Validator` and those for `task_of`."""
+    own = {name: it for name, it in options.items() if name in _OWN_OPTIONS}
+    return own, {name: it for name, it in options.items() if name not in own}
+
+
 def _stop(local: Local | None, owner: int) -> None:
     if local is not None and os.getpid() == owner:
         local.stop()
@@ -178,7 +207,7 @@ def _bare(results: list[StepResult]) -> list[StepResult]:
     return [StepResult.of(result, result.step, None) for result in results]
 
 
-def _setup(model: Any, loader: Any, metrics: Any, device: Any, options: dict[str, Any]) -> Setup:
+def task_of(model: Any, loader: Any, metrics: Any, *, device: Any = None, **options: Any) -> Task:
     if not isinstance(model, torch.nn.Module):
         raise InputError(
             f"The model must be a torch.nn.Module, not a {type(model).__name__}. Pass the module "
@@ -200,13 +229,13 @@ def _setup(model: Any, loader: Any, metrics: Any, device: Any, options: dict[str
     loader = shard(loader) if source is not None and source.is_split_by_torch() else loader
     inner = uncompiled(replicas.unwrapped(model))
     where = checked_device((device_of(inner) or "cpu") if device is None else device)
-    return Setup(evaluation_of(inner, loader, metrics, **options), where)
+    return Task(evaluation_of(inner, loader, metrics, **options), model, where, {})
 
 
-def _spare_threads(setup: Setup) -> int:
+def _spare_threads(task: Task) -> int:
     """Training keeps its own threads, since their number changes its rounding."""
     cores, ranks = usable_cores(), local_ranks()
-    if getattr(device_of(setup.evaluation.model), "type", "cpu") != "cpu":
+    if getattr(device_of(task.evaluation.model), "type", "cpu") != "cpu":
         return max(1, min(cores // 2, cores - ranks))
     spare = cores - ranks * torch.get_num_threads()
     if spare < 1 and torch.get_num_threads() > 1:
@@ -215,6 +244,6 @@ def _spare_threads(setup: Setup) -> int:
             f"down. Call torch.set_num_threads({max(1, cores * 2 // 3 // ranks)}) first, or pass "
             "threads=1 to go on as it is.",
             EvalkitWarning,
-            stacklevel=5,
+            stacklevel=6,
         )
     return max(1, spare)

@@ -1,7 +1,6 @@
 """Validates a copy of the model while an ignite trainer goes on."""
 
 import contextlib
-import io
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -11,11 +10,12 @@ from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint
 
 from evalkit.base.errors import InputError
-from evalkit.base.files import StrPath, absolute, check_writable, write_atomically
+from evalkit.base.files import StrPath, absolute, check_writable
 from evalkit.base.scores import numbers
 from evalkit.experiments.validator.result import StepResult
 from evalkit.experiments.validator.validator import BackgroundValidator
-from evalkit.integrations.best_so_far import BestSoFar
+from evalkit.integrations.best_so_far import BestSoFar, mode_for
+from evalkit.integrations.ignite.best_file import BestFile
 from evalkit.integrations.ignite.events import add_first, is_left_to_us, put_scores
 from evalkit.integrations.timings import Timings
 from evalkit.pool.metric_set import Metrics
@@ -31,7 +31,7 @@ def attach_background(
     *,
     event: Any = Events.EPOCH_COMPLETED,
     monitor: str | None = None,
-    mode: str = "max",
+    mode: str | None = None,
     patience: int | None = None,
     path: StrPath | None = None,
     **options: Any,
@@ -40,8 +40,9 @@ def attach_background(
 
     For each result, the handlers on the returned object's `evaluator` run, as they would on an
     engine that had just validated. With `monitor`, the weights that earned its best value are saved
-    at `path`, and `patience` ends training after that many validations without a better one. Other
-    `options` go to `BackgroundValidator`.
+    at `path`, and `patience` ends training after that many validations without a better one. `mode`
+    is "min" or "max", for a metric that does not declare it. Other `options` go to
+    `BackgroundValidator`.
     """
     if not isinstance(trainer, Engine):
         kind = type(trainer).__name__
@@ -50,7 +51,9 @@ def attach_background(
         raise InputError("path= is for the best weights. Say by which score, with monitor=.")
     if path is not None:
         check_writable(path := absolute(path))
-    best = BestSoFar(monitor, mode, patience, path=os.fspath(path or ""))
+    best = BestSoFar(
+        monitor, mode_for(monitor, mode, metrics), patience, path=os.fspath(path or "")
+    )
     return Background(trainer, event, best, (model, loader, metrics), options)
 
 
@@ -70,11 +73,12 @@ class Background:
         self.evaluator = Engine(lambda engine, batch: None)  # it never runs, and only has handlers
         self.weights = _Scored()
         self._trainer, self._best, self._job, self._options = trainer, best, job, options
+        self._file = BestFile(best)
         self._validator: BackgroundValidator | None = None
         self._epochs: dict[int, int] = {}  # of the iterations that are pending
         self._timings = Timings()
         self._held = contextlib.ExitStack()
-        trainer.add_event_handler(Events.STARTED, self._started)
+        trainer.add_event_handler(Events.STARTED, self._began)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._report)
         trainer.add_event_handler(event, self._submit)
         trainer.add_event_handler(Events.EXCEPTION_RAISED, self._failed)
@@ -85,11 +89,13 @@ class Background:
     def best_score(self) -> float | None:
         return self._best.score
 
+    def _began(self) -> None:
+        self._file.begin(resumes=bool(self._trainer.state.iteration))
+        self._started()
+
     def _started(self) -> BackgroundValidator:
         if self._validator is None:
             self._refuse_checkpoints_of_the_model()
-            if self._trainer.state.iteration and self._best.score is None:  # it is resuming
-                self._best.recall()
             self._timings.training_began()
             validator = BackgroundValidator(*self._job, **self._options)
             self._validator = self._held.enter_context(validator)
@@ -120,9 +126,7 @@ class Background:
             self._run_handlers(result, self._epochs.pop(result.step))
             scores = dict(numbers(self.evaluator.state.metrics, "/"))
             if self._best.is_beaten_by(scores, result.step) and self._best.path and result.weights:
-                torch.save(result.weights, file := io.BytesIO())
-                write_atomically(self._best.path, file.getbuffer())
-                self._best.note_beside_the_weights()
+                self._file.save(result.weights)
             if self._best.is_out_of_patience:
                 self._trainer.terminate()
 

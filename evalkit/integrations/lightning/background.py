@@ -4,30 +4,37 @@ import contextlib
 import dataclasses
 import os
 import re
+import warnings
+from collections import deque
 from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
 
 from evalkit.base.checks import whole_number
-from evalkit.base.errors import InputError
-from evalkit.experiments.validator.result import StepResult
-from evalkit.experiments.validator.validator import BackgroundValidator
-from evalkit.integrations.best_so_far import BestSoFar
-from evalkit.integrations.lightning import skipped_validation
+from evalkit.base.errors import EvalkitWarning, InputError
+from evalkit.distributed.sharded_models import refuse_sharded
+from evalkit.experiments.validator.snapshot import Task
+from evalkit.experiments.validator.validator import Validator, split_options, task_of
+from evalkit.integrations.best_so_far import BestSoFar, mode_for
+from evalkit.integrations.lightning import schedule
 from evalkit.integrations.lightning.batch_hooks import with_batch_hooks
+from evalkit.integrations.lightning.best_checkpoint import BestCheckpoint
 from evalkit.integrations.lightning.classes import Callback
+from evalkit.integrations.lightning.stand_in import keeping_its_trainer, stand_in
+from evalkit.integrations.lightning.validation_hooks import validating
 from evalkit.integrations.score_names import ScoreNames
 from evalkit.integrations.timings import Timings
 from evalkit.pool.metric_set import Metrics, MetricSet, is_builder
 
 
 class BackgroundValidation(Callback):
-    """Validates after each epoch, or `every_n_steps`, and logs the scores at their weights' step.
+    """Validates when Lightning would, or `every_n_steps`, and logs scores at their weights' step.
 
     With `monitor`, the weights that earned its best value are saved in `dirpath`, for
-    `load_from_checkpoint`. `patience` stops training after that many validations without a better
-    one, and a stock `EarlyStopping` works too. Other `options` go to `BackgroundValidator`.
+    `load_from_checkpoint`. `mode` is "min" or "max", for a metric that does not declare it.
+    `patience` stops training after that many validations without a better score, and a stock
+    `EarlyStopping` works too. Other `options` go to `BackgroundValidator`.
     """
 
     def __init__(
@@ -36,23 +43,30 @@ class BackgroundValidation(Callback):
         metrics: Metrics,
         *,
         monitor: str | None = None,
-        mode: str = "min",
+        mode: str | None = None,
         patience: int | None = None,
         dirpath: str | os.PathLike[str] | None = None,
         every_n_steps: int | None = None,
         **options: Any,
     ) -> None:
         self.scores: dict[str, Any] = {}  # the latest, also those that are not one number
-        metrics = metrics() if is_builder(metrics) else metrics  # type: ignore[operator]
-        self._templates, self._names = MetricSet.of(metrics).templates, ScoreNames(metrics)
-        self._best = BestSoFar(monitor, mode, patience)
+        self._metrics: Any = metrics() if is_builder(metrics) else metrics  # type: ignore[operator]
+        self._own_names = list(MetricSet.of(self._metrics).templates)
+        self._names = ScoreNames(self._metrics)
+        if monitor is not None and not self._names.may_give(monitor):
+            raise InputError(
+                f"monitor={monitor!r} is not a score. Choose one of: {', '.join(self._own_names)}. "
+                "For a metric that gives a dict, add the key, as in 'name/accuracy'."
+            )
+        self._best = BestSoFar(monitor, mode_for(monitor, mode, self._metrics), patience)
+        self._checkpoint = BestCheckpoint(self._best, dirpath)
         self._every = (
             None if every_n_steps is None else whole_number("every_n_steps", every_n_steps)
         )
-        self._loader, self._options, self._dirpath, self._folder = loader, options, dirpath, ""
-        self._validator: BackgroundValidator | None = None
+        self._loader, self._options = loader, options
+        self._validator: Validator | None = None
         self._submitted = 0  # the last step
-        self._epochs: dict[int, int] = {}  # of the steps that are pending
+        self._epochs: deque[int] = deque()  # of the validations that are pending
         self._stoppers: list[Any] = []
         self._timings = Timings()
         self._held = contextlib.ExitStack()
@@ -70,32 +84,45 @@ class BackgroundValidation(Callback):
         return self._generate_state_key(monitor=self._best.monitor, mode=self._best.mode)
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: getattr(self._best, key) for key in ("score", "step", "path", "since")}
+        return self._checkpoint.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._best = dataclasses.replace(self._best, **state_dict)
+        self._checkpoint.load(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_validator": None, "_stoppers": [], "_held": contextlib.ExitStack()}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        refuse_sharded(pl_module, "BackgroundValidation")
         self._check_monitors(trainer, ())
-        skipped_validation.warn_of_differences(trainer, pl_module)
+        if trainer.enable_validation:
+            warnings.warn(
+                "Lightning runs its own validation too, so training still waits for one. Pass "
+                "limit_val_batches=0 to the Trainer.",
+                EvalkitWarning,
+                stacklevel=1,
+            )
         self._timings.training_began()
-        root = trainer.log_dir or trainer.default_root_dir
-        self._folder = os.fspath(self._dirpath or os.path.join(root, "checkpoints"))
-        self._submitted, self._epochs = trainer.global_step, {}
-        options = {"distributed": trainer.world_size > 1, **self._options}
-        options = with_batch_hooks(trainer, pl_module, options)
-        self._validator = self._held.enter_context(
-            BackgroundValidator(pl_module, self._loader, self._templates, **options)
+        self._checkpoint.begin(trainer)
+        self._submitted, self._epochs = trainer.global_step, deque()
+        own, options = split_options({"distributed": trainer.world_size > 1, **self._options})
+        validator = Validator(lambda: self._task(trainer, options), **own)
+        self._validator = self._held.enter_context(validator)
+        self._held.enter_context(schedule.after_each_batch(trainer, self._after_batch))
+
+    def _task(self, trainer: Any, options: dict[str, Any]) -> Task:
+        module = trainer.lightning_module
+        task = task_of(module, self._loader, self._metrics, **with_batch_hooks(trainer, options))
+        return task._replace(
+            evaluation=dataclasses.replace(task.evaluation, sets_eval_mode=False),
+            substitutes={id(trainer): stand_in(trainer, options.get("predict"))},
         )
 
     def _check_monitors(self, trainer: Any, logged: Container[str]) -> None:
         """Lightning's own callbacks take a score to be of the weights that they see."""
 
         def is_late(name: str | None) -> bool:
-            own = any(f"{name}/".startswith(f"{it}/") for it in self._templates)
+            own = any(f"{name}/".startswith(f"{it}/") for it in self._own_names)
             return own or name in logged
 
         for callback in trainer.checkpoint_callbacks:
@@ -123,14 +150,16 @@ class BackgroundValidation(Callback):
                 self._held.callback(delattr, stopper, "_should_skip_check")
                 self._stoppers.append(stopper)
 
-    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        if self._every and trainer.global_step // self._every > self._submitted // self._every:
+    def _after_batch(self, trainer: Any, is_due: bool) -> None:
+        if self._every is not None:
+            is_due = trainer.global_step // self._every > self._submitted // self._every
+        if is_due:
             self._submit(trainer)
         self._report(trainer)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        due = (trainer.current_epoch + 1) % (trainer.check_val_every_n_epoch or 1) == 0
-        if self._every is None and due and trainer.global_step > self._submitted:
+        cut_short = trainer.global_step > self._submitted  # as by max_steps
+        if self._every is None and cut_short and schedule.is_due_at_the_epochs_end(trainer):
             self._submit(trainer)
         self._report(trainer)
 
@@ -139,12 +168,8 @@ class BackgroundValidation(Callback):
         with self._timings.pausing():
             self._validator.close()
         self._report(trainer, may_stop=False)
+        self._checkpoint.end(trainer)
         self._end(None)
-
-    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        skipped_validation.warn_if_not_the_best(trainer, self._best.path)
-
-    on_predict_start = on_test_start
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._end(exception)
@@ -155,17 +180,16 @@ class BackgroundValidation(Callback):
 
     def _submit(self, trainer: Any) -> None:
         assert self._validator is not None
-        self._submitted = step = trainer.global_step
-        # With the weights and the precision that Lightning's own validation would have.
-        averaged = skipped_validation.averaged_weights(trainer, trainer.lightning_module)
-        with self._timings.pausing(), averaged, trainer.precision_plugin.forward_context():
-            if self._validator.submit(step):
-                self._epochs[step] = trainer.current_epoch
+        self._submitted = trainer.global_step
+        with self._timings.pausing(), validating(trainer):
+            with keeping_its_trainer(trainer.lightning_module):
+                if self._validator.submit(trainer.global_step):
+                    self._epochs.append(trainer.current_epoch)
 
     def _report(self, trainer: Any, may_stop: bool = True) -> None:
         assert self._validator is not None
         for result in self._validator.finished():
-            self.scores, epoch = result.metrics, self._epochs.pop(result.step)
+            self.scores, epoch = result.metrics, self._epochs.popleft()
             scores = {name: float(it) for name, it in self._names.numbers(result.metrics).items()}
             self._check_monitors(trainer, scores)
             trainer.callback_metrics.update({name: torch.tensor(it) for name, it in scores.items()})
@@ -174,29 +198,13 @@ class BackgroundValidation(Callback):
                 logger.log_metrics({**scores, **timings, "epoch": epoch}, step=result.step)
                 logger.save()
             if self._best.is_beaten_by(scores, result.step):
-                self._save(trainer, result, epoch)
+                self._checkpoint.save(trainer, result, epoch)
             if self._best.monitor is not None:
                 trainer.progress_bar_metrics[self._best.monitor] = scores[self._best.monitor]
             if may_stop:
                 trainer.should_stop |= self._best.is_out_of_patience
                 for stopper in self._stoppers:
                     stopper._run_early_stopping_check(trainer)
-
-    def _save(self, trainer: Any, result: StepResult, epoch: int) -> None:
-        """The optimiser has moved on, so its state is left out."""
-        before, self._best.path = (
-            self._best.path,
-            os.path.join(self._folder, f"best-step={result.step}.ckpt"),
-        )
-        if result.weights is None or not trainer.is_global_zero:
-            return
-        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=True)
-        state_dict = checkpoint["state_dict"]  # `on_save_checkpoint` may have dropped some keys
-        state_dict.update({key: it for key, it in result.weights.items() if key in state_dict})
-        checkpoint |= {"epoch": epoch, "global_step": result.step}
-        trainer.strategy.save_checkpoint(checkpoint, self._best.path)
-        if os.path.dirname(before) == self._folder and before != self._best.path:
-            trainer.strategy.remove_checkpoint(before)
 
 
 def _always(trainer: Any) -> bool:

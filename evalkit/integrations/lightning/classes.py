@@ -1,15 +1,31 @@
 """Lightning's classes, from whichever of its two packages the user has imported."""
 
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from evalkit.base.libraries import within
 
 if TYPE_CHECKING or "lightning" in sys.modules or "pytorch_lightning" not in sys.modules:
-    from lightning.pytorch import Callback
+    from lightning.pytorch import Callback, LightningModule
+    from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
     from lightning.pytorch.utilities import CombinedLoader
-    from lightning.pytorch.utilities.model_helpers import is_overridden
 else:  # a Trainer only takes callbacks from its own package
-    from pytorch_lightning import Callback
+    from pytorch_lightning import Callback, LightningModule
+    from pytorch_lightning.callbacks import Checkpoint, EarlyStopping, ProgressBar
     from pytorch_lightning.utilities import CombinedLoader
-    from pytorch_lightning.utilities.model_helpers import is_overridden
 
-__all__ = ["Callback", "CombinedLoader", "is_overridden"]
+__all__ = [
+    "Callback",
+    "Checkpoint",
+    "CombinedLoader",
+    "EarlyStopping",
+    "LightningModule",
+    "ProgressBar",
+    "has_own",
+]
+
+
+def has_own(owner: Any, *hooks: str) -> bool:
+    """Whether any of these is the user's code, and not Lightning's."""
+    found = (getattr(owner, hook) for hook in hooks if hasattr(owner, hook))
+    return any(not within(str(it.__module__), ("lightning", "pytorch_lightning")) for it in found)

@@ -12,11 +12,14 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from evalkit.base.errors import EvalkitWarning, InputError
 from evalkit.batches.transfer import checked_device
+from evalkit.distributed.sharded_models import refuse_sharded
 from evalkit.experiments.validator.result import StepResult
-from evalkit.experiments.validator.validator import BackgroundValidator
+from evalkit.experiments.validator.snapshot import Task
+from evalkit.experiments.validator.validator import Validator, split_options, task_of
+from evalkit.integrations.swaps import glance_at
 from evalkit.integrations.timings import Timings
 from evalkit.integrations.transformers.foreground import Job
-from evalkit.integrations.transformers.stand_in import catch_up, stand_in, with_its_progress
+from evalkit.integrations.transformers.stand_in import stand_in
 
 PATCHED = ("train", "evaluation_loop", "log")  # by `attach`
 _FOREGROUND = "or leave out background=True."
@@ -65,7 +68,7 @@ class InBackground(TrainerCallback):
     ) -> None:
         self._trainer, self._job, self._options = trainer, job, options
         self._ignore_keys, self._timings, self._report = ignore_keys, timings, report
-        self._validators: dict[str, BackgroundValidator] = {}  # by prefix
+        self._validators: dict[str, Validator] = {}  # by prefix
         self._epochs: dict[int, float] = {}  # by step
         self.held = contextlib.ExitStack()
 
@@ -85,24 +88,24 @@ class InBackground(TrainerCallback):
         if _was_pending_when_saved(args, state):
             self._submit()
 
-    def _started(self, name: str | None) -> BackgroundValidator:
+    def _started(self, name: str | None) -> Validator:
+        refuse_sharded(self._trainer.model, "background=True")
+        own, _ = split_options({"distributed": self._trainer.args.world_size > 1, **self._options})
+        return self.held.enter_context(Validator(lambda: self._task(name), **own))
+
+    def _task(self, name: str | None) -> Task:
+        """From the Trainer as it is now, since a loss may depend on any part of it."""
         trainer, job = self._trainer, self._job
         device = checked_device(self._options.get("device", trainer.args.device))
-        loader = trainer.get_eval_dataloader(name)
         twin = stand_in(trainer, device, (*PATCHED, "_evalkit"))
         step = job.step(twin, self._ignore_keys)
-
-        def predict(model: Any, batch: Any) -> Any:
-            catch_up(twin, model)
-            return step(model, batch)
-
         options = {
             key: getattr(job, key) for key in ("settings", "prefetch", "strategy", "workers")
         }
-        options |= {"predict": predict, "truth": _nothing, "count": step.count, "to_device": False}
-        options |= {"distributed": trainer.args.world_size > 1, **self._options}
-        validator = BackgroundValidator(trainer.model, loader, job.scores.sendable(), **options)
-        return self.held.enter_context(validator)
+        options |= {"predict": step, "truth": _nothing, "count": step.count, "to_device": False}
+        loader, metrics = trainer.get_eval_dataloader(name), job.scores.sendable()
+        task = task_of(trainer.model, loader, metrics, device=device, **options)
+        return task._replace(substitutes={id(trainer): twin})
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         due, control.should_evaluate = control.should_evaluate, False
@@ -127,7 +130,7 @@ class InBackground(TrainerCallback):
         self._epochs[state.global_step] = state.epoch
         if callable(to_eval := getattr(trainer.optimizer, "eval", None)):
             to_eval()  # a schedule-free optimiser has other weights for evaluation
-        with self._timings.pausing(), with_its_progress(trainer):
+        with self._timings.pausing():
             for validator in self._validators.values():
                 validator.submit(state.global_step)
 
@@ -143,7 +146,13 @@ class InBackground(TrainerCallback):
         """In the order of its own `evaluate`, on which early stopping relies."""
         trainer, args, state = self._trainer, self._trainer.args, self._trainer.state
         trainer.log(scores)
+        before = glance_at(trainer.model)
         trainer.callback_handler.on_evaluate(args, state, trainer.control, scores)
+        if glance_at(trainer.model) != before:
+            raise InputError(
+                "A callback changes the model in on_evaluate(), which in the background comes "
+                f"after training has moved on. Make that change in on_step_begin(), {_FOREGROUND}"
+            )
         watched = f"eval_{(args.metric_for_best_model or '').removeprefix('eval_')}"
         owners = [it for it in self._validators if watched.startswith(f"{it}_")]
         if prefix == max(owners, key=len, default=prefix):

@@ -2,16 +2,13 @@
 
 import contextlib
 import copy
-import json
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from transformers import Seq2SeqTrainer
 
 from evalkit.base.errors import EvalkitWarning
-from evalkit.base.torch_private import uncompiled
 from evalkit.distributed.replicas import unwrapped
 
 _ONLY_FOR_TRAINING = (
@@ -19,9 +16,6 @@ _ONLY_FOR_TRAINING = (
     *("model_init", "compute_metrics", "_memory_tracker", "_eval_dataloaders", "_tr_loss"),
     *("neftune_hook_handle", "optimizer_cls_and_kwargs", "gather_function", "push_in_progress"),
 )
-
-
-_PROGRESS = "_evalkit_progress"  # the text of a model's attribute, which goes with its weights
 
 
 def stand_in(trainer: Any, device: torch.device, without: tuple[str, ...]) -> Any:
@@ -45,28 +39,6 @@ def _left_out(*_: Any, **__: Any) -> None:
         EvalkitWarning,
         stacklevel=2,
     )
-
-
-@contextlib.contextmanager
-def with_its_progress(trainer: Any) -> Iterator[None]:
-    """For a `submit`, since a loss may depend on the step, or on a weight that is annealed."""
-
-    def plain(owner: Any) -> dict[str, Any]:
-        return {name: it for name, it in vars(owner).items() if type(it) in (bool, int, float)}
-
-    attributes = vars(uncompiled(unwrapped(trainer.model)))
-    attributes[_PROGRESS] = json.dumps([plain(trainer), plain(trainer.state)])
-    try:
-        yield
-    finally:
-        del attributes[_PROGRESS]
-
-
-def catch_up(twin: Any, model: Any) -> None:
-    """In the validator's process, with what `with_its_progress` has sent."""
-    if (progress := vars(model).pop(_PROGRESS, None)) is not None:
-        for owner, values in zip((twin, twin.state), json.loads(progress), strict=True):
-            vars(owner).update(values)
 
 
 class _OneProcess:

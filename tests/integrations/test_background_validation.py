@@ -3,6 +3,7 @@
 import lightning
 import pytest
 import torch
+import torchmetrics
 from helpers import python, script
 from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint, EarlyStopping, global_step_from_engine
@@ -12,7 +13,7 @@ from torch import nn
 from evalkit import EvalkitWarning, InputError
 from evalkit.integrations.ignite import attach_background
 from evalkit.integrations.lightning import BackgroundValidation
-from evalkit.metrics import Mean
+from evalkit.metrics import Classification, Mean
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 JOB = [(torch.ones(1), torch.tensor([6.0]))], {"loss": Mean(nn.functional.l1_loss)}
@@ -71,6 +72,62 @@ def test_lightning_remembers_its_best_when_it_resumes(tmp_path):
     fit(tmp_path, first, epochs=4).save_checkpoint(tmp_path / "last.ckpt")
     fit(tmp_path, second, epochs=6, resume=tmp_path / "last.ckpt")
     assert second.best_model_path == first.best_model_path and second.scores == {"loss": 6}
+
+
+def weights_in(folder, pattern):
+    loaded = (torch.load(it) for it in folder.glob(pattern))
+    return sorted(it.get("state_dict", it)["weight"].item() for it in loaded)
+
+
+def test_lightning_resumes_with_a_best_that_came_after_its_checkpoint(tmp_path):
+    first, second = (BackgroundValidation(*JOB, monitor="loss") for _ in "12")
+    last = fit(tmp_path, first, epochs=3).checkpoint_callback.best_model_path
+    fit(tmp_path, second, epochs=5, resume=last)
+    assert (second.best_model_path, second.best_model_score) == (first.best_model_path, 0)
+    assert Module.load_from_checkpoint(second.best_model_path).weight.item() == 6
+
+
+def test_lightning_reads_a_state_without_a_note(tmp_path):
+    (path := tmp_path / "best-step=6.ckpt").touch()
+    callback = BackgroundValidation(*JOB, monitor="loss", dirpath=tmp_path)
+    assert callback.state_key == "BackgroundValidation{'monitor': 'loss', 'mode': 'min'}"
+    for saved, found in ((path, path), (f"moved/{path.name}", path), ("gone.ckpt", "")):
+        callback.load_state_dict({"score": 0.5, "step": 6, "path": str(saved), "since": 1})
+        assert callback.best_model_path == str(found)
+        assert callback.best_model_score == (0.5 if found else None)
+
+
+@pytest.mark.parametrize("same_callback", [False, True])
+def test_lightning_keeps_the_best_of_an_earlier_run(tmp_path, same_callback):
+    def another():
+        return BackgroundValidation(*JOB, monitor="loss", dirpath=tmp_path)
+
+    callback = another()
+    for epochs in (3, 4, 1):
+        fit(tmp_path, callback := callback if same_callback else another(), epochs=epochs)
+    assert weights_in(tmp_path, "*.ckpt") == [2, 6, 6] and callback.best_model_score == 4
+
+
+@pytest.mark.parametrize(
+    ("monitor", "metrics", "mode"),
+    [
+        ("c/accuracy", {"c": Classification(2), **JOB[1]}, "max"),
+        ("val/loss", {"val/loss": JOB[1]["loss"]}, "min"),
+        ("wer", {"wer": torchmetrics.text.WordErrorRate()}, "min"),
+        ("exact_match", {"qa": torchmetrics.text.SQuAD(), **JOB[1]}, "max"),
+        ("v_m", torchmetrics.MetricCollection({"m": torchmetrics.R2Score()}, prefix="v_"), "max"),
+    ],
+)
+def test_the_direction_is_the_metrics(monitor, metrics, mode):
+    assert repr(mode) in BackgroundValidation(JOB[0], metrics, monitor=monitor).state_key
+
+
+def test_a_direction_that_is_not_known_is_asked_for():
+    job = JOB[0], {"accuracy": Mean(lambda output, target: output - target)}
+    with pytest.raises(InputError, match="Pass mode='max' if more is better"):
+        BackgroundValidation(*job, monitor="accuracy")
+    with pytest.raises(InputError, match="Pass mode='max' if more is better"):
+        attach_background(*ignite_trainer(), *job, monitor="accuracy")
 
 
 def test_lightning_refuses_a_checkpoint_on_a_late_score(tmp_path):
@@ -218,6 +275,15 @@ def test_ignite_keeps_its_best_weights_when_it_resumes(tmp_path):
     (tmp_path / "best.pt.json").unlink()
     with pytest.raises(InputError, match="Pass another path="):
         run(8)
+
+
+def test_ignite_moves_an_earlier_runs_best_aside(tmp_path):
+    for epochs in (3, 2, 1):
+        trainer, model = ignite_trainer()
+        attach_background(trainer, model, *JOB, monitor="loss", path=tmp_path / "best.pt")
+        trainer.run([0, 0], max_epochs=epochs)
+    kept = [weights_in(tmp_path, f"best{it}.pt") for it in ("", "-v1", "-v2")]
+    assert kept == [[2], [6], [4]] and len(list(tmp_path.glob("*.json"))) == 3
 
 
 def test_ignite_refuses_a_checkpoint_of_the_live_model_and_hides_no_error():

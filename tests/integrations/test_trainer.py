@@ -185,7 +185,8 @@ def test_it_takes_what_tune_found(tmp_path, kind, passes):
     trainer.model.bert.register_forward_hook(lambda *it: calls.append(it[2][0].shape[:2]))
     expected = scores(classifier(tmp_path, kind, compute_metrics=accuracy).evaluate())
     assert scores(trainer.evaluate()) == pytest.approx(expected)
-    assert calls == [(7, 8)] * passes + [(6, 4)] * passes
+    probes = 5  # four samples together, and each alone
+    assert calls[probes:] == [(7, 8)] * passes + [(6, 4)] * passes
 
 
 def test_a_failing_metric_leaves_the_trainer_usable(tmp_path):
@@ -223,10 +224,19 @@ def test_refusals(tmp_path):
         trainer.evaluate()
 
 
+def test_the_best_checkpoint_goes_by_the_metrics_direction(tmp_path):
+    errors = {"errors": Mean(lambda output, target: output[:, 0] * 0, higher_is_better=False)}
+    trainer = classifier(tmp_path, metric_for_best_model="errors", **CHOOSING)
+    attachment = attach(trainer, errors)
+    assert trainer.args.greater_is_better is False
+    attachment.close()
+    assert trainer.args.greater_is_better is True
+
+
 ON_RANKS = """
     import json, sys
     from pathlib import Path
-    import torch
+    import evalkit, torch
     from trainers import *
     from evalkit.integrations.transformers import attach
 
@@ -241,7 +251,8 @@ ON_RANKS = """
     stock, alone = trained("stock", accuracy)
     ours, attachment = trained("ours", metrics=ACCURACY, strategy="thread")
     late, _ = trained("late", metrics=ACCURACY, background=True)
-    attach(words := language_model("words"), prefetch=1)
+    by_length = evalkit.Settings(batch_size=2, sort_by=lambda row: len(row["labels"]))
+    attach(words := language_model("words"), prefetch=1, settings=by_length)
     attach(tiny := classifier("tiny", eval_dataset=sentences(1, 0)), ACCURACY)
     found = {
         "stock": history(stock), "ours": history(ours), "late": history(late),

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -85,6 +86,40 @@ def test_resuming_scores_the_step_that_was_pending(tmp_path):
     whole, best = trained(None)
     assert [it["step"] for it in whole] == [4, 8, 12, 16]
     assert trained(str(tmp_path / "checkpoint-8")) == (whole, best)
+
+
+def test_a_loss_sees_the_trainer_and_the_data_as_they_are_at_its_step(tmp_path):
+    class Distilling(hf.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            found = super().compute_loss(*args, **kwargs)
+            gain = self.gains[-1] * self.teacher.bias.item()
+            return (found[0] * gain, found[1]) if isinstance(found, tuple) else found
+
+    def history_of(**options):
+        class Changing(hf.TrainerCallback):
+            def on_step_end(self, *_, **__):
+                trainer.gains.append(np.float32(len(trainer.gains)))
+                trainer.teacher.bias.data += 1
+                trainer.eval_dataset = sentences(len(trainer.gains), 1)
+
+        quiet = {"callbacks": [Changing()], "kind": Distilling, "learning_rate": 0.0}
+        trainer = classifier(tmp_path, **STEPS, **quiet)
+        trainer.gains, trainer.teacher = [1.0], torch.nn.Linear(1, 1)
+        attach(trainer, **options)
+        trainer.train()
+        return history(trainer)
+
+    assert history_of(**LATE) == [pytest.approx(it, rel=1e-5) for it in history_of()]
+
+
+def test_a_callback_that_swaps_weights_back_too_late_is_refused(tmp_path):
+    class Swapping(hf.TrainerCallback):
+        def on_evaluate(self, *_, model, **__):
+            model.classifier.weight.data *= 2
+
+    attach(trainer := classifier(tmp_path, callbacks=[Swapping()], **STEPS), **LATE)
+    with pytest.raises(InputError, match=r"changes the model in on_evaluate"):
+        trainer.train()
 
 
 def test_training_is_what_it_would_be_with_no_evaluation(tmp_path):

@@ -28,7 +28,7 @@ def after_each_batch(
 
 
 def is_due_at_the_epochs_end(trainer: Any) -> bool:
-    interval = trainer.val_check_interval
+    interval = getattr(trainer, "val_check_interval", None)  # an interval of time has none
     return isinstance(interval, float) and interval == 1 and _is_the_epoch_due(trainer)
 
 

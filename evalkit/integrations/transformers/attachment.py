@@ -11,7 +11,7 @@ from transformers import Trainer
 
 from evalkit.base.checks import one_of, whole_number
 from evalkit.base.errors import EvalkitWarning, InputError
-from evalkit.base.patches import instead
+from evalkit.base.patches import instead, set_to
 from evalkit.experiments.batch_functions import Steps
 from evalkit.experiments.settings import Settings, checked_settings
 from evalkit.experiments.validator.result import StepResult
@@ -94,6 +94,16 @@ def _check_compute_metrics(trainer: Any, job: Job) -> None:
         )
 
 
+def _in_the_metrics_direction(args: Any, job: Job) -> contextlib.AbstractContextManager[None]:
+    """Trainer takes more of a score to be better unless its name ends in "loss"."""
+    name = (args.metric_for_best_model or "").removeprefix("eval_")
+    sets = (name.split("_", at)[-1] for at in range(name.count("_") + 1))  # of several sets
+    direction = next(filter(None, map(job.scores.direction, sets)), 0)
+    if not direction or args.greater_is_better == name.endswith("loss"):  # as the user has set it
+        return contextlib.nullcontext()
+    return set_to(args, "greater_is_better", direction > 0)
+
+
 class Attachment:
     """Its workers last from one evaluation to the next, until `close`."""
 
@@ -106,6 +116,8 @@ class Attachment:
         self._held = contextlib.ExitStack()
         for name in PATCHED:
             self._held.enter_context(instead(trainer, name, getattr(self, f"_{name}")))
+        if job is not None:
+            self._held.enter_context(_in_the_metrics_direction(trainer.args, job))
         trainer._evalkit = self
         self._held.callback(delattr, trainer, "_evalkit")
 
@@ -162,14 +174,14 @@ class Attachment:
                 f"{type(trainer).__name__}.evaluate() reads all the predictions itself, so they "
                 "must be gathered. Call attach(trainer) with no other option."
             )
+        job = job and job.fitted_to(trainer, dataloader)
         self._timer.begin()
         try:
             if job is None:
                 output = run(dataloader)
             else:
-                output, final = scored(
-                    trainer, job, self._started(job), run, dataloader, ignore_keys
-                )
+                pool = self._started(job)
+                output, final = scored(trainer, job, pool, run, dataloader, ignore_keys)
                 self.scores = final.metrics
                 output.metrics.update(job.scores.named(final.metrics, metric_key_prefix))
                 output = output._replace(num_samples=final.samples or output.num_samples)

@@ -19,6 +19,7 @@ from evalkit.experiments.validator.validator import Validator, split_options, ta
 from evalkit.integrations.swaps import glance_at
 from evalkit.integrations.timings import Timings
 from evalkit.integrations.transformers.foreground import Job
+from evalkit.integrations.transformers.regrouping import regrouped, regroups, without_regrouping
 from evalkit.integrations.transformers.stand_in import stand_in
 
 PATCHED = ("train", "evaluation_loop", "log")  # by `attach`
@@ -91,20 +92,22 @@ class InBackground(TrainerCallback):
     def _started(self, name: str | None) -> Validator:
         refuse_sharded(self._trainer.model, "background=True")
         own, _ = split_options({"distributed": self._trainer.args.world_size > 1, **self._options})
-        return self.held.enter_context(Validator(lambda: self._task(name), **own))
+        job = self._job
+        if regroups(job.settings):
+            job = job.fitted_to(self._trainer, self._trainer.get_eval_dataloader(name))
+        return self.held.enter_context(Validator(lambda: self._task(job, name), **own))
 
-    def _task(self, name: str | None) -> Task:
+    def _task(self, job: Job, name: str | None) -> Task:
         """From the Trainer as it is now, since a loss may depend on any part of it."""
-        trainer, job = self._trainer, self._job
+        trainer = self._trainer
         device = checked_device(self._options.get("device", trainer.args.device))
         twin = stand_in(trainer, device, (*PATCHED, "_evalkit"))
         step = job.step(twin, self._ignore_keys)
-        options = {
-            key: getattr(job, key) for key in ("settings", "prefetch", "strategy", "workers")
-        }
+        options = {key: getattr(job, key) for key in ("prefetch", "strategy", "workers")}
         options |= {"predict": step, "truth": _nothing, "count": step.count, "to_device": False}
-        loader, metrics = trainer.get_eval_dataloader(name), job.scores.sendable()
-        task = task_of(trainer.model, loader, metrics, device=device, **options)
+        options |= {"settings": without_regrouping(job.settings), "device": device}
+        loader = regrouped(trainer.get_eval_dataloader(name), job.settings)
+        task = task_of(trainer.model, loader, job.scores.sendable(), **options)
         return task._replace(substitutes={id(trainer): twin})
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

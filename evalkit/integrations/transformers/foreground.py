@@ -1,19 +1,29 @@
 """Trainer's own evaluation loop, with each batch scored as it comes, and nothing gathered."""
 
 import contextlib
+import dataclasses
+import functools
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from evalkit.base.errors import InputError
+from evalkit.base.errors import EvalkitWarning, InputError
 from evalkit.base.patches import set_to
 from evalkit.distributed.equal_steps import begin_epoch, for_framework, is_real
 from evalkit.distributed.sharded_models import refuse_tensor_parallelism
 from evalkit.experiments.batch_functions import Steps
-from evalkit.experiments.rebatching import rebuilt, with_loader
+from evalkit.experiments.rebatching import with_loader
 from evalkit.experiments.settings import Settings, applied
 from evalkit.feeding.prefetcher import prefetch
+from evalkit.integrations.transformers.regrouping import (
+    regrouped,
+    regroups,
+    shares_are_their_own,
+    without_regrouping,
+)
 from evalkit.integrations.transformers.steps import Scores, Step, loss_weight
+from evalkit.models.eval_mode import restoring, set_eval_mode
 from evalkit.pool.evaluator import AsyncEvaluator, pool_of
 from evalkit.pool.peeking import Snapshot
 
@@ -32,6 +42,25 @@ class Job:
     def step(self, trainer: Any, ignore_keys: list[str] | None) -> Step:
         weight, loss_only = loss_weight(trainer), self.scores.loss_only
         return Step(trainer, trainer.prediction_step, self.steps, loss_only, ignore_keys, weight)
+
+    def fitted_to(self, trainer: Any, loader: Any) -> "Job":
+        """It keeps Trainer's own batches where others would change `eval_loss`."""
+        if not regroups(self.settings):
+            return self
+        model, args = trainer.model, trainer.args
+        is_half = args.bf16 or args.fp16 or next(model.parameters()).element_size() < 4
+        shares_of = functools.partial(self.step(trainer, None).shares, model)
+        with restoring(model, args.device), set_to(args, "average_tokens_across_devices", False):
+            set_eval_mode(model)
+            if shares_are_their_own(loader, shares_of, 0.03 if is_half else 0.001):
+                return self
+        warnings.warn(
+            "This loss depends on which samples share a batch, so the evaluation keeps Trainer's "
+            "own batches, without the settings batch_size and sort_by.",
+            EvalkitWarning,
+            stacklevel=1,
+        )
+        return dataclasses.replace(self, settings=without_regrouping(self.settings))
 
 
 def scored(
@@ -62,7 +91,7 @@ def scored(
             undo.enter_context(set_to(trainer.args, "average_tokens_across_devices", False))
         if job.prefetch:  # accelerate's own loader keeps global state, which is not for a thread
             loader = with_loader(loader, lambda it: it, on_ranks=True)
-        loader = shared = for_framework(rebuilt(loader, job.settings, True), distributed, False)
+        loader = shared = for_framework(regrouped(loader, job.settings), distributed, False)
         begin_epoch(shared)
         if job.prefetch:
             loader = undo.enter_context(prefetch(shared, job.prefetch))

@@ -14,6 +14,8 @@ from evalkit.base.errors import InputError
 from evalkit.batches.packing import copy_array, pack
 from evalkit.experiments.batch_functions import Steps
 from evalkit.integrations.score_names import ScoreNames
+from evalkit.integrations.transformers.loss_shares import Shares, cross_entropies, shares_of
+from evalkit.integrations.transformers.regrouping import apart_from_homes, losses_at_home
 from evalkit.metrics.composed import Apply, PerBatch
 from evalkit.metrics.contract import needs_no_copy, shrink_of
 from evalkit.pool.metric_set import MetricSet, is_builder
@@ -28,6 +30,7 @@ class Predicted(NamedTuple):
     target: Any
     loss: Any
     weight: int  # of the loss
+    shares: tuple[Shares, list[int]] | None = None  # and each sample's home, in other batches
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,38 @@ class Step:
     weight: int | None  # of every batch's loss, where that is not its size
 
     def __call__(self, model: Any, batch: Any) -> Predicted:
+        batch, homes = apart_from_homes(batch)
+        if homes is None:
+            return self._predicted(model, batch)
+        labels = self._labels(batch)
+        with cross_entropies() as calls:
+            predicted = self._predicted(model, batch)
+        if predicted.loss is None:
+            return predicted
+        if (shares := self._usable(shares_of(predicted.loss, calls, labels, len(homes)))) is None:
+            raise InputError(
+                "This loss depends on which samples share a batch, so other batches would change "
+                "eval_loss. Leave batch_size and sort_by out of the settings."
+            )
+        return predicted._replace(shares=(shares, homes))
+
+    def shares(self, model: Any, batch: Any) -> Shares | None:
+        """Of the loss alone."""
+        labels, size = self._labels(batch), self.count(batch)
+        with cross_entropies() as calls:
+            loss = self._by_trainer(model, batch, True)[0]
+        if loss is None:
+            return Shares(torch.zeros(size), torch.ones(size))
+        return self._usable(shares_of(loss, calls, labels, size))
+
+    def _usable(self, shares: Shares | None) -> Shares | None:
+        """A batch's mean only stands for its samples' losses where all samples weigh the same."""
+        return shares if shares and (shares.are_own or self.weight is None) else None
+
+    def _labels(self, batch: Any) -> tuple[Any, ...]:
+        return tuple(batch.get(name) for name in self.trainer.label_names)
+
+    def _predicted(self, model: Any, batch: Any) -> Predicted:
         with timed.truth:  # first, as a subclass may take the labels out of the batch
             truth, size = self.steps.truth and self.steps.truth(batch), self.count(batch)
         if self.steps.predict is not None:
@@ -66,7 +101,7 @@ class Step:
         assert self.steps.predict is not None
         trainer, losses = self.trainer, []
         inputs = trainer._prepare_inputs(batch)
-        labels = tuple(inputs.get(name) for name in trainer.label_names)
+        labels = self._labels(inputs)
 
         def keep_the_loss(module: Any, arguments: Any, output: Any) -> None:
             if isinstance(output, Mapping) and output.get("loss") is not None:
@@ -95,7 +130,9 @@ class Scores:
         self._trainer = trainer
         self.gathers = metrics is None and trainer.compute_metrics is not None
         self.loss_only = metrics is None and (not self.gathers or trainer.args.prediction_loss_only)
-        mean = functools.partial(_mean_loss, trainer.args.logging_nan_inf_filter)
+        mean = functools.partial(
+            _mean_loss, trainer.args.logging_nan_inf_filter, loss_weight(trainer)
+        )
         self.metrics: dict[str, Any] = {
             "loss": _Reading(_the_loss, PerBatch(_kept, mean), shrink=True)
         }
@@ -106,6 +143,9 @@ class Scores:
                 )
         elif not self.loss_only:
             self.metrics[_GATHERED] = _gathering(trainer, trainer.compute_metrics)
+
+    def direction(self, name: str) -> int:
+        return self._names.direction(name) if self._names.may_give(name) else 0
 
     def sendable(self) -> dict[str, Any]:
         """The metrics, for another process. `finished` runs a `compute_metrics` that cannot go."""
@@ -143,18 +183,22 @@ def _pair(predicted: Predicted, _: None) -> tuple[Any, Any]:
     return predicted.output, predicted.target
 
 
-def _the_loss(predicted: Predicted, _: None) -> tuple[Any, int]:
-    return predicted.loss, predicted.weight
+def _the_loss(predicted: Predicted, _: None) -> tuple[Any, int, Any]:
+    return predicted.loss, predicted.weight, predicted.shares
 
 
-def _kept(loss: Any, weight: int) -> tuple[Any, int]:
+def _kept(loss: Any, weight: int, shares: Any) -> tuple[Any, int, Any]:
     """Reading a loss that is on a GPU would make the host wait."""
-    return loss if loss is None else loss.item() if loss.is_cpu else loss.clone(), weight
+    loss = loss if loss is None else loss.item() if loss.is_cpu else loss.clone()
+    return loss, weight, shares and pack((shares,)).map(copy_array).unpack()[0]
 
 
-def _mean_loss(only_finite: bool, batches: list[tuple[Any, int]]) -> float | None:
+def _mean_loss(only_finite: bool, weight: int | None, batches: list[Any]) -> float | None:
     """With Trainer's own arithmetic."""
-    if not (found := [(float(loss), weight) for loss, weight in batches if loss is not None]):
+    found = [(float(loss), size) for loss, size, _ in batches if loss is not None]
+    if shares := [it for *_, it in batches if it is not None]:
+        found = [(loss, weight or size) for loss, size in losses_at_home(shares)]
+    if not found:
         return None
     losses, weights = zip(*found, strict=True)
     each = np.repeat(np.array(losses, np.float32), weights)

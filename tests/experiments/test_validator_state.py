@@ -1,0 +1,219 @@
+"""A background score is the foreground's, with all that it can reach as it is at `submit`."""
+
+import os
+import random
+import threading
+import types
+
+import numpy as np
+import pandas
+import pytest
+import torch
+from pytest import approx
+from torch import nn
+from torch.utils.data import DataLoader
+
+import evalkit
+from evalkit import EvalkitWarning, InputError, evaluate
+from evalkit.batches import arena
+from evalkit.experiments.validator.store import checksum
+from evalkit.metrics import Mean
+
+pytestmark = pytest.mark.slow
+LOSS = {"loss": Mean(nn.functional.mse_loss)}
+BATCHES = [(torch.linspace(0, 1, 8).view(2, 4), torch.ones(2, 4))]
+GLOBAL = {"gain": 1.0}
+
+
+def validating(*job, **options):
+    return evalkit.BackgroundValidator(*job, threads=1, **options)
+
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self):
+        self.inputs, self.count = np.random.rand(600, 4).astype("f"), 20
+        self.table = pandas.DataFrame({"target": np.random.rand(600)})
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, at):
+        return self.inputs[at], np.full(4, self.table.target[at], "f")
+
+
+class Weighted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(4))
+
+    def forward(self, output, target):
+        return ((output - target) * self.weight).square().mean(1)
+
+
+class Net(nn.Module):
+    shift = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        self.frozen = nn.Parameter(torch.rand(4, 2000), requires_grad=False)
+        self.table, self.order = torch.rand(2000, 4).T, np.arange(2000)
+        self.config, self.gates, self.number = types.SimpleNamespace(scale=1.0), [1.0], np.exp(0)
+        self.activation, self.noise = torch.tanh, torch.Generator().manual_seed(0)
+
+    def forward(self, inputs):
+        offset = self.frozen[:, self.order[0]] + self.table[:, 1] + self.shift
+        noise = torch.rand(4, generator=self.noise.clone_state()) + torch.rand(4)
+        scale = self.config.scale * self.gates[0] * float(self.number) * GLOBAL["gain"]
+        scale *= float(os.environ["EVALKIT_TEST_GAIN"])
+        return self.activation(self.layers(inputs)) * scale + offset + noise
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_after_any_change_the_score_is_the_foregrounds(seed, monkeypatch):
+    draw = random.Random(seed)
+    torch.manual_seed(seed), np.random.seed(seed)
+    monkeypatch.setenv("EVALKIT_TEST_GAIN", "1")
+    monkeypatch.setattr(Net, "shift", 0.0)
+    model, head, criterion, rows = Net(), nn.Linear(4, 4), Weighted(), Rows()
+    loader, metrics = DataLoader(rows, 6, shuffle=True), {"loss": Mean(criterion)}
+    changes = [
+        lambda value: model.layers[0].weight.data.mul_(value),
+        lambda value: model.layers(torch.rand(5, 4) * value),
+        lambda value: model.layers.append(nn.Linear(4, 4)),
+        lambda value: model.layers.register_forward_hook(lambda *it: it[2] * value),
+        lambda value: model.frozen.data.mul_(value),
+        lambda value: model.table.add_(value),
+        lambda value: np.random.shuffle(model.order[:50]),
+        lambda value: setattr(model.config, "scale", value),
+        lambda value: model.gates.insert(0, value),
+        lambda value: setattr(model, "number", np.exp(value)),
+        lambda value: setattr(model, "activation", lambda it: it.sin() * value),
+        lambda value: torch.rand(1, generator=model.noise),
+        lambda value: setattr(Net, "shift", value),
+        lambda value: monkeypatch.setitem(GLOBAL, "gain", value),
+        lambda value: monkeypatch.setenv("EVALKIT_TEST_GAIN", str(value)),
+        lambda value: head.bias.data.add_(value),
+        lambda value: criterion.weight.data.mul_(value),
+        lambda value: metrics.update(other=Mean(lambda output, _: output.sum(1) * value)),
+        lambda value: np.random.shuffle(rows.inputs),
+        lambda value: rows.table.update(rows.table * value),
+        lambda value: setattr(rows, "count", rows.count + 3),
+    ]
+    draw.shuffle(changes)
+
+    def predict(model, batch):
+        return head(model(batch[0]))
+
+    expected, got = [], []
+    with validating(model, loader, metrics, predict=predict, max_pending=3) as validator:
+        for step, change in enumerate([abs, *changes]):
+            change(draw.uniform(0.4, 0.9))
+            validator.submit(step)
+            expected.append(evaluate(model, loader, metrics, predict=predict).metrics)
+            got += [it.metrics for it in validator.finished()]
+    got += [it.metrics for it in validator.finished()]
+    assert got == [approx(it, rel=1e-5) for it in expected]
+    assert len({repr(it) for it in expected}) == len(expected)  # so each change mattered
+
+
+class Cached(nn.Linear):
+    cache = None
+
+    def train(self, mode=True):
+        self.cache = None if mode else self.cache
+        return super().train(mode)
+
+    def forward(self, inputs):
+        self.cache = self.weight.exp() if self.cache is None else self.cache
+        return inputs @ self.cache
+
+
+def test_what_a_validation_leaves_in_the_copy_is_gone_at_the_next():
+    model, expected = Cached(4, 4), []
+    with validating(model, BATCHES, LOSS) as validator:
+        for step in range(3):
+            model.train().weight.data += 0.1
+            validator.submit(step)
+            expected.append(approx(evaluate(model, BATCHES, LOSS).metrics))
+    assert [it.metrics for it in validator.wait()] == expected
+
+
+def test_a_copy_that_writes_to_its_weights_changes_no_other():
+    class Merging(nn.Linear):
+        def forward(self, inputs):
+            return inputs * self.weight.data.add_(1).mean()
+
+    model = Merging(100, 100).requires_grad_(False)
+    with validating(model, BATCHES, LOSS) as validator:
+        validator.submit(0), validator.submit(1)
+    first, second = validator.wait()
+    assert first.metrics == second.metrics and torch.equal(second.weights["weight"], model.weight)
+
+
+def test_lazy_layers_need_one_batch_before_the_first_submit():
+    model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d())
+    with validating(model, BATCHES, LOSS) as validator:
+        with pytest.raises(InputError, match=r"0.weight belongs to a lazy layer"):
+            validator.submit(0)
+        model(BATCHES[0][0])
+        validator.submit(1)
+    assert validator.wait()[0].metrics == approx(evaluate(model, BATCHES, LOSS).metrics)
+
+
+def test_data_that_stays_is_copied_once_and_a_mapped_file_never(monkeypatch, tmp_path):
+    copied, put = [], arena.Arena.put
+    monkeypatch.setattr(arena.Arena, "put", lambda *it: copied.append(it[1].nbytes) or put(*it))
+    np.save(tmp_path / "inputs.npy", np.random.rand(9000, 4).astype("f"))
+    rows, model = Rows(), nn.Linear(4, 4)
+    rows.inputs, rows.more = np.load(tmp_path / "inputs.npy", "r"), torch.rand(5000)
+    with validating(model, loader := DataLoader(rows, 6), LOSS) as validator:
+        validator.submit(0), validator.submit(1)
+    assert [it for it in copied if it > 10_000] == [rows.more.nbytes]
+    assert validator.wait()[1].metrics == approx(evaluate(model, loader, LOSS).metrics)
+
+
+def test_predict_may_belong_to_the_object_that_holds_the_validator():
+    class Runner:
+        def __init__(self):
+            self.model, self.gain = nn.Linear(4, 4), 1
+            self.validator = validating(self.model, BATCHES, LOSS, predict=self.predict)
+
+        def predict(self, model, batch):
+            return batch[0] * 0 + self.gain + (os.getpid() == owner)
+
+    owner, runner = os.getpid(), Runner()
+    with runner.validator as validator:
+        runner.gain = 4
+        validator.submit(0)
+    assert validator.wait()[0].metrics == {"loss": 9}
+
+
+def test_what_can_no_longer_be_sent_is_validated_here_and_in_order():
+    model, expected = nn.Linear(4, 4), []
+    with validating(model, BATCHES, LOSS) as validator:
+        with pytest.warns(EvalkitWarning, match="Training waits.*lock"):
+            for step, held in enumerate((None, threading.Lock(), None)):
+                model.held = held
+                model.bias.data.fill_(step)
+                validator.submit(step)
+                expected.append((step, approx(evaluate(model, BATCHES, LOSS).metrics)))
+    assert [(it.weights["bias"][0], it.metrics) for it in validator.wait()] == expected
+
+
+def test_a_tensor_keeps_its_layout():
+    model = nn.Conv2d(16, 16, 3).to(memory_format=torch.channels_last)
+    metrics = {"strides": evalkit.metrics.PerBatch(lambda output, _: output, list)}
+    with validating(model, BATCHES, metrics, predict=lambda it, _: it.weight.stride()) as validator:
+        validator.submit(0)
+    (result,) = validator.wait()
+    assert result.metrics["strides"] == [model.weight.stride()]
+    assert torch.equal(result.weights["weight"], model.weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_a_devices_checksum_shows_a_swap_and_a_sign(dtype):
+    values = torch.arange(1, 2002, dtype=dtype)
+    swapped = values[[4, 1, 2, 3, 0, *range(5, 2001)]]
+    sums = [checksum(it.view(torch.uint8)) for it in (values, values.clone(), swapped, -values)]
+    assert sums[0] == sums[1] and len(set(sums)) == 3

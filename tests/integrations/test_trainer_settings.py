@@ -1,0 +1,80 @@
+"""Another batch size or order leaves `eval_loss` as Trainer's own batches give it."""
+
+import warnings
+
+import pytest
+import torch
+import transformers as hf
+from trainers import classifier, history, language_model, sentences, translator
+
+from evalkit import Settings
+from evalkit.integrations.transformers import attach
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+SORTED = Settings(batch_size=3, sort_by=lambda row: len(row["input_ids"]))
+
+
+class ByClass(hf.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, **_):
+        labels, outputs = inputs.pop("labels"), model(**inputs)
+        return torch.nn.CrossEntropyLoss(torch.tensor([1.0, 9]))(outputs.logits, labels), outputs
+
+
+class Hinge(hf.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, **_):
+        labels, outputs = inputs.pop("labels"), model(**inputs)
+        return torch.nn.functional.multi_margin_loss(outputs.logits, labels), outputs
+
+
+class Contrastive(hf.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, **_):
+        logits = (outputs := model(inputs["input_ids"], inputs["attention_mask"])).logits
+        pairs = torch.arange(len(logits))
+        return torch.nn.functional.cross_entropy(logits @ logits.T, pairs), outputs
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ({**row, "labels": row["input_ids"]} for row in sentences(11, 2))
+
+
+def sharpened(trainer):
+    """So that the losses of its tokens differ."""
+    for weight in trainer.model.parameters():
+        weight.data += 0.3 * torch.randn_like(weight)
+    return trainer
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "settings", "regroups"),
+    [
+        (language_model, {}, SORTED, True),
+        (language_model, {"eval_dataset": Stream()}, Settings(batch_size=3), True),
+        (language_model, {"dataloader_drop_last": True}, SORTED, True),
+        (translator, {}, SORTED, True),
+        (classifier, {"kind": ByClass}, SORTED, True),
+        (classifier, {"kind": Hinge}, SORTED, True),
+        (classifier, {"kind": Contrastive}, SORTED, False),
+        (language_model, {"label_smoothing_factor": 0.1}, SORTED, False),
+    ],
+)
+def test_eval_loss_stays(tmp_path, build, options, settings, regroups):
+    trainer, sizes = sharpened(build(tmp_path, **options)), []
+    own = trainer.evaluate()["eval_loss"]
+    trainer.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: sizes.append(len(inputs[0]))
+    )
+    attach(trainer, settings=settings)
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(own, rel=1e-5)
+    assert (3 in sizes) == regroups or build is translator
+    assert any("keeps Trainer's own batches" in str(it.message) for it in heard) != regroups
+
+
+def test_also_in_the_background(tmp_path):
+    trainer = sharpened(language_model(tmp_path, eval_strategy="steps", eval_steps=2, max_steps=2))
+    attachment = attach(trainer, settings=SORTED, background=True, threads=1)
+    trainer.train()
+    attachment.close()
+    assert history(trainer)[0]["eval_loss"] == pytest.approx(trainer.evaluate()["eval_loss"], 1e-5)

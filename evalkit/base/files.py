@@ -42,7 +42,18 @@ def absolute(path: StrPath) -> Path:
 
 def read_text(path: StrPath, limit: int) -> str:
     """The text of a file of at most `limit` bytes: compressed or not, with or without a BOM."""
+    return _decoded(_read_bytes(Path(path).expanduser(), limit), path)
+
+
+def read_utf8(path: StrPath, limit: int) -> bytes:
+    """As `read_text`, but as bytes. One emoji makes a whole `str` four times as large."""
     data = _read_bytes(Path(path).expanduser(), limit)
+    if data.startswith(tuple(_MARKS)):
+        return _decoded(data, path).encode()
+    return data.removeprefix(codecs.BOM_UTF8)
+
+
+def _decoded(data: bytes, path: StrPath) -> str:
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
     try:
         return data.decode(encoding)

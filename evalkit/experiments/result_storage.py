@@ -1,17 +1,14 @@
 """A `Result` as versioned JSON, with its profile inside."""
 
-import math
-from collections.abc import Mapping
-from numbers import Integral, Real
 from typing import Any, NoReturn
 
 import msgspec
 
 from evalkit.base.errors import InputError
 from evalkit.base.files import StrPath, write_atomically
-from evalkit.base.text import visible_lines
+from evalkit.base.text import shortened
 from evalkit.experiments.parts.evidence import Blocks, Cases
-from evalkit.experiments.parts.score_trees import plain
+from evalkit.experiments.saved_values import CannotSave, from_json, to_json
 from evalkit.experiments.settings import Settings, changes_in
 from evalkit.report import saving
 from evalkit.report.profile import Profile, record_of
@@ -43,22 +40,47 @@ class _Saved(msgspec.Struct):
 
 
 _PRIVATE = ("exact", "about", "blocks", "cases")
-_NAMES = {name: "_" * (name in _PRIVATE) + name for name in _Fields.__struct_fields__}
+_NAMES = {name: f"_{name}" if name in _PRIVATE else name for name in _Fields.__struct_fields__}
+_LEAST_ROOM = 1 / 16  # of a file's limits, for the profile
 
 
 def save(result: Any, path: StrPath) -> None:
     fields = {name: getattr(result, own) for name, own in _NAMES.items()}
     changes = changes_in(result.settings)
     fields["settings"] = changes | ({"sort_by": True} if "sort_by" in changes else {})
-    scores = msgspec.json.encode(_to_json(fields))
-    if (room := storage.MAX_BYTES - len(scores) - 1024) < storage.MAX_BYTES // 16:
-        raise InputError(
-            f"This result is over the limit of {storage.MAX_BYTES >> 20} MiB. Save its cases with "
-            "result.cases.to_csv(), and its profile with result.profile.save()."
-        )
+    fields["exact"] = sorted(fields["exact"])
+    scores = {name: _encoded(it, name) for name, it in fields.pop("metrics").items()}
+    rest = {name: _encoded(it, name) for name, it in fields.items()}
+    escaped = {f"${name}" if name.startswith("$") else name: it for name, it in scores.items()}
+    data = msgspec.json.encode({"metrics": escaped, **rest})
+    if (room := 0.999 - storage.fullness(data)) < _LEAST_ROOM:
+        largest, _ = max([*scores.items(), *rest.items()], key=lambda it: len(it[1]))
+        raise _refusal((largest,), f"takes the file over {storage.limits()}")
     profile = saving.encoded(record_of(result.profile), room)
-    write_atomically(
-        path, FORMAT.encode(_Saved(msgspec.Raw(scores), msgspec.Raw(profile.rstrip())))
+    write_atomically(path, FORMAT.encode(_Saved(msgspec.Raw(data), msgspec.Raw(profile.rstrip()))))
+
+
+def _encoded(value: Any, name: str) -> msgspec.Raw:
+    """It is also read back, so that no file is written that would not load."""
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
+    try:
+        data = msgspec.json.encode(to_json(value, (name,)))
+        if storage.fullness(data) < 1:
+            from_json(msgspec.json.decode(data))
+    except CannotSave as error:
+        raise _refusal(error.steps, str(error)) from None
+    except storage.DAMAGED as error:
+        raise _refusal((name,), f"would not load again ({error})") from None
+    return msgspec.Raw(data)
+
+
+def _refusal(steps: tuple[Any, ...], reason: str) -> InputError:
+    where = shortened("/".join(map(str, steps)), 200)
+    return InputError(
+        f"Cannot save this result: '{where}' {reason}. Nothing was written. Have the metric return "
+        "numbers, text, lists, dicts, arrays or DataFrames, or save that value yourself and take "
+        "it out of result.metrics. For many cases, use result.cases.to_csv()."
     )
 
 
@@ -69,7 +91,7 @@ def load(path: StrPath) -> dict[str, Any]:
 
 def _decoded(data: msgspec.Raw) -> dict[str, Any]:
     saved = msgspec.json.decode(data, type=_Saved)
-    fields = msgspec.convert(_from_json(saved.result), _Fields, strict=False)
+    fields = msgspec.convert(from_json(saved.result), _Fields, strict=False)
     _check(fields)
     changes: Any = fields.settings | (
         {"sort_by": _not_saved} if fields.settings.get("sort_by") else {}
@@ -99,48 +121,3 @@ def _check(fields: _Fields) -> None:
 
 def _not_saved(sample: Any) -> NoReturn:
     raise InputError("A saved result does not hold its sort_by function. Pass it again.")
-
-
-def _to_json(value: Any) -> Any:
-    """What JSON lacks is an object with one key that starts with "$". Other keys double theirs."""
-    if isinstance(value, msgspec.Struct):
-        value = msgspec.structs.asdict(value)
-    if (value := plain(value)) is None or isinstance(value, bool):
-        return value
-    if isinstance(value, Real):
-        number = int(value) if isinstance(value, Integral) else float(value)
-        return number if math.isfinite(number) else {"$float": str(number)}
-    if isinstance(value, Mapping):
-        if not all(isinstance(key, str) for key in value):
-            return {
-                "$items": [
-                    [_to_json(it) if isinstance(it, int) else str(it), _to_json(v)]
-                    for it, v in value.items()
-                ]
-            }
-        return {"$" * key.startswith("$") + key: _to_json(it) for key, it in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        items = list(map(_to_json, value))
-        return {"$tuple": items} if isinstance(value, tuple) else items
-    text = str(value)
-    try:
-        text.encode()
-    except UnicodeEncodeError:  # a file name that is not UTF-8
-        return visible_lines(text)
-    return text
-
-
-def _from_json(value: Any) -> Any:
-    match value:
-        case {"$float": "nan" | "inf" | "-inf" as name}:
-            return float(name)
-        case {"$tuple": list(items)}:
-            return tuple(map(_from_json, items))
-        case {"$items": items}:
-            pairs = msgspec.convert(items, list[tuple[bool | int | str, Any]])
-            return {key: _from_json(it) for key, it in pairs}
-        case dict():
-            return {key.removeprefix("$"): _from_json(it) for key, it in value.items()}
-        case list():
-            return list(map(_from_json, value))
-    return value

@@ -122,7 +122,7 @@ class Profile:
 
     def save(self, path: StrPath) -> None:
         """Write versioned JSON, with the verdict and the findings on top."""
-        write_atomically(path, saving.encoded(self._record, storage.MAX_BYTES))
+        write_atomically(path, saving.encoded(self._record))
 
     @classmethod
     def load(cls, path: StrPath) -> "Profile":

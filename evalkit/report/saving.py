@@ -12,12 +12,12 @@ from evalkit.timing.record import Record
 _FIELDS = [field.name for field in dataclasses.fields(Finding) if not field.name.startswith("_")]
 
 
-def encoded(record: Record, limit: int) -> bytes:
+def encoded(record: Record, room: float = 1.0) -> bytes:
     run = Analysis(record)
     findings = findings_of(run)
     return storage.encoded_within(
         record,
-        limit,
+        room,
         verdict=verdict_of(run, findings),
         findings=[{name: getattr(it, name) for name in _FIELDS} for it in findings],
     )

@@ -1,18 +1,52 @@
 """A `Record` as versioned JSON."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 
 from evalkit.base.errors import InputError
-from evalkit.base.files import StrPath, read_text
+from evalkit.base.files import StrPath, read_utf8
 from evalkit.timing.record import CALLER, Batches, Record, Spans, Total
 
 T = TypeVar("T")
 
 MAX_BYTES = 256 << 20
+MAX_MEMORY = 1 << 30
+# The bytes of memory that each of these stands for once it is decoded: a number, a list, a dict,
+# an entry of a dict, half a string, and a column of a table.
+_MEMORY = {b",": 40, b"[": 160, b"{": 240, b":": 40, b'"': 24, b'"dtype"': 20_000}
+MOST_NUMBERS = MAX_MEMORY // _MEMORY[b","]
+_PER_BYTE_ON_DISK = 24  # a file that is large itself may take more memory
+
+# What decoding raises when the data is not what it should be.
+DAMAGED = (
+    msgspec.MsgspecError,
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+)
+
+
+def limits() -> str:
+    return f"the limit of {MAX_BYTES >> 20} MiB, or of {MAX_MEMORY >> 20} MiB once loaded"
+
+
+def fullness(data: bytes) -> float:
+    """The share of a file's limits that this JSON takes."""
+    return max(len(data) / MAX_BYTES, _memory_to_decode(data) / MAX_MEMORY)
+
+
+def _memory_to_decode(data: bytes) -> int:
+    """An estimate that decodes nothing. Three bytes of JSON, "[],", make a whole list."""
+    widest_character = 1 if data.isascii() and b"\\u" not in data else 4
+    values = sum(data.count(mark) * size for mark, size in _MEMORY.items())
+    return values + len(data) * widest_character
 
 
 class _Envelope(msgspec.Struct):
@@ -34,19 +68,25 @@ class Format(NamedTuple):
         return msgspec.json.encode({**head, **conclusions, "run": run}, enc_hook=_plain) + b"\n"
 
     def load(self, path: StrPath, decode: Callable[[msgspec.Raw], T]) -> T:
-        text = read_text(path, MAX_BYTES)
+        data = read_utf8(path, MAX_BYTES)
+        on_disk = Path(path).expanduser().stat().st_size
+        if _memory_to_decode(data) > max(MAX_MEMORY, _PER_BYTE_ON_DISK * on_disk):
+            raise InputError(
+                f"{path} would take over the limit of {MAX_MEMORY >> 20} MiB of memory to load, "
+                f"which no saved {self.kind} does. Save it again with {self.saved_by}."
+            )
         try:
-            return self.decode(text, decode)
+            return self.decode(data, decode)
         except _Refused as refused:
             raise InputError(f"{path} {refused}") from None
-        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        except DAMAGED as error:
             raise InputError(
                 f"{path} is cut short, damaged or not an evalkit {self.kind} ({error}). "
                 f"Save it again with {self.saved_by}."
             ) from None
 
-    def decode(self, text: str | msgspec.Raw, decode: Callable[[msgspec.Raw], T]) -> T:
-        envelope = msgspec.json.decode(text, type=_Envelope, strict=False)
+    def decode(self, data: bytes | msgspec.Raw, decode: Callable[[msgspec.Raw], T]) -> T:
+        envelope = msgspec.json.decode(data, type=_Envelope, strict=False)
         kind = envelope.format.removeprefix("evalkit-")
         if envelope.format in ("evalkit-profile", "evalkit-result") and kind != self.kind:
             raise _Refused(f"is a {kind}. Open it with evalkit.{kind.title()}.load().")
@@ -67,9 +107,14 @@ class _Refused(Exception):
 FORMAT = Format("profile", 1, "profile.save() or --json")
 
 
-def encoded_within(record: Record, limit: int, **conclusions: Any) -> bytes:
-    """What is written can always be loaded: too many spans are folded into totals."""
-    while len(data := FORMAT.encode(record, **conclusions)) > limit and len(record.spans.rows) > 1:
+def encoded_within(record: Record, room: float, **conclusions: Any) -> bytes:
+    """What is written can always be loaded: too many spans are folded into totals.
+
+    `room` is the share of a file's limits that it may take.
+    """
+    while fullness(data := FORMAT.encode(record, **conclusions)) > room:
+        if len(record.spans.rows) <= 1:
+            raise InputError(f"This profile is over {limits()}. Profile a shorter run.")
         record = _with_half_the_spans(record)
     return data
 

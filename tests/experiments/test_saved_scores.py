@@ -1,0 +1,218 @@
+"""A saved score comes back whole, or saving refuses. A small file cannot fill the memory."""
+
+import collections
+import dataclasses
+import datetime
+import enum
+import gzip
+import json
+import math
+import tracemalloc
+import uuid
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import ROOT
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+from evalkit import InputError, Profile, Result
+from evalkit.timing import storage
+
+SAVED = ROOT / "tests" / "fixtures" / "result-1.json"
+RESULT = Result.load(SAVED)
+
+
+def again(score, folder):
+    """Twice, since a loaded result can be saved too."""
+    result = dataclasses.replace(RESULT, metrics={"it": score}, intervals=None)
+    for _ in range(2):
+        result.save(folder / "result.json")
+        result = Result.load(folder / "result.json")
+    assert repr(result)
+    return result.metrics["it"]
+
+
+KEYS = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-(2**200), 2**200)
+    | st.floats(allow_nan=False)
+    | st.text(st.characters(exclude_categories=()))
+    | st.sampled_from(["$float", "$$set", "$", Path("a/b"), Path("\udcff"), uuid.UUID(int=7)])
+    | st.binary()
+    | st.complex_numbers(allow_nan=False)
+    | st.decimals(allow_nan=False)
+    | st.fractions()
+    | st.dates()
+    | st.datetimes()
+    | st.times()
+    | st.timedeltas(),
+    lambda inner: st.tuples(inner, inner) | st.frozensets(inner, max_size=3),
+    max_leaves=4,
+)
+SCORES = st.recursive(
+    KEYS | st.sets(KEYS, max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=60)
+@given(st.lists(SCORES, min_size=5, max_size=5))
+def test_everyday_values_come_back_equal(tmp_path, scores):
+    found = again(scores, tmp_path)
+    assert found == scores and list(map(type, found)) == list(map(type, scores))
+
+
+def tables():
+    days = pd.date_range("2024-03-30", periods=3, tz="Europe/Paris", name="day")
+    mixed = pd.DataFrame(
+        {
+            "f32": np.float32([0.1, np.nan, np.inf]),
+            "u64": np.uint64([0, 1, 2**64 - 1]),
+            "flag": [True, False, True],
+            "text": ["a", None, "x" * 500],
+            "words": pd.Series(["a", "b", "c"], dtype=object),
+            "maybe": pd.array([1, None, 3], "Int64"),
+            "objects": [[1, 2], {"a": (1,)}, Decimal("0.1")],
+            "kind": pd.Categorical(["b", None, "a"], ["b", "a", "c"], ordered=True),
+            "bin": pd.cut([0.1, 0.5, 0.9], 2),
+            "when": pd.to_datetime(["2024-01-01 00:00:00.000000001", None, None]),
+            "long": pd.to_timedelta([1, None, 3], unit="s"),
+            "month": pd.period_range("2024-01", periods=3, freq="M"),
+            (1, 2): [1j, 2, 3],
+        }
+    )
+    wide = pd.DataFrame(np.random.default_rng(0).random((80, 40)))
+    pairs = pd.MultiIndex.from_product([["a", "b"], range(40)], names=["split", None])
+    return [
+        mixed,
+        mixed.set_axis(days),
+        mixed.iloc[:0],
+        mixed[[]],
+        mixed.set_index("bin"),
+        mixed[["flag", "flag"]].set_axis([7, 7, 7]),
+        pd.DataFrame(),
+        wide,
+        wide.set_axis(pairs),
+        wide.set_axis(pairs).T,
+        *(mixed[name] for name in mixed),
+        wide[3].set_axis(pairs),
+    ]
+
+
+@pytest.mark.parametrize("table", tables())
+def test_a_table_comes_back_whole(tmp_path, table):
+    same = pd.testing.assert_frame_equal if table.ndim == 2 else pd.testing.assert_series_equal
+    same(again({"table": table}, tmp_path)["table"], table, check_exact=True)
+
+
+@dataclasses.dataclass
+class Report:
+    curve: np.ndarray
+    hidden: Fraction = dataclasses.field(repr=False)
+
+
+def test_fields_keep_their_names(tmp_path):
+    pair = collections.namedtuple("Pair", "count share")(3, 0.5)
+    test = stats.ttest_1samp([1.0, 2.0, 4.0], 0)
+    scores = [Report(np.arange(2000), Fraction(1, 3)), pair, test, torch.ones(2, 2).max(0)]
+    report, same_pair, same_test, largest = again(scores, tmp_path)
+    assert report.curve == list(range(2000)) and report["hidden"] == Fraction(1, 3)
+    assert same_pair == pair and same_pair.count == 3 and same_pair._asdict() == pair._asdict()
+    assert (same_test.pvalue, same_test.df) == (test.pvalue, 2) and largest.values == [1, 1]
+
+
+def test_arrays_keep_every_value(tmp_path):
+    large = np.random.default_rng(0).random((500, 500))
+    times = np.array(["2024-01-01T00:00:00.000000001"], "M8[ns]")
+    for array, expected in (
+        (large, large.tolist()),
+        (torch.eye(2).to_sparse(), [[1, 0], [0, 1]]),
+        (torch.tensor([0.5, -math.inf]).bfloat16(), [0.5, -math.inf]),
+        (torch.tensor([1j]), [1j]),
+        (np.array([(1, 0.5)], [("n", "i4"), ("p", "f4")]), {"n": [1], "p": [0.5]}),
+        (np.array([{1}, datetime.date.min]), [{1}, datetime.date.min]),
+        (times, list(times)),
+        ({np.int64(1): np.str_("a"), np.float32(0.5): np.True_}, {1: "a", 0.5: True}),
+    ):
+        assert again(array, tmp_path) == expected
+
+
+def holds_itself():
+    (loop := []).append(loop)
+    return loop
+
+
+@pytest.mark.parametrize(
+    ("score", "reason"),
+    [
+        ({"a": [1, object()]}, "'it/a/1' is a object"),
+        (len, "'it' is a builtin"),
+        (enum.Enum("Grade", "good").good, "'it' is a Grade"),
+        (pd.DataFrame({"a": [object()]}), "'it/.* is a object"),
+        (holds_itself(), "'it/0' holds itself"),
+        ({torch.ones(()): 1, torch.ones(()): 2}, "'it' has keys"),
+        (torch.zeros(1).expand(10**10), "'it' has 10,000,000,000 values"),
+        ([10**5000], "'it' would not load"),
+    ],
+    ids=lambda it: it if isinstance(it, str) else "",
+)
+def test_what_cannot_come_back_is_refused_before_anything_is_written(tmp_path, score, reason):
+    with pytest.raises(InputError, match=f"{reason}.*Have the metric return"):
+        again(score, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_whatever_is_saved_loads_also_when_compressed(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "MAX_MEMORY", 4 << 20)
+    path, saved = tmp_path / "result.json", 0
+    with pytest.raises(InputError, match="'it' takes the file over the limit"):
+        for saved in range(1000, 100_000, 1000):
+            dataclasses.replace(RESULT, metrics={"it": [[]] * saved}).save(path)
+            (tmp_path / "packed").write_bytes(gzip.compress(path.read_bytes()))
+            assert len(Result.load(tmp_path / "packed").metrics["it"]) == saved
+    assert saved > 10_000
+
+
+@pytest.mark.parametrize("item", [b"[],", b"{},", b"1e9,", b'"ab",'])
+@pytest.mark.parametrize("kind", [Result, Profile])
+def test_a_small_file_that_would_fill_the_memory_is_refused(tmp_path, monkeypatch, kind, item):
+    monkeypatch.setattr(storage, "MAX_BYTES", 8 << 20)
+    monkeypatch.setattr(storage, "MAX_MEMORY", 32 << 20)
+    kind.save(RESULT if kind is Result else RESULT.profile, path := tmp_path / "it.json")
+    many = b'"it":[' + item * 1_500_000 + b"0],"
+    path.write_bytes(gzip.compress(path.read_bytes().replace(b'"wall":', many + b'"wall":', 1)))
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="limit of 32 MiB of memory"):
+            kind.load(path)
+        assert tracemalloc.get_traced_memory()[1] < 32 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "score",
+    [
+        {"$set": [[]]},
+        {"$items": [1]},
+        {"$fraction": [1, 0]},
+        {"$decimal": "x"},
+        {"$unknown": 1},
+        {"$pandas": {"data": [[1]], "index": [1], "columns": 1, "attrs": {}}},
+    ],
+)
+def test_a_damaged_score_gets_the_cause_and_the_fix(tmp_path, score):
+    saved = json.loads(SAVED.read_text())
+    saved["run"]["result"]["metrics"]["it"] = score
+    (tmp_path / "it.json").write_text(json.dumps(saved))
+    with pytest.raises(InputError, match="Save it again"):
+        Result.load(tmp_path / "it.json")

@@ -112,6 +112,29 @@ def test_a_loss_sees_the_trainer_and_the_data_as_they_are_at_its_step(tmp_path):
     assert history_of(**LATE) == [pytest.approx(it, rel=1e-5) for it in history_of()]
 
 
+def test_what_a_subclass_gathers_for_its_log_is_logged(tmp_path):
+    class Gathering(hf.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            stage = self.gathered["train" if model.training else "eval"]
+            stage.setdefault("width", []).append(inputs["input_ids"].shape[1])
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+        def log(self, logs, *args):
+            name = "train" if self.model.training else "eval"
+            logs.update({f"{name}_{key}": sum(it) for key, it in self.gathered[name].items()})
+            self.gathered[name].clear()
+            super().log(logs, *args)
+
+    def widths(**options):
+        trainer = classifier(tmp_path, **STEPS, kind=Gathering)
+        trainer.gathered = {"train": {}, "eval": {}}
+        attach(trainer, **options)
+        trainer.train()
+        return [(it["step"], it["eval_width"]) for it in history(trainer) if "eval_loss" in it]
+
+    assert widths(**LATE) == widths() == [(step, 5 + 8 + 6 + 7) for step in (4, 8, 12, 16)]
+
+
 def test_a_callback_that_swaps_weights_back_too_late_is_refused(tmp_path):
     class Swapping(hf.TrainerCallback):
         def on_evaluate(self, *_, model, **__):

@@ -61,7 +61,9 @@ class Local:
                 driver.submit(step, task.as_given, moment.data, arrays)
                 return
         self._wait_for_at_most(0)
-        self._outcomes.append(StepResult.of(self._here.run(task.evaluation), step, weights))
+        self._outcomes.append(
+            StepResult.of(self._here.run(task.evaluation, task.around), step, weights)
+        )
 
     def finished(self) -> list[StepResult]:
         """A failure is raised once the results before it have been given."""

@@ -52,4 +52,4 @@ def _validate(request: Request, descriptors: list[int], epochs: Epochs) -> Resul
     with _LOADING:
         moment: Moment = pickling.loads(request.moment, opened(request.arrays, descriptors))
     with moment.relived():
-        return epochs.run(moment.evaluation)
+        return epochs.run(moment.evaluation, moment.around)

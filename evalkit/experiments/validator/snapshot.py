@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,9 @@ from evalkit.workers.apart import Apart, Bytes
 _CPU = torch.device("cpu")
 
 
+Around = Callable[[], contextlib.AbstractContextManager[dict[str, Any]]]
+
+
 class Task(NamedTuple):
     """What is to be validated now. It refers to the user's live objects."""
 
@@ -28,12 +32,14 @@ class Task(NamedTuple):
     as_given: Module  # with its wrappers, so that it can load the weights' keys
     device: torch.device
     substitutes: Mapping[int, Any]  # what goes to the other process for an object, by its id
+    around: Around = functools.partial(contextlib.nullcontext, {})  # its dict joins the scores
 
 
 class Moment(NamedTuple):
     """A task, with the state of the thread that submitted it."""
 
     evaluation: Evaluation
+    around: Around
     device: torch.device
     random_state: RandomState
     device_random_state: torch.Tensor | None
@@ -45,7 +51,9 @@ class Moment(NamedTuple):
         if own is not None and own.type == task.device.type != "cpu":
             state = torch.get_device_module(own).get_rng_state(own)
         evaluation = dataclasses.replace(task.evaluation, device=task.device)
-        return cls(evaluation, task.device, RandomState.current(), state, current_autocasts())
+        return cls(
+            evaluation, task.around, task.device, RandomState.current(), state, current_autocasts()
+        )
 
     @contextlib.contextmanager
     def relived(self) -> Iterator[None]:

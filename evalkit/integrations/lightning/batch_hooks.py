@@ -39,8 +39,8 @@ class _Hooked:
             for name in _TRANSFERS
             if has_own(data, name) or has_own(module, name) or (moves and name == _TRANSFERS[1])
         ]
-        self._owners = [(it, (trainer, module)) for it in _with_batch_hooks(trainer)]
-        self._owners.append((module, ()))
+        callbacks = [(it, (trainer, module)) for it in _with_batch_hooks(trainer)]
+        self._owners: list[tuple[Any, Any]] = [*callbacks, (module, ())]
         self._has_gradients = torch.is_grad_enabled()  # a hook may have turned them on
         with trainer.precision_plugin.forward_context():
             self._autocasts = current_autocasts()

@@ -77,4 +77,5 @@ def keeping_its_trainer(module: Any) -> Iterator[None]:
 
 def _state(module: Any) -> dict[str, Any]:
     own = {name: vars(module)[name] for name in ("_trainer", "__getstate__")}
-    return type(module).__getstate__(module) | own
+    kind: Any = type(module)
+    return kind.__getstate__(module) | own

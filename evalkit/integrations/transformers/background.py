@@ -1,16 +1,17 @@
 """Takes the evaluations that are due during training, and gives Trainer each score at its step."""
 
 import contextlib
+import functools
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from transformers import Seq2SeqTrainer, Trainer, TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from evalkit.base.errors import EvalkitWarning, InputError
+from evalkit.base.errors import InputError
+from evalkit.base.patches import set_to
 from evalkit.batches.transfer import checked_device
 from evalkit.distributed.sharded_models import refuse_sharded
 from evalkit.experiments.validator.result import StepResult
@@ -20,7 +21,7 @@ from evalkit.integrations.swaps import glance_at
 from evalkit.integrations.timings import Timings
 from evalkit.integrations.transformers.foreground import Job
 from evalkit.integrations.transformers.regrouping import regrouped, regroups, without_regrouping
-from evalkit.integrations.transformers.stand_in import stand_in
+from evalkit.integrations.transformers.stand_in import stand_in, take_over_traces, tracing
 
 PATCHED = ("train", "evaluation_loop", "log")  # by `attach`
 _FOREGROUND = "or leave out background=True."
@@ -75,14 +76,6 @@ class InBackground(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.held.close()  # auto_find_batch_size begins again
-        if (kind := type(self._trainer)).log is not Trainer.log:
-            warnings.warn(
-                f"{kind.__name__} has a log() of its own. Scores that its compute_loss gathers for "
-                "it stay in the background process. Compute them in metrics, or leave out "
-                "background=True.",
-                EvalkitWarning,
-                stacklevel=1,
-            )
         sets = self._trainer.eval_dataset
         names = {f"eval_{it}": it for it in sets} if isinstance(sets, dict) else {"eval": None}
         self._validators = {prefix: self._started(name) for prefix, name in names.items()}
@@ -108,7 +101,9 @@ class InBackground(TrainerCallback):
         options |= {"settings": without_regrouping(job.settings), "device": device}
         loader = regrouped(trainer.get_eval_dataloader(name), job.settings)
         task = task_of(trainer.model, loader, job.scores.sendable(), **options)
-        return task._replace(substitutes={id(trainer): twin})
+        return task._replace(
+            substitutes={id(trainer): twin}, around=functools.partial(tracing, twin)
+        )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         due, control.should_evaluate = control.should_evaluate, False
@@ -143,6 +138,7 @@ class InBackground(TrainerCallback):
                 results = validator.wait() if wait else validator.finished()
             for result in results:
                 with self._back_at(result.step):
+                    take_over_traces(self._trainer, result.metrics)
                     self._tell_trainer(self._report(result, prefix), prefix)
 
     def _tell_trainer(self, scores: dict[str, Any], prefix: str) -> None:
@@ -170,7 +166,8 @@ class InBackground(TrainerCallback):
         now = state.global_step, state.epoch, control.should_log
         state.global_step, state.epoch = step, self._epochs[step]
         try:
-            yield
+            with set_to(self._trainer.model, "training", False):  # by which a subclass names logs
+                yield
         finally:
             state.global_step, state.epoch, control.should_log = now
 

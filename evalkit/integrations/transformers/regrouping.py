@@ -7,7 +7,7 @@ samples share a batch.
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -95,9 +95,7 @@ def losses_at_home(found: Iterable[tuple[Shares, list[int]]]) -> list[tuple[floa
     """The loss and the size of each of Trainer's own batches."""
     shares, each = zip(*found, strict=True)
     homes = torch.tensor([*itertools.chain(*each)])
-    totals, counts = (
-        homes.bincount(torch.cat([it[at] for it in shares]).double()) for at in (0, 1)
-    )
+    totals, counts = (homes.bincount(it.double()) for it in _joined(shares))
     losses = zip((totals / counts).tolist(), homes.bincount().tolist(), strict=True)
     return [(loss, size) for loss, size in losses if size]
 
@@ -119,8 +117,11 @@ def shares_are_their_own(
     if None in found:
         return False
     together, *alone = (it for it in found if it is not None)
-    totals, counts = (torch.cat([it[at] for it in alone]) for at in (0, 1))
+    totals, counts = _joined(alone)
     totals = totals if together.are_own else totals.mean()
-    return torch.allclose(together.counts, counts) and torch.allclose(
-        together.totals, totals, tolerance, 1e-6
-    )
+    same_counts = torch.allclose(together.counts, counts)
+    return same_counts and torch.allclose(together.totals, totals, tolerance, 1e-6)
+
+
+def _joined(shares: Sequence[Shares]) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.cat([it.totals for it in shares]), torch.cat([it.counts for it in shares])

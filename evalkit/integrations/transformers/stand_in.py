@@ -2,20 +2,23 @@
 
 import contextlib
 import copy
-import warnings
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from transformers import Seq2SeqTrainer
 
-from evalkit.base.errors import EvalkitWarning
 from evalkit.distributed.replicas import unwrapped
+from evalkit.pool.history import changes, outline, with_history
 
 _ONLY_FOR_TRAINING = (
     *("optimizer", "lr_scheduler", "train_dataset", "eval_dataset", "callback_handler"),
     *("model_init", "compute_metrics", "_memory_tracker", "_eval_dataloaders", "_tr_loss"),
     *("neftune_hook_handle", "optimizer_cls_and_kwargs", "gather_function", "push_in_progress"),
 )
+_GATHERS = (dict, list, deque, int, float, torch.Tensor)
+_TRACES = "evalkit traces"  # among a result's scores
 
 
 def stand_in(trainer: Any, device: torch.device, without: tuple[str, ...]) -> Any:
@@ -26,19 +29,31 @@ def stand_in(trainer: Any, device: torch.device, without: tuple[str, ...]) -> An
     vars(twin).update(args=args, accelerator=_OneProcess(device), model_wrapped=trainer.model)
     for name in without:
         vars(twin).pop(name, None)
-    twin.log = _left_out
     if isinstance(trainer, Seq2SeqTrainer):  # as its `evaluate` would
         lengths = {"max_length": args.generation_max_length}
         twin._gen_kwargs = {**lengths, "num_beams": args.generation_num_beams}
     return twin
 
 
-def _left_out(*_: Any, **__: Any) -> None:
-    warnings.warn(
-        "What the Trainer logs in the middle of a background evaluation is left out.",
-        EvalkitWarning,
-        stacklevel=2,
-    )
+@contextlib.contextmanager
+def tracing(twin: Any) -> Iterator[dict[str, Any]]:
+    """Around an evaluation. Gives what a subclass has logged, and what it has kept on `self`."""
+
+    def own() -> dict[str, Any]:
+        return {name: it for name, it in vars(twin).items() if isinstance(it, _GATHERS)}
+
+    logged, before, scores = list[Any](), outline(own()), dict[str, Any]()
+    twin.log = lambda logs, *_, **__: logged.append(dict(logs))
+    yield scores
+    scores[_TRACES] = logged, changes(before, own())
+
+
+def take_over_traces(trainer: Any, scores: dict[str, Any]) -> None:
+    """As if the evaluation had run on this Trainer, whose `log` may read what was kept."""
+    logged, kept = scores.pop(_TRACES)
+    for logs in logged:
+        trainer.log(logs)
+    with_history(vars(trainer), kept)
 
 
 class _OneProcess:

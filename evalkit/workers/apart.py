@@ -1,5 +1,6 @@
 """Keeps a value's arrays out of its pickle, so that they can travel by a faster route."""
 
+import ctypes
 import pickle
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 from evalkit.batches.packing import dense, is_plain, outside_inference
+from evalkit.workers.unpickling import plain_tensor
 
 SMALL = 4096  # bytes; a smaller array on the CPU stays in the pickle
 
@@ -50,6 +52,10 @@ class Apart:
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         """Its dimensions keep their order in memory, as under channels_last."""
+        if tensor.is_cpu and tensor.nbytes < SMALL and not tensor.requires_grad:
+            values = dense(tensor)  # the quick way, as a dataset may have a million of these
+            data = bytearray(ctypes.string_at(values.data_ptr(), values.nbytes))
+            return plain_tensor, (data, tensor.dtype, tuple(tensor.shape))
         values, order = tensor.detach(), None
         if not values.is_contiguous():
             order = sorted(range(values.ndim), key=values.stride, reverse=True)
@@ -79,9 +85,7 @@ def _tensor(
     data: Any, dtype: torch.dtype, shape: Any, order: list[int] | None, device: str, learns: bool
 ) -> torch.Tensor:
     with outside_inference():
-        tensor = torch.frombuffer(data, dtype=dtype).view(shape)
-        # Only a tensor with memory of its own can be resized, as quantisation's observers are.
-        tensor = tensor.to(device, copy=len(data) < SMALL)
+        tensor = torch.frombuffer(data, dtype=dtype).view(shape).to(device)
         if order is not None:
             tensor = tensor.permute(np.argsort(order).tolist())
         return tensor.detach().requires_grad_(learns)

@@ -15,6 +15,7 @@ from evalkit.batches.counting import count_samples
 from evalkit.batches.packing import Packed, pack, pack_plain
 from evalkit.batches.transfer import off_host
 from evalkit.metrics.contract import accepts, needs_no_copy
+from evalkit.pool.follower import Follower
 from evalkit.pool.messages import Batch, BatchInterrupted, Purpose
 from evalkit.pool.metric_set import Metrics, MetricSet
 from evalkit.pool.peeking import RunningScore, Snapshot
@@ -54,17 +55,12 @@ class Pool:
         if not distributed:
             options = dataclasses.replace(options, choice=choice or Choice())
         with timed.scorer_init:
-            self.metrics = MetricSet.of(metrics)
-            if distributed or self.strategy.has_workers:
-                self.metrics = self.metrics.checked_for_merging()
+            self._follower = Follower(metrics, merges=distributed or self.strategy.has_workers)
+        self.metrics = self._follower.metrics
         self.ranks = AcrossRanks(self.metrics, options, self.strategy) if distributed else None
         self.backend: Strategy = self.ranks or self.strategy(self.metrics, options)
         self.is_open = True
-        self._in_order = bool(self.metrics.in_order) and not distributed
-        self._all_shrink = all_shrink(self.metrics)
-        self._copies = not all(map(needs_no_copy, self.metrics.templates.values()))
         self._process = os.getpid()
-        self._keywords: set[str] = set()  # that some metric is known to take
         self._reported: BaseException | None = None  # to the caller, so `close` need not raise it
         self._begin_epoch()
 
@@ -78,11 +74,28 @@ class Pool:
         self._last_index = -1
         self._described: tuple[object, ...] = ()
 
+    def _renew(self) -> None:
+        self._follower.renew(self._backend_for)
+        self._in_order = bool(self.metrics.in_order) and not self.ranks
+        self._all_shrink = all_shrink(self.metrics)
+        self._copies = not all(map(needs_no_copy, self.metrics.templates.values()))
+        self._keywords: set[str] = set()  # that some metric is known to take
+
+    def _backend_for(self, metrics: MetricSet) -> Strategy:
+        """Other metrics, or one that can no longer have several copies, need new workers."""
+        if metrics is not self.metrics:
+            self.backend, self.metrics = self.backend.with_metrics(metrics), metrics
+            self._running.names = tuple(metrics.templates)
+            self.backend.start()
+        return self.backend
+
     def update(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], samples: int | None, index: int | None
     ) -> int:
         """Gives the batch's index."""
         self._poll()
+        if self._follower.is_due:
+            self._renew()
         if samples is None:
             samples = count_samples(*(args or kwargs.values()))
         else:
@@ -159,6 +172,8 @@ class Pool:
     def skip(self) -> None:
         """Skip one batch index, so that rank 0 does not wait for that batch."""
         if self.ranks:
+            if self._follower.is_due:
+                self._renew()
             self.ranks.skip()
 
     def peek(self) -> Snapshot:
@@ -167,6 +182,8 @@ class Pool:
             self._poll()
             stale = self.ranks.in_epoch if self.ranks else running.snapshot.batches < self._updates
             if stale and not running.refreshing and time.monotonic() >= running.next_at:
+                if self._follower.is_due:
+                    self._renew()
                 with _PEEK:
                     running.refresh(self.backend.peek)
         return running.snapshot
@@ -182,11 +199,14 @@ class Pool:
 
     def compute(self, purpose: Purpose = "compute", *, allow_empty: bool = False) -> Snapshot:
         self._poll()
+        if self._follower.is_due or purpose == "compute":
+            self._renew()
         try:
             part = self.backend.collect(purpose).finished(purpose)
         except BaseException as error:
             self._reported = error
             raise
+        self._follower.note(part)
         if not part.batches and allow_empty:
             return Snapshot()
         if not part.batches:
@@ -204,6 +224,7 @@ class Pool:
 
     def reset(self) -> None:
         self._check_open()
+        self._follower.reset()
         self.backend = self.backend.reset()
         self._begin_epoch()
         self.backend.start()

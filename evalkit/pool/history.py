@@ -15,7 +15,7 @@ Functions and classes are always the newer copy's, with their closures and globa
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import BuiltinMethodType, MethodType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -24,6 +24,8 @@ import torch
 
 from evalkit.batches.fingerprints import checksum
 from evalkit.batches.packing import Packer, is_array
+
+Path: TypeAlias = tuple[tuple[Any, Any], ...]  # each holder's kind, and the key in it
 
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
 _READ_ONLY = (tuple, MethodType, BuiltinMethodType, functools.partial)
@@ -41,7 +43,7 @@ class _Attribute(NamedTuple):
 
 
 class Change(NamedTuple):
-    path: tuple[tuple[Any, Any], ...]  # each holder's kind, and the key in it
+    path: Path
     before: Any  # an outline
     value: Any
 
@@ -78,6 +80,13 @@ def with_history(metric: Any, history: History, *, overrule: bool = False) -> An
         if holder is not None:
             _put(holder, change.path[-1][1], change.value)
     return metric
+
+
+def overlap(first: Iterable[Path], second: Iterable[Path]) -> bool:
+    """Whether two of the paths lead to one value, or one of them into the other's value."""
+    ours, theirs = set(first), set(second)
+    pairs = (ours, theirs), (theirs, ours)
+    return any(it[:end] in b for a, b in pairs for it in a for end in range(1, len(it) + 1))
 
 
 class _Reader:
@@ -118,7 +127,7 @@ class _Reader:
         contents = [list(it) if isinstance(it, Iterator) else it for it in recipe[1:5]]
         return Outline((_kind(value), self.outline(contents)))
 
-    def changes(self, before: Any, value: Any, path: tuple[Any, ...]) -> Iterator[Change]:
+    def changes(self, before: Any, value: Any, path: Path) -> Iterator[Change]:
         is_outline = type(before) is Outline
         if id(value) in self._entered or (is_outline and before.kind == "circle"):
             return
@@ -134,7 +143,7 @@ class _Reader:
                 found = [Change(path, before, value)]
             yield from found
         # What an epoch has piled up is new or longer than it was, and so is never read.
-        elif had_parts or (before is _ABSENT) or before != self.outline(value):
+        elif had_parts or self.parts(value) is not None or before != self.outline(value):
             yield Change(path, before, value)
 
     def holder(self, value: Any, change: Change, overrule: bool) -> Any:
@@ -144,12 +153,7 @@ class _Reader:
             if _kind(value) != kind or (parts := self.parts(value)) is None:
                 return None
             holder, value = value, parts.get(key, _ABSENT)
-        if overrule:
-            return holder
-        is_absent = value is _ABSENT or change.before == _ABSENT
-        if is_absent:
-            return holder if value is _ABSENT and change.before == _ABSENT else None
-        return None if any(self.changes(change.before, value, ())) else holder
+        return holder if overrule or not any(self.changes(change.before, value, ())) else None
 
 
 def _kind(value: Any) -> tuple[str, int | None]:
@@ -165,7 +169,7 @@ def _recipe(value: Any) -> tuple[Any, ...] | None:
 
 def _parts_of(value: Any) -> dict[Any, Any] | None:
     """The items and attributes that can change one by one, if those are all there is to it."""
-    if type(value) in _ATOMS or isinstance(value, torch.Tensor | np.ndarray):
+    if type(value) in _ATOMS or value is _ABSENT or isinstance(value, torch.Tensor | np.ndarray):
         return None
     if isinstance(value, list | tuple):
         return dict(enumerate(value))

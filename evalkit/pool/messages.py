@@ -1,11 +1,13 @@
 """What a `Scorer` is given, and the errors that it gives back."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
 from evalkit.base.errors import BackgroundError
 from evalkit.batches.packing import Packed
+from evalkit.pool.history import History, Outline
 
 # Why state is collected. After "last" the metrics are not used again, so they need no copies.
 Purpose: TypeAlias = Literal["peek", "compute", "last"]
@@ -27,19 +29,33 @@ class Report(NamedTuple):
     purpose: Purpose
 
 
-class Reset:
-    pass
+class Renewal(NamedTuple):
+    """What a strategy must do to its copies before it goes on."""
+
+    resets: int  # none within an epoch
+    stale: frozenset[str]  # the metrics that need new copies
+    merged: Mapping[str, History]  # news to the scorers, as it was computed after merging
+    history: Mapping[str, History]  # all that is remembered, for scorers that are new
+
+
+class Take(NamedTuple):
+    """New copies of some metrics, which carry on from the old ones. Then all are reset."""
+
+    metrics: Any  # by name; or for each worker, in a form that it can open
+    history: Mapping[str, History]  # to use in place of the old copy's own
+    resets: int
 
 
 class Resume(NamedTuple):
     """Metrics that have seen some batches, to use in place of new ones."""
 
     metrics: dict[str, Any]
+    taken: dict[str, Outline]
     samples: int | None
     batches: int
 
 
-Message: TypeAlias = Report | Reset | Resume  # what every worker answers
+Message: TypeAlias = Report | Take | Resume  # what every worker answers
 
 
 class MetricFailed(BackgroundError):

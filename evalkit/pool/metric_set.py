@@ -1,8 +1,8 @@
 """The metrics of a pool: which are mergeable, and how to get copies of them."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from evalkit.base.errors import InputError
@@ -13,7 +13,7 @@ from evalkit.batches.packing import Uncopyable
 from evalkit.metrics.adapters import adapt
 from evalkit.metrics.composed import with_members
 from evalkit.metrics.contract import can_merge, is_exact, kind_of, with_parts
-from evalkit.workers import pickling
+from evalkit.pool.history import History, with_history
 
 Metrics: TypeAlias = Mapping[str, Any] | Callable[[], Mapping[str, Any]]
 
@@ -26,8 +26,6 @@ def is_builder(metrics: object) -> bool:
 class MetricSet:
     templates: dict[str, Any]
     built: bool  # made for this pool by the user's function, so no one else holds them
-    # Kept, so that workers which replace failed ones run the same code.
-    _pickles: dict[tuple[str, ...], pickling.Pickled] = field(default_factory=dict)
     single: frozenset[str] = frozenset()  # these have a `merge`, but must not have several copies
 
     @classmethod
@@ -44,12 +42,19 @@ class MetricSet:
             raise InputError(f"A metric's name must be a string, not {unnamed[0]!r}.")
         return cls({name: adapt(metric, name) for name, metric in metrics.items()}, built)
 
-    def checked_for_merging(self) -> "MetricSet":
+    def checked_for_merging(
+        self, names: Iterable[str] | None = None, history: Mapping[str, History] | None = None
+    ) -> "MetricSet":
         """Keep one copy of a metric that holds data after `reset`, or merging would repeat it."""
-        return replace(self, single=frozenset(filter(self._is_not_empty, self.mergeable)))
+        unsure = set(self.mergeable).intersection(self.templates if names is None else names)
+        full = {it for it in unsure if self._is_not_empty(it, (history or {}).get(it))}
+        return replace(self, single=self.single | full) if full else self
 
-    def _is_not_empty(self, name: str) -> bool:
-        for part in with_parts(self.templates[name]):
+    def _is_not_empty(self, name: str, history: History | None) -> bool:
+        metric = self.templates[name]
+        if history:
+            metric = with_history(clone(metric, strict=False), clone(history, strict=False))
+        for part in with_parts(metric):
             if not type(part).__module__.startswith("evalkit.metrics."):
                 with contextlib.suppress(Exception):  # the real merge will report it better
                     first, second = clone(part), clone(part)
@@ -100,8 +105,8 @@ class MetricSet:
             return bool(self.as_templates().copies())
         return False
 
-    def copies(self) -> dict[str, Any]:
-        return {name: self._copy(name) for name in self.templates}
+    def copies(self, names: Container[str] | None = None) -> dict[str, Any]:
+        return {it: self._copy(it) for it in self.templates if names is None or it in names}
 
     def _copy(self, name: str) -> Any:
         try:
@@ -114,12 +119,5 @@ class MetricSet:
                 "Pass a function that builds the metrics, and use strategy='serial'."
             ) from None
 
-    def pickled(self) -> pickling.Pickled:
-        try:
-            if (names := tuple(self.templates)) not in self._pickles:
-                self._pickles[names] = pickling.for_new_child(self.templates, "A metric")
-            return self._pickles[names]
-        except InputError:
-            for name, metric in self.templates.items():
-                pickling.for_child(metric, f"The metric {name!r}")
-            raise
+    def originals_in(self, metrics: Mapping[str, Any]) -> frozenset[str]:
+        return frozenset(name for name, it in metrics.items() if it is self.templates[name])

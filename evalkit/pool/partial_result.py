@@ -1,5 +1,6 @@
 """What one or more scorers have so far, and how that becomes the scores."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Iterable
@@ -7,8 +8,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+from evalkit.batches.cloning import clone
+from evalkit.batches.packing import Uncopyable
+from evalkit.pool.history import History, Outline, changes, outline
 from evalkit.pool.messages import Purpose
 from evalkit.timing.phases import Phase
+from evalkit.workers import pickling
 from evalkit.workers.failure import Failure
 from evalkit.workers.threads import Modes
 
@@ -27,6 +32,9 @@ class PartialResult:
     samples: int | None = 0
     batches: int = 0
     cost: float = 0.0  # seconds of work that collecting this took
+    taken: dict[str, Outline] = field(default_factory=dict)  # of the states that may remember
+    history: dict[str, History] = field(default_factory=dict)  # which its scorer has too
+    merged_history: dict[str, History] = field(default_factory=dict)  # which no scorer has
 
     @classmethod
     def merged(cls, parts: Iterable["PartialResult"], purpose: Purpose) -> "PartialResult":
@@ -35,6 +43,8 @@ class PartialResult:
         for part in parts:
             whole.scores |= part.scores
             whole.failures |= part.failures
+            whole.taken = part.taken | whole.taken
+            whole.history |= part.history
             whole.samples = add_samples(whole.samples, part.samples)
             whole.batches += part.batches
             whole.cost += part.cost
@@ -48,7 +58,9 @@ class PartialResult:
         for name, state in self.states.items():
             if self.batches and name not in self.failures:
                 self.score(name, state, purpose)
-        self.states = {}
+                if name in self.taken and name in self.scores:
+                    self.merged_history[name] = _lasting(self.taken[name], state)
+        self.states, self.taken = {}, {}
         return self
 
     def score(self, name: str, metric: Any, purpose: Purpose) -> None:
@@ -66,6 +78,30 @@ class PartialResult:
             return None
         finally:
             self.cost += time.perf_counter() - began
+
+
+def _lasting(taken: Outline, metric: Any) -> History:
+    """Its history, less what `reset` clears anyway, which would go to every worker and rank."""
+    history = changes(taken, metric)
+    with contextlib.suppress(Exception), Modes().applied():  # the real reset will report it better
+        emptied = clone(metric, strict=False)
+        emptied.reset()
+        lasting, values = changes(taken, emptied), {it.path: it.value for it in history}
+        # A reset that makes new values, as by counting itself, has yet to run on the whole.
+        if all(outline(it.value) == outline(values[it.path]) for it in lasting):
+            return lasting
+    return clone(history, strict=False)
+
+
+def sendable(histories: dict[str, History]) -> dict[str, History]:
+    """Without the values that cannot leave this process, such as an open file."""
+
+    def can_go(value: object) -> bool:
+        with contextlib.suppress(Uncopyable):
+            return bool(pickling.dumps(value))
+        return False
+
+    return {name: list(filter(can_go, history)) for name, history in histories.items()}
 
 
 def timed_compute(name: str, purpose: Purpose) -> AbstractContextManager[None]:

@@ -2,17 +2,18 @@
 
 import functools
 import time
+from collections.abc import Container
 from typing import Any
 
 import torch
 
 from evalkit.batches.cloning import clone
-from evalkit.batches.fingerprints import fingerprint
 from evalkit.batches.packing import Packed, Uncopyable, copy_array, pack
 from evalkit.metrics import contract
 from evalkit.metrics.composed import time_members
-from evalkit.pool.messages import Batch, Message, MetricFailed, Purpose, Report, Resume
-from evalkit.pool.partial_result import PartialResult, metric_phase, timed_compute
+from evalkit.pool.history import History, Outline, Path, changes, outline, overlap, with_history
+from evalkit.pool.messages import Batch, Message, MetricFailed, Purpose, Report, Resume, Take
+from evalkit.pool.partial_result import PartialResult, metric_phase, sendable, timed_compute
 from evalkit.timing.phases import COPIES
 from evalkit.workers.failure import Failure
 from evalkit.workers.threads import Modes
@@ -27,41 +28,94 @@ def _arguments(packed: Packed, shares_arrays: bool) -> Any:
         return (packed if shares_arrays else packed.map(copy_array)).unpack()
 
 
+def _prepared(metric: Any, name: str) -> Any:
+    time_members(metric, name)
+    if torch.cuda.is_initialized():  # its inputs are on the CPU, unless `gpu` moves both
+        contract.move_to(metric, torch.device("cpu"))
+    return metric
+
+
+def _paths(history: History) -> set[Path]:
+    return {change.path for change in history}
+
+
+def _may_remember(metric: Any) -> bool:
+    """Of the mergeable metrics, the built-ins and other libraries' own are known not to."""
+    module = type(metric).__module__
+    is_built_in = module.startswith("evalkit.metrics.") and contract.needs_no_copy(metric)
+    return not (is_built_in or module.startswith("evalkit.metrics.adapters."))
+
+
 class Scorer:
-    def __init__(self, metrics: dict[str, Any], *, remote: bool = False) -> None:
-        self.metrics = metrics
+    """Its first message must be a `Take`, which resets the metrics."""
+
+    def __init__(
+        self, metrics: dict[str, Any], *, originals: Container[str] = (), remote: bool = False
+    ) -> None:
+        self.metrics: dict[str, Any] = {}
+        self.taken: dict[str, Outline] = {}  # of each copy, before it was used
+        self._set_by_reset: dict[str, set[Path]] = {}
+        self._originals = originals  # no copies, so they are used just as a plain loop would
         self._remote = remote  # what it reports is pickled at once, which is copy enough
         self._used: set[str] = set()
-        self._accepts = functools.cache(lambda name, key: contract.accepts(metrics[name], key))
+        self._accepts = functools.cache(lambda name, key: contract.accepts(self.metrics[name], key))
         self._computed: dict[str, Any] = {}  # the copies that gave the scores, until the next batch
         self._phases = {name: metric_phase("accumulate", name) for name in metrics}
         self._need_no_copy = {name for name, it in metrics.items() if contract.needs_no_copy(it)}
         for name, metric in metrics.items():
-            time_members(metric, name)
-            if torch.cuda.is_initialized():  # its inputs are on the CPU, unless `gpu` moves both
-                contract.move_to(metric, torch.device("cpu"))
-        self.reset()  # a template may have been used before
+            self.metrics[name] = _prepared(metric, name)
+            if name not in originals:
+                self.taken[name] = outline(metric)
 
     def answer(self, message: Message) -> PartialResult:
         if isinstance(message, Report):
             return self.report(message.purpose)
         if isinstance(message, Resume):
             self.metrics.update(message.metrics)
+            self.taken.update({name: message.taken[name] for name in message.metrics})
             self._used.update(message.metrics)
         else:
-            self.reset()
+            self.take(message)
         return PartialResult()
 
-    def reset(self) -> None:
-        self._used.clear()
+    def take(self, message: Take) -> None:
+        metrics = {k: _prepared(it, k) for k, it in message.metrics.items() if k in self.taken}
         with Modes().applied():  # state made under inference_mode could not be updated elsewhere
-            for metric in self.metrics.values():
-                metric.reset()
-            while self._computed:  # its `compute` may keep something, like the best score yet
-                name, twin = self._computed.popitem()
-                twin.reset()
-                if fingerprint(twin) != fingerprint(self.metrics[name]):
-                    self.metrics[name] = twin
+            if message.resets:
+                self._begin_epoch(metrics, message)
+            else:
+                for name, metric in metrics.items():
+                    self._go_on(name, metric)
+
+    def _begin_epoch(self, new: dict[str, Any], message: Take) -> None:
+        self.metrics |= self._computed  # a `compute` may keep something, like the best score yet
+        self._computed.clear()
+        self._used.clear()
+        for name, metric in new.items():
+            taken, history = outline(metric), message.history.get(name)
+            if history is None:
+                history = changes(self.taken[name], self.metrics[name])
+            with_history(metric, clone(history, strict=False))
+            self.metrics[name], self.taken[name] = metric, taken
+            self._set_by_reset.pop(name, None)
+        for metric in [*self.metrics.values()] * message.resets:
+            metric.reset()
+        for name in self.taken.keys() - self._set_by_reset.keys():
+            self._set_by_reset[name] = _paths(changes(self.taken[name], self.metrics[name]))
+
+    def _go_on(self, name: str, metric: Any) -> None:
+        """Move the batches so far to a new copy, unless the user feeds their own object too."""
+        old, taken = self.taken[name], outline(metric)
+        so_far, ours = changes(old, self.metrics[name]), self._set_by_reset[name]
+        if overlap(_paths(changes(old, metric)), ours | _paths(so_far)):
+            return
+        if contract.can_merge(metric):  # this worker may have had no batch that would show it
+            metric.reset()
+            ours |= _paths(changes(taken, metric))
+        if name in self._computed:
+            twin, left = clone(metric, strict=False), changes(old, self._computed[name])
+            self._computed[name] = with_history(twin, left, overrule=True)
+        self.metrics[name], self.taken[name] = with_history(metric, so_far, overrule=True), taken
 
     def score(self, names: tuple[str, ...], batch: Batch, may_keep: bool) -> dict[str, Any]:
         """Update `names` with copies of the batch. With `may_keep`, the last gets the original."""
@@ -112,8 +166,10 @@ class Scorer:
                 continue
             merges = contract.can_merge(metric)
             in_place = purpose == "last" or (
-                purpose == "compute" and contract.history_keepers(metric)
+                purpose == "compute"
+                and (name in self._originals or contract.history_keepers(metric))
             )
+            taken = self.taken.get(name) if purpose == "compute" else None
             if not in_place and not (merges and self._remote):
                 try:
                     with timed_compute(name, purpose):
@@ -123,6 +179,8 @@ class Scorer:
                     continue
             if merges:
                 part.states[name] = metric
+                if taken is not None and _may_remember(metric):
+                    part.taken[name] = taken
             else:
                 part.score(name, metric, purpose)
                 # Copy the scores, as they may share memory with state that reset() clears.
@@ -130,5 +188,9 @@ class Scorer:
                     part.scores[name] = pack(part.scores[name]).map(copy_array).unpack()
                     if not in_place:
                         self._computed[name] = metric
+                    if taken is not None:
+                        part.history[name] = changes(taken, metric)
+        if self._remote:
+            part.history = sendable(part.history)
         part.cost = time.perf_counter() - began
         return part

@@ -11,7 +11,7 @@ from evalkit.batches import transfer
 from evalkit.distributed.audit import PassLog, RankSummary
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.metrics.contract import preloaded
-from evalkit.pool.messages import Batch, BatchInterrupted, Purpose
+from evalkit.pool.messages import Batch, BatchInterrupted, Purpose, Renewal
 from evalkit.pool.metric_set import MetricSet
 from evalkit.pool.partial_result import PartialResult
 from evalkit.pool.ranks.exchange import Exchange
@@ -19,6 +19,7 @@ from evalkit.pool.ranks.rank_zero import RankZero
 from evalkit.pool.strategies.serial import Serial
 from evalkit.pool.strategies.strategy import Deliver, Options, Strategy
 from evalkit.timing.phases import Wait
+from evalkit.workers.threads import GRACE
 
 
 class AcrossRanks(Strategy):
@@ -29,20 +30,37 @@ class AcrossRanks(Strategy):
     def __init__(self, metrics: MetricSet, options: Options, kind: type[Strategy]) -> None:
         super().__init__(metrics, options)
         self._box = Mailbox.next("pool")
-        self._has_in_order = bool(metrics.in_order)
-        self._preloaded = {name: preloaded(metrics.templates[name]) for name in metrics.in_order}
+        self._kind = kind
         accelerator = transfer.accelerator() if kind.on_device else None
         self._device = transfer.checked_device(accelerator) if accelerator else None
-        # The first scores this rank's batches, or only counts them. The second is rank 0's alone.
-        local = kind if metrics.mergeable else Serial
-        self._parts = [local(metrics.only(metrics.mergeable), options)]
-        if metrics.in_order and self._box.rank == 0:
-            quiet = dataclasses.replace(options, on_batch=None, lane="in-order worker")
-            self._parts.append(kind(metrics.only(metrics.in_order), quiet))
-        self.workers = sum(part.running.workers for part in self._parts)
+        self._divide(metrics)
         self._exchange: Exchange | None = None
         self._epoch = -1
         self._begin_epoch()
+
+    def _divide(self, metrics: MetricSet) -> None:
+        """The first part scores this rank's batches, or only counts them. A second is rank 0's."""
+        mergeable = metrics.only(metrics.mergeable).as_templates()  # their history comes back
+        parts = [(self._kind if metrics.mergeable else Serial)(mergeable, self.options)]
+        if metrics.in_order and self._box.rank == 0:
+            quiet = dataclasses.replace(self.options, on_batch=None, lane="in-order worker")
+            parts.append(self._kind(metrics.only(metrics.in_order), quiet))
+        self.metrics, self._parts, self._has_in_order = metrics, parts, bool(metrics.in_order)
+        self.workers = sum(part.running.workers for part in parts)
+
+    def with_metrics(self, metrics: MetricSet) -> Self:
+        old = self._parts
+        self._divide(metrics)
+        for part in old:
+            part.stop(GRACE)
+        return self
+
+    def renew(self, renewal: Renewal) -> None:
+        for part in self._parts:
+            part.renew(renewal)
+        if renewal.resets:
+            in_order = self.metrics.only(self.metrics.in_order).templates
+            self._summary.preloaded = {name: preloaded(it) for name, it in in_order.items()}
 
     @property
     def running(self) -> Strategy:
@@ -61,7 +79,7 @@ class AcrossRanks(Strategy):
         self._exchanges = 0
         self._first_step = self._step = self._scored = 0
         self.failure = None
-        self._summary = RankSummary(preloaded=self._preloaded)
+        self._summary = RankSummary()
         self._passes = PassLog()
 
     @property
@@ -127,7 +145,7 @@ class AcrossRanks(Strategy):
         finally:
             self._exchange, self._exchanges = None, self._exchanges + 1
             exchange.stop()
-        return outcome.part
+        return dataclasses.replace(outcome.part, history=exchange.in_order_history)
 
     def poll(self) -> None:
         super().poll()

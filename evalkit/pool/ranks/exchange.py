@@ -16,6 +16,7 @@ from evalkit.base.errors import BackgroundError, EvalkitWarning
 from evalkit.base.interrupts import uninterrupted
 from evalkit.distributed.audit import RankSummary
 from evalkit.distributed.mailbox import Mailbox, PeerLeft
+from evalkit.pool.history import History
 from evalkit.pool.messages import Batch
 from evalkit.pool.partial_result import PartialResult
 from evalkit.pool.ranks.rank_zero import Outcome, RankZero
@@ -124,6 +125,10 @@ class Exchange:
         if self._result is None:
             self._done.wait(timeout)
         return self._result is not None
+
+    @property
+    def in_order_history(self) -> dict[str, History]:
+        return self._rank_zero.in_order_history if self._rank_zero else {}
 
     def result(self) -> Outcome:
         if isinstance(self._result, BaseException):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,8 +10,9 @@ import torch
 from evalkit.batches.transfer import move_array
 from evalkit.distributed.audit import RankSummary, audit
 from evalkit.distributed.mailbox import Mailbox
+from evalkit.pool.history import History
 from evalkit.pool.messages import Purpose
-from evalkit.pool.partial_result import PartialResult
+from evalkit.pool.partial_result import PartialResult, sendable
 from evalkit.pool.peeking import PEEK_SHARE
 from evalkit.pool.strategies.strategy import Strategy
 from evalkit.workers import pickling
@@ -32,6 +34,7 @@ class RankZero:
         self, box: Mailbox, in_order: Strategy | None, first_index: int, device: torch.device | None
     ) -> None:
         self.outcome: Outcome | None = None
+        self.in_order_history: dict[str, History] = {}  # which no other rank needs
         self._box, self._in_order, self._device = box, in_order, device
         self._ranks = range(box.world_size)
         self._wanted = first_index
@@ -78,7 +81,7 @@ class RankZero:
     def _feed(self, in_order: Strategy, index: int) -> None:
         batch = self._box.take(f"input/{index}")
         if (device := self._device) is not None:
-            batch = batch._reindex(packed=batch.packed.map(lambda array: move_array(array, device)))
+            batch = batch.with_arguments(batch.packed.map(lambda array: move_array(array, device)))
         in_order.submit(batch)
 
     def _serve_peeks(self) -> bool:
@@ -123,8 +126,9 @@ class RankZero:
         self, parts: list[PartialResult], in_order: PartialResult | None, purpose: Purpose
     ) -> PartialResult:
         if in_order is not None:  # its batches have been counted by the ranks that sent them
-            parts.append(PartialResult(in_order.states, in_order.scores, in_order.failures))
-        return PartialResult.merged(parts, purpose).finished(purpose)
+            parts.append(replace(in_order, samples=0, batches=0, cost=0.0, history={}))
+        whole = PartialResult.merged(parts, purpose).finished(purpose)
+        return replace(whole, merged_history=sendable(whole.merged_history))
 
     def _conclude(self) -> Outcome:
         summaries = [self._summaries[rank] for rank in self._ranks]
@@ -137,6 +141,7 @@ class RankZero:
             for index in sorted(index for index in indices if index >= self._wanted):
                 self._feed(self._in_order, index)
             in_order = self._in_order.collect("compute")
+            self.in_order_history = in_order.history
         return Outcome(
             self._merged([self._final(r) for r in self._ranks], in_order, "compute"), steps
         )

@@ -10,7 +10,7 @@ from evalkit.base.interrupts import Lock
 from evalkit.base.libraries import has_gpu_code
 from evalkit.base.text import shortened
 from evalkit.batches import transfer
-from evalkit.pool.messages import Batch, Purpose
+from evalkit.pool.messages import Batch, Purpose, Renewal
 from evalkit.pool.metric_set import MetricSet
 from evalkit.pool.partial_result import PartialResult
 from evalkit.pool.strategies import choosing
@@ -41,6 +41,8 @@ class Auto(Strategy):
         except InputError:  # the last epoch's metrics could go to a process, and these cannot
             self._inner, self._choice.strategy = Serial(own, options), "serial"
         self._next_choice = 0  # the count of batches at which it measures again
+        self._first = Renewal(1, frozenset(), {}, {})  # this epoch's, for a move
+        self._has_moved = False
         self._begin_epoch()
 
     def _begin_epoch(self) -> None:
@@ -61,11 +63,21 @@ class Auto(Strategy):
     def start(self) -> None:
         self._inner.start()
 
+    def renew(self, renewal: Renewal) -> None:
+        if renewal.resets:
+            self._first = renewal
+        if self._has_moved:  # the metrics that moved may be older than the workers' own copies
+            renewal = renewal._replace(stale=frozenset(self.metrics.templates))
+        with self._lock:
+            self._inner.renew(renewal)
+            self._has_moved = False
+
     def submit(self, batch: Batch) -> None:
         if type(self._inner) is not Serial or not self._can_move:
             self._inner.submit(batch)
         elif not self._batches and self._belongs_on_the_gpu(batch):
             self._inner = strategies()["gpu"](self.metrics, self.options)
+            self._inner.renew(self._first)
             self._choice.reason = "the outputs are there, and every metric has code for it"
             self._inner.submit(batch)
         else:
@@ -141,8 +153,9 @@ class Auto(Strategy):
         with self._lock:
             try:
                 workers.start()
+                workers.renew(self._first)
                 workers.resume(serial.state())
-                self._inner = workers
+                self._inner, self._has_moved = workers, True
             except BaseException:
                 self._inner = serial
                 workers.stop(GRACE)

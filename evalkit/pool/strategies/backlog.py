@@ -84,13 +84,15 @@ class Backlog:
     def has_only_a_few_jobs(self) -> bool:
         return not any(self._requests) and all(len(it) < MAX_GROUP for it in self._queues)
 
-    def clear(self) -> list[Job]:
+    def clear(self, but_for: type | tuple[()] = ()) -> list[Job]:
         """Gives each dropped job once for each worker that would have scored it."""
         dropped = [job for jobs in self._queues for job in jobs]
         for jobs in self._queues:
             jobs.clear()
         for requests in self._requests:
+            kept = [request for request in requests if isinstance(request.message, but_for)]
             requests.clear()
+            requests.extend(kept)
         return dropped
 
     def __bool__(self) -> bool:

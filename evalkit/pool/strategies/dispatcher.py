@@ -13,7 +13,7 @@ from evalkit.base.errors import BackgroundError, EvalkitWarning
 from evalkit.base.interrupts import Lock, uninterrupted
 from evalkit.base.machine import default_workers, usable_cores
 from evalkit.batches.transfer import snapshot_to_host
-from evalkit.pool.messages import Batch, BatchInterrupted, Message, Purpose, Report, Reset, Resume
+from evalkit.pool.messages import Batch, BatchInterrupted, Message, Purpose, Report, Resume, Take
 from evalkit.pool.metric_set import MetricSet
 from evalkit.pool.partial_result import PartialResult, add_samples
 from evalkit.pool.strategies.backlog import Backlog, Job, Request
@@ -149,6 +149,11 @@ class Dispatcher(Strategy):
             self._backlog.add_request(Request(message, counts, deliver))
             self._work.notify_all()
 
+    def _tell(self, message: Take) -> None:
+        """No one waits for it, since the workers get to it before any later batch."""
+        if message.resets or any(message.metrics):
+            self._request(message, lambda _: None)
+
     def _ask(self, message: Message) -> PartialResult:
         answers: list[PartialResult] = []
         self._request(message, answers.append)
@@ -213,10 +218,9 @@ class Dispatcher(Strategy):
             with self._lock:
                 self._undelivered.clear()
                 self._counts = PartialResult()
-                self._settle(self._backlog.clear())
+                self._settle(self._backlog.clear(but_for=Take))
             with contextlib.suppress(BackgroundError), Wait.drain:
                 if self._wait_until(self.is_idle, GRACE):
-                    self._ask(Reset())
                     return self
         except BaseException:  # some metrics may still hold the last epoch
             self.stop(GRACE)
@@ -272,10 +276,13 @@ class Dispatcher(Strategy):
                 self._drop_work()
 
     def _for(self, slot: int, message: Message) -> Message:
-        """Each metric's state goes to one worker."""
-        if not isinstance(message, Resume):
+        """That worker's part. A metric's state goes to one worker, and its history to all."""
+        if isinstance(message, Report):
             return message
         own = self._metrics_of[slot]
+        if isinstance(message, Take):
+            history = {name: it for name, it in message.history.items() if name in own.templates}
+            return Take(message.metrics[slot], history, message.resets)
         names = own.in_order if slot else tuple(own.templates)
         return message._replace(metrics={name: message.metrics[name] for name in names})
 

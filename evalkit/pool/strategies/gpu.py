@@ -12,7 +12,7 @@ from evalkit.batches import transfer
 from evalkit.batches.cloning import clone
 from evalkit.batches.packing import Array, Packed, Uncopyable, pack
 from evalkit.metrics.contract import move_to
-from evalkit.pool.messages import Batch, MetricFailed
+from evalkit.pool.messages import Batch, MetricFailed, Take
 from evalkit.pool.metric_set import MetricSet
 from evalkit.pool.partial_result import PartialResult
 from evalkit.pool.scorer import Scorer
@@ -39,6 +39,17 @@ class Gpu(Serial):
                 "Use 'serial', 'thread' or 'process'."
             )
 
+    def _take(self, message: Take) -> None:
+        super()._take(message)
+        if message.metrics:
+            self._move_metrics()
+
+    def _move_metrics(self) -> None:
+        with Modes().applied():
+            for metric in self._scorer.metrics.values():
+                if self._device is not None:
+                    move_to(metric, self._device)
+
     def _moved(self, batch: Batch) -> Batch:
         self._caller = threading.get_ident()
         if self._device is None:
@@ -49,9 +60,7 @@ class Gpu(Serial):
                     "are on the CPU. Move the model to the accelerator, or use another strategy."
                 )
             self._device = tensors[0].device
-            with Modes().applied():
-                for metric in self._scorer.metrics.values():
-                    move_to(metric, self._device)
+            self._move_metrics()
         device = self._device
         with HAND_OVER:
             return batch.with_arguments(batch.packed.map(lambda x: _staged(x, device)))
@@ -76,6 +85,7 @@ class Gpu(Serial):
     def _works_on_the_cpu(self, name: str, batch: Batch) -> bool:
         with contextlib.suppress(Exception):
             scorer = Scorer(self.metrics.only([name]).copies())
+            scorer.take(Take({}, {}, resets=1))
             packed = batch.packed.map(lambda array: transfer.move_array(array, CPU))
             scorer.score((name,), batch.with_arguments(packed), may_keep=True)
             return True

@@ -13,11 +13,12 @@ from evalkit.base.interrupts import Lock
 from evalkit.batches.arena import Arena
 from evalkit.batches.packing import copy_array
 from evalkit.batches.transfer import off_host
-from evalkit.pool.messages import Batch, Message
+from evalkit.pool.messages import Batch, Message, Take
 from evalkit.pool.metric_set import MetricSet
 from evalkit.pool.partial_result import PartialResult
 from evalkit.pool.strategies.backlog import Job
 from evalkit.pool.strategies.dispatcher import Dispatcher
+from evalkit.pool.strategies.shelf import Parcel, Pickled, Shelf
 from evalkit.pool.strategies.strategy import Options
 from evalkit.pool.strategies.worker_process import SLOT, Envelope, Reply, Score, Setup, serve
 from evalkit.timing.phases import Wait
@@ -35,13 +36,26 @@ class Processes(Dispatcher):
         self._arena: Arena | None = None
         self._shortage: OSError | None = None
         self._warned_of_shortage = False
+        self._sent: list[Parcel] = []
         with Wait.start:
-            self._pickled = [own.pickled() for own in self._metrics_of]
+            self._first = [Pickled.of(own.templates) for own in self._metrics_of]
+
+    def _take(self, message: Take) -> None:
+        """A process has copies of closures and globals too, so only the pickles show a change."""
+        pickles = [Pickled.of(own.templates) for own in self._metrics_of]
+        sent, self._sent = self._sent, []  # until they are on their way
+        parcels = self._shelf.parcels(pickles, is_idle=self.is_idle())
+        news = parcels if parcels != sent or message.metrics else [None] * len(parcels)
+        self._tell(message._replace(metrics=news))
+        self._sent = parcels
 
     def _open_shared_files(self) -> None:
-        require_descriptors(3, "the workers")
+        require_descriptors(4, "the workers")
         self._progress_file = self._resources.enter_context(nameless_file())
-        self._descriptors = [self._progress_file.fileno()]
+        shelf = self._resources.enter_context(nameless_file())
+        self._descriptors = [self._progress_file.fileno(), shelf.fileno()]
+        self._shelf = Shelf(shelf)
+        self._sent = self._shelf.parcels(self._first, is_idle=True)
         try:  # twice the bound, for the gaps between blocks; untouched pages cost nothing
             self._arena = Arena(2 * self.options.max_bytes + (1 << 20))
             self._resources.callback(self._arena.close)
@@ -55,7 +69,7 @@ class Processes(Dispatcher):
         child = Child(
             name,
             serve,
-            self._pickled[slot],
+            pickling.Pickled(pickling.dumps(self._sent[slot]), self._first[slot].libraries),
             self._output,
             threads=threads_each(self.workers),
             descriptors=self._descriptors,

@@ -6,7 +6,7 @@ import torch
 
 from evalkit.base.interrupts import Lock
 from evalkit.batches.transfer import move_array, off_host
-from evalkit.pool.messages import Batch, BatchInterrupted, Purpose, Resume
+from evalkit.pool.messages import Batch, BatchInterrupted, Purpose, Resume, Take
 from evalkit.pool.metric_set import MetricSet
 from evalkit.pool.partial_result import PartialResult, add_samples
 from evalkit.pool.scorer import Scorer
@@ -33,7 +33,13 @@ class Serial(Strategy):
         self._samples: int | None = 0
         self._batches = 0
         with timed.scorer_init:
-            self._scorer = Scorer(metrics.templates if metrics.built else metrics.copies())
+            own = metrics.templates if metrics.built else metrics.copies()
+            self._scorer = Scorer(own, originals=metrics.originals_in(own))
+
+    def _take(self, message: Take) -> None:
+        copies = {} if self.metrics.built else self.metrics.copies(message.metrics)
+        with self._lock:
+            self._scorer.take(message._replace(metrics=copies))
 
     def submit(self, batch: Batch) -> None:
         with self._lock:
@@ -63,10 +69,9 @@ class Serial(Strategy):
 
     def state(self) -> Resume:
         """The metrics themselves, for another strategy to go on with."""
-        return Resume(self._scorer.metrics, self._samples, self._batches)
+        return Resume(self._scorer.metrics, self._scorer.taken, self._samples, self._batches)
 
     def reset(self) -> Self:
         with self._lock:
-            self._scorer.reset()
             self.failure, self._samples, self._batches = None, 0, 0
         return self

@@ -8,9 +8,10 @@ from typing import Any, ClassVar, TypeAlias
 
 from evalkit.base.checks import one_of, whole_number
 from evalkit.base.plugins import subclasses_in
-from evalkit.pool.messages import Batch, Purpose
+from evalkit.pool.messages import Batch, Purpose, Renewal, Take
 from evalkit.pool.metric_set import MetricSet
 from evalkit.pool.partial_result import PartialResult
+from evalkit.workers.threads import GRACE
 
 Deliver: TypeAlias = Callable[[PartialResult], object]
 
@@ -48,6 +49,7 @@ class Strategy(ABC):
         self.metrics, self.options = metrics, options
         self.workers = 0
         self.failure: BaseException | None = None  # the first one, until `reset`
+        self._is_new = True  # its scorers have had no `Take`
 
     @property
     def running(self) -> "Strategy":
@@ -65,6 +67,23 @@ class Strategy(ABC):
 
     def start(self) -> None:  # noqa: B027
         """Start the workers, unless they are running."""
+
+    def renew(self, renewal: Renewal) -> None:
+        """Bring the copies up to date, and reset them. This comes before an epoch's first batch."""
+        history = renewal.history if self._is_new else renewal.merged
+        history = {name: it for name, it in history.items() if name in self.metrics.templates}
+        self._take(Take(renewal.stale.union(history), history, renewal.resets))
+        self._is_new = False
+
+    def _take(self, message: Take) -> None:
+        """Give each scorer the message, with copies of its metrics in place of their names."""
+        raise NotImplementedError
+
+    def with_metrics(self, metrics: MetricSet) -> "Strategy":
+        """Between epochs. Gives itself, or a replacement that has yet to be started."""
+        replacement = type(self)(metrics, self.options)
+        self.stop(GRACE)
+        return replacement
 
     @abstractmethod
     def submit(self, batch: Batch) -> None:
@@ -85,7 +104,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def reset(self) -> "Strategy":
-        """Begin a new epoch. Gives itself, or a replacement that has yet to be started."""
+        """Drop this epoch. Gives itself, or a replacement that has yet to be started."""
 
     def drain(self, timeout: float | None) -> bool:
         """Wait for the batches so far, and say whether they were scored in time."""

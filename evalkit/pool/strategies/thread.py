@@ -2,7 +2,7 @@
 
 import threading
 
-from evalkit.pool.messages import Message
+from evalkit.pool.messages import Message, Take
 from evalkit.pool.metric_set import MetricSet
 from evalkit.pool.partial_result import PartialResult
 from evalkit.pool.scorer import Scorer
@@ -20,7 +20,12 @@ class Threads(Dispatcher):
     def __init__(self, metrics: MetricSet, options: Options) -> None:
         super().__init__(metrics, options)
         with timed.scorer_init:
-            self._scorers = [Scorer(own.copies()) for own in self._metrics_of]
+            copies = [own.copies() for own in self._metrics_of]
+            self._scorers = [Scorer(it, originals=metrics.originals_in(it)) for it in copies]
+
+    def _take(self, message: Take) -> None:
+        copies = [own.copies(message.metrics) for own in self._metrics_of]
+        self._tell(message._replace(metrics=copies))
 
     def _new_worker(self, slot: int, name: str) -> "_Worker":
         return _Worker(name, self._scorers[slot], threads_each(self.workers))

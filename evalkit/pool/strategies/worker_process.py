@@ -5,7 +5,7 @@ import os
 from typing import Any, NamedTuple
 
 from evalkit.batches.arena import ArenaReader
-from evalkit.pool.messages import Batch, Message, MetricFailed
+from evalkit.pool.messages import Batch, Message, MetricFailed, Take
 from evalkit.pool.scorer import Scorer
 from evalkit.timing.lines import LineTracer, Location, Timings
 from evalkit.timing.recorder import Active, Portable, Recorder
@@ -42,9 +42,9 @@ class Reply(NamedTuple):
 
 class _WorkerProcess:
     def __init__(self, owner: Owner) -> None:
-        self._scorer = Scorer(owner.receive(), remote=True)
-        self._progress = owner.descriptors[0] if owner.descriptors else None
-        self._arena = ArenaReader(owner.descriptors[1]) if len(owner.descriptors) > 1 else None
+        self._progress, self._shelf, arena, *_ = *owner.descriptors, None, None, None
+        self._scorer = Scorer(owner.receive().opened(self._shelf), remote=True)
+        self._arena = None if arena is None else ArenaReader(arena)
         self._setup = Setup(0, False)
         self._keeps_inputs = False
         self._tracer: LineTracer | None = None
@@ -60,6 +60,9 @@ class _WorkerProcess:
                 results = [self._score(message, batch) for batch in message.batches]
             self._show_progress("")
             return results
+        if isinstance(message, Take):
+            parcel = message.metrics
+            message = message._replace(metrics=parcel.opened(self._shelf) if parcel else {})
         return self._scorer.answer(message)
 
     def _score(self, message: Score, batch: Batch) -> tuple[Any, bool]:

@@ -8,14 +8,15 @@ from typing import Any
 
 import numba
 
+from evalkit.metrics.kernels.cache import Cache
+
 part = numba.njit(nogil=True)  # only kernels call it, and it is compiled and cached with them
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    try:
-        compiled = numba.njit(function, nogil=True, cache=True)
-    except RuntimeError:  # no folder can be written to, not even the user's cache
-        compiled = numba.njit(function, nogil=True)
+    compiled: Any = numba.njit(function, nogil=True)
+    with contextlib.suppress(Exception):  # say if no folder can be written to
+        compiled._cache = Cache(function)  # as cache=True does with numba's own
     known: set[tuple[Any, ...]] = set()
 
     @functools.wraps(function)

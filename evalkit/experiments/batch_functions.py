@@ -1,11 +1,10 @@
 """The three things that `evaluate` asks of a batch, and their defaults."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from evalkit.base.errors import EvalkitWarning, InputError
+from evalkit.base.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -49,11 +48,10 @@ class Steps:
         if self.truth is not None:
             return self.truth(batch)
         if len(batch) > 2:  # in (inputs, mask, labels), the mask would get a plausible score
-            warnings.warn(
-                f"The batches have {len(batch)} parts, and the second is taken as the target. Say "
-                "which it is, as in truth=lambda batch: batch[-1].",
-                EvalkitWarning,
-                stacklevel=1,
+            raise InputError(
+                f"The batches have {len(batch)} parts, and any but the first may be the target. "
+                "Say which it is, as in truth=lambda batch: batch[-1]. If the model needs more "
+                "than the first, also pass predict=lambda model, batch: model(*batch[:-1])."
             )
         return batch[1]
 

@@ -134,8 +134,8 @@ def test_bad_input_says_what_to_write(batches, options, message):
 @pytest.mark.filterwarnings("error")
 def test_a_target_is_not_picked_from_three_parts_in_silence():
     batches, metrics = [(1, "mask", "label")], {"m": PerBatch(lambda _, target: target)}
-    with pytest.warns(evalkit.EvalkitWarning, match="3 parts.*truth="):
-        assert evaluate(abs, batches, metrics).metrics == {"m": ["mask"]}
+    with pytest.raises(InputError, match=r"3 parts.*truth="):
+        evaluate(abs, batches, metrics)
     assert evaluate(abs, batches, metrics, truth=lambda it: it[2]).metrics == {"m": ["label"]}
 
 

@@ -38,7 +38,8 @@ def without_a_sync():
         "classes": Classification(3, ignore_index=2, top_k=(2,)),
         "dice": Dice(3),
         "ranking": Apply(
-            lambda o, t: (o[:, 1], t == 1), {"roc": AUROC(), "ap": AveragePrecision()}
+            lambda o, t: (o[:, 1], t == 1),
+            {"roc": AUROC(average="micro"), "ap": AveragePrecision(average="micro")},
         ),
         "labels": Apply(lambda o, _: (o, o.flip(0) > 0), AUROC(num_labels=3)),
         "by class": Apply(lambda o, t: (o.double().softmax(1), t), AveragePrecision(3)),

@@ -9,8 +9,8 @@ import torch
 
 from evalkit.base.checks import one_of, whole_number
 from evalkit.base.errors import InputError
-from evalkit.metrics import inputs
-from evalkit.metrics.faults import NAN_LABEL, check_labels, label_error
+from evalkit.metrics import inputs, masks
+from evalkit.metrics.faults import NAN_LABEL, Strays, check_labels, label_error, not_binary
 from evalkit.metrics.kernels import choice
 from evalkit.metrics.kernels.sorting import sorted_keys
 
@@ -31,19 +31,19 @@ class ByClass(NamedTuple):
     def of(cls, classes: Any, labels: Any, average: Any) -> "ByClass | None":
         if classes is not None and labels is not None:
             raise InputError("Pass num_classes if a sample has one class, or else num_labels.")
-        if classes is None and labels is None:
-            if average not in (None, "micro"):
-                raise InputError(f"average={average!r} needs num_classes or num_labels too.")
-            return None
         average = "macro" if average is None else average
         one_of("average", average, ("macro", "weighted", "micro", "none"))
+        if classes is None and labels is None:
+            return None
         if classes is None:
             return cls(whole_number("num_labels", labels), True, average)
         return cls(whole_number("num_classes", classes, 2), False, average)
 
-    def kept(self, output: torch.Tensor, target: torch.Tensor) -> Pair:
+    def kept(self, output: torch.Tensor, target: torch.Tensor, strays: Strays) -> Pair:
         """Copies, with a row for each class."""
         shape = output.shape if self.is_multilabel else (*output.shape[:1], *output.shape[2:])
+        if not self.is_multilabel and target.shape == output.shape and output.ndim > 1:
+            target = masks.labels_of(target, "target")
         truth = inputs.without_channel(target, shape)
         if output.shape[1:2] != (self.columns,) or truth is None:
             raise InputError(
@@ -54,8 +54,8 @@ class ByClass(NamedTuple):
         scores = output.float() if output.element_size() < 4 else output
         if not self.is_multilabel:
             return _by_row(scores), inputs.integers(truth).reshape(-1).to(torch.int64, copy=True)
-        marks = torch.where((truth == 0) | (truth == 1), truth.to(torch.uint8), 2)
-        return _by_row(scores), _by_row(marks)
+        strays.note(truth, not_binary(truth))
+        return _by_row(scores), _by_row(truth != 0)
 
     def compute(self, batches: list[Pair], score: Score) -> Any:
         if not batches:
@@ -84,9 +84,10 @@ class ByClass(NamedTuple):
             return
         if scores.max().isnan():
             raise label_error("output", NAN_LABEL, 2)
-        extremes = torch.stack(truth.aminmax()).cpu().numpy()
-        check_labels("target", extremes, 2 if self.is_multilabel else self.columns)
-        if not self.is_multilabel and ((scores.sum(0) - 1).abs() > _ONE).any():
+        if self.is_multilabel:
+            return
+        check_labels("target", torch.stack(truth.aminmax()).cpu().numpy(), self.columns)
+        if ((scores.sum(0) - 1).abs() > _ONE).any():
             raise InputError(
                 "With num_classes, each sample's scores must be probabilities that sum to 1, as "
                 "logits would rank the samples differently. Pass output.softmax(1), with Apply."

@@ -1,5 +1,6 @@
 """Accuracy, precision, recall, F1 and IoU, as scikit-learn defines them."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -9,11 +10,11 @@ from numpy.typing import NDArray
 
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
-from evalkit.metrics import cases, inputs, kernels
+from evalkit.metrics import cases, inputs, kernels, masks
 from evalkit.metrics.faults import NAN_LABEL
 from evalkit.metrics.kernels.argmax import largest
 from evalkit.metrics.kernels.counts_numpy import SMALL
-from evalkit.metrics.labelled import LabelMetric, ratio
+from evalkit.metrics.labelled import LabelMetric, Sums, ratio
 from evalkit.metrics.sums import Sum
 
 _MOST_WAITING = 32
@@ -22,7 +23,8 @@ _MOST_WAITING = 32
 class Classification(LabelMetric):
     """Scores over every label in the data, so also token accuracy and dataset mIoU.
 
-    Macro averages take the classes that occur in the targets or the predictions.
+    Macro averages take the classes that occur in the targets or the predictions. With several
+    labels for a sample, the accuracy is the share of samples that have all of them right.
     """
 
     _needs_no_copy = _exact = True
@@ -55,10 +57,32 @@ class Classification(LabelMetric):
         return None if self.top_k else super().shrink
 
     def update(self, output: Any, target: Any) -> None:
-        output, target = inputs.as_pair(output, target)
+        self._add(output, target)
+
+    @property
+    def _fewest_mask_dimensions(self) -> float:  # type: ignore[override]
+        return math.inf if self.top_k else 2
+
+    def _add_masks(self, found: torch.Tensor, truth: torch.Tensor, sums: Sums, *_: Any) -> None:
+        ignored, counted = self.ignore_index, torch.ones_like(found)
+        if ignored is not None and 0 <= ignored < self.num_classes:
+            counted &= (truth[:, ignored] == 0).unsqueeze(1)
+        elif ignored is not None:
+            counted &= ~masks.is_label(truth, ignored)
+        found, truth, places = found & counted, (truth != 0) & counted, counted.any(1)
+        right = (found == truth).all(1) & places
+        if ignored is not None and 0 <= ignored < self.num_classes:
+            found[:, ignored] = False  # a miss, which is not that class's
+        sums["counts"].add(masks.counts(found, truth).sum(0))
+        sums["matches"].add(torch.stack([right.sum(), places.sum()]))
+        if cases.are_wanted():
+            hits, sizes = (it.reshape(len(it), -1).sum(1) for it in (right, places))
+            cases.give(self, {"accuracy": Sum.widen(hits) / sizes})
+
+    def _add_labels(self, output: torch.Tensor, target: torch.Tensor, *_: Any) -> None:
         classes = self.num_classes
         if inputs.are_large_scores(output, target, classes) and not (
-            self.top_k or cases.are_wanted()
+            self.top_k or self._splits_channels or cases.are_wanted()
         ):
             counts = kernels.class_counts_of_scores(output, target, self.ignore_index)
             if counts is not None:
@@ -141,8 +165,9 @@ class Classification(LabelMetric):
             )
         }
         within = ratio(self._read("top_k", len(self.top_k)), actual.sum()).tolist()
+        right = self._read("matches", 2) if self._reads_masks else (hits.sum(), actual.sum())
         return {
-            "accuracy": float(ratio(hits.sum(), actual.sum())),
+            "accuracy": float(ratio(*right)),
             **{f"top_{k}": value for k, value in zip(self.top_k, within, strict=True)},
             **{name: float(ratio(v[occurs].sum(), occurs.sum())) for name, v in by_class.items()},
             "per_class": {

@@ -23,8 +23,11 @@ from evalkit.metrics.contract import (
     shrink_of,
     takes,
 )
+from evalkit.metrics.denominators import Term, Watcher
 from evalkit.metrics.inputs import as_tensor
 from evalkit.metrics.sums import Sum
+from evalkit.metrics.weighing import UNCOUNTED, Seen, Weighing, weighted
+from evalkit.metrics.widening import holds_narrow, is_narrow, widening
 from evalkit.timing.phases import Phase
 
 
@@ -60,6 +63,7 @@ class PerBatch:
     """`reduce` of the list of every `fn(*args)`, in batch order."""
 
     higher_is_better: Direction = None
+    _holds_narrow = False
 
     def __init__(
         self,
@@ -76,21 +80,26 @@ class PerBatch:
 
     def reset(self) -> None:
         self._values: list[tuple[int, Any]] = []
+        self._holds_narrow = False
 
     def _accepts(self, keyword: str) -> bool:
         return takes(self._inner, keyword)
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
-        value = self._inner(*args, **kwargs)
+        with widening(has_narrow := holds_narrow(*args, *kwargs.values())):
+            value = self._inner(*args, **kwargs)
+        self._holds_narrow |= has_narrow and holds_narrow(value)
         self._values.append((current_index(len(self._values)), value))
         return value
 
     def merge(self, other: "PerBatch") -> None:
         check_mergeable(self, other)
         self._values += other._values
+        self._holds_narrow |= other._holds_narrow
 
     def compute(self) -> Any:
-        return self._reduce([value for _, value in sorted(self._values, key=itemgetter(0))])
+        with widening(self._holds_narrow):
+            return self._reduce([value for _, value in sorted(self._values, key=itemgetter(0))])
 
 
 class Apply:
@@ -131,7 +140,8 @@ class Apply:
         return (_Early({k: it(*args) if (it := shrink_of(m)) else args for k, m in members}),)
 
     def _applied(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        result = self._fn(*args, **kwargs)
+        with widening(holds_narrow(*args, *kwargs.values())):
+            result = self._fn(*args, **kwargs)
         return result if isinstance(result, tuple) else (result,)
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
@@ -193,22 +203,11 @@ def time_members(metric: Any, name: str) -> None:
             part._phases[key] = Phase("accumulate", f"{path}.{key}")
 
 
-def _samples(args: tuple[Any, ...], values: torch.Tensor) -> int:
-    """How many samples `values` stand for. A single value, in any shape, is the batch's mean."""
-    samples = count_samples(*args) if values.numel() == 1 else None
-    if samples is None and not values.ndim:
-        raise InputError(
-            "Mean cannot tell how many samples this batch holds. "
-            "Say so with weight=, as in Mean(fn, weight=lambda output, target: len(target))."
-        )
-    return len(values) if samples is None else samples
-
-
 class Mean:
-    """The mean of `fn(output, target)` over samples: a loss, without a second pass.
+    """The mean of `fn(output, target)` over all the data: a loss, without a second pass.
 
-    `fn` gives a batch's mean, or a value for each sample. `weight(output, target)` gives the
-    batch's weight where that is not its number of samples, such as its number of tokens. With
+    `fn` gives a batch's mean, or a value for each sample or token. A batch counts by what `fn`
+    divided by, such as its tokens that are not ignored, or else by `weight(output, target)`. With
     `shrink`, both run before a large batch is copied, on its device, and must not change it.
     """
 
@@ -230,55 +229,69 @@ class Mean:
         self.reset()
 
     def reset(self) -> None:
-        self._total, self._weights = Sum(), Sum()
+        self._total, self._weights = Sum(), Sum()  # with `weight`
+        self._weighing = Weighing()  # without
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_weighing" not in state:  # an earlier release's pickle, which counted by samples
+            self._weighing = Weighing()
+            if self._weight is None and (samples := int(self._weights.read())):
+                mean = Term(float(self._total.read()) / samples)
+                self._weighing.add(Seen((mean,), samples, None, {}))
 
     def _accepts(self, keyword: str) -> bool:
         return takes(self._inner, keyword)
 
     @property
     def shrink(self) -> Any:
-        return (lambda *args: (_Early(self._weighed(args, {})),)) if self._shrinks else None
+        return (lambda *args: (_Early(self._measured(args, {})),)) if self._shrinks else None
 
-    def _weighed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[torch.Tensor, ...]:
-        values = Sum.widen(as_tensor(self._inner(*args, **kwargs), "What Mean's fn returns"))
-        return values, self._weigh(args, kwargs, values)
+    def _measured(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """The values, where they count if not everywhere, and the weight or else what was seen."""
+        narrow = widening(holds_narrow(*args, *kwargs.values()))
+        args = tuple(it.float() if is_narrow(it) else it for it in args)  # for compiled code too
+        if self._weight is not None:
+            with narrow:
+                result = self._inner(*args, **kwargs)
+                own = {k: v for k, v in kwargs.items() if takes(self._weight, k)}
+                weight = self._weight(*args, **own)
+            values = _values(result)
+            return values, None, _one_number(weight, values)
+        samples = count_samples(*(args or kwargs.values()))
+        batch = (*args, *kwargs.values())
+        watcher = Watcher(batch, samples)
+        with narrow, watcher:
+            result = self._inner(*args, **kwargs)
+        values = _values(result)
+        terms = watcher.terms(result, values)
+        if samples is None and any(it.size is None for it in terms):
+            raise InputError(UNCOUNTED)
+        return values, watcher.counted(result), Seen.of(terms, watcher.tokens, batch, samples)
 
     def update(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        values, weight = args[0].value if _is_early(args) else self._weighed(args, kwargs)
-        mean = values.mean()
+        values, counted, weight = args[0].value if _is_early(args) else self._measured(args, kwargs)
+        mean = values.mean() if counted is None else values.sum() / counted.sum()
         if cases.are_wanted() and values.numel():
             rows = values.reshape(len(values) if values.ndim else 1, -1)
-            cases.give(self, {"": rows.mean(1)})
-        # A batch of weight 0, say one wholly ignored, has the mean NaN and counts for nothing.
-        self._total.add(torch.where(weight == 0, 0.0, mean * weight))
-        self._weights.add(weight)
-        return mean
-
-    def _weigh(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], values: torch.Tensor
-    ) -> torch.Tensor:
-        """The batch's weight, in the type and on the device of `values`."""
-        if (weigh := self._weight) is None:
-            weight = _samples(args or tuple(kwargs.values()), values)
+            sizes = rows.shape[1] if counted is None else counted.reshape(rows.shape).sum(1)
+            cases.give(self, {"": rows.sum(1) / sizes})
+        if isinstance(weight, Seen):
+            self._weighing.add(weight)
         else:
-            weight = weigh(*args, **{k: v for k, v in kwargs.items() if takes(weigh, k)})
-        shape: tuple[int, ...] = tuple(np.shape(weight))
-        if math.prod(shape) != 1:
-            raise InputError(
-                f"Mean's weight must give one number for the batch, not the shape {shape}. For "
-                "weighted samples, return their weighted mean from fn, and the sum from weight."
-            )
-        if isinstance(weight, torch.Tensor) and not weight.is_cpu:
-            return weight.detach().to(values).reshape(())
-        number = weight.item() if isinstance(weight, torch.Tensor | np.ndarray) else weight
-        return values.new_full((), float(number))  # filled in on the device: a copy would sync
+            self._total.add(weighted(mean, weight))
+            self._weights.add(weight)
+        return mean
 
     def merge(self, other: "Mean") -> None:
         check_mergeable(self, other)
         self._total.merge(other._total)
         self._weights.merge(other._weights)
+        self._weighing.merge(other._weighing)
 
     def compute(self) -> float:
+        if self._weighing:
+            return self._weighing.mean()
         weight = float(self._weights.read())
         return float(self._total.read()) / weight if weight else math.nan
 
@@ -286,3 +299,21 @@ class Mean:
         if isinstance(self._inner, torch.nn.Module):  # a loss may hold class weights
             self._inner = copy.deepcopy(self._inner).to(device)
         return self
+
+
+def _values(result: Any) -> torch.Tensor:
+    return Sum.widen(as_tensor(result, "What Mean's fn returns"))
+
+
+def _one_number(weight: Any, values: torch.Tensor) -> torch.Tensor:
+    """A batch's weight, in the type and on the device of `values`."""
+    shape: tuple[int, ...] = tuple(np.shape(weight))
+    if math.prod(shape) != 1:
+        raise InputError(
+            f"Mean's weight must give one number for the batch, not the shape {shape}. For "
+            "weighted samples, return their weighted mean from fn, and the sum from weight."
+        )
+    if isinstance(weight, torch.Tensor) and not weight.is_cpu:
+        return weight.detach().to(values).reshape(())
+    number = weight.item() if isinstance(weight, torch.Tensor | np.ndarray) else weight
+    return values.new_full((), float(number))  # filled in on the device: a copy would sync

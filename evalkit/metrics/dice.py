@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from evalkit.metrics import inputs, kernels
-from evalkit.metrics.labelled import CaseMetric
+from evalkit.metrics import inputs, kernels, masks
+from evalkit.metrics.labelled import CaseMetric, Sums
 from evalkit.metrics.sums import Sum
 
 
@@ -19,26 +19,29 @@ class Dice(CaseMetric):
     def __init__(
         self, num_classes: int, include_background: bool = False, *, threshold: float | None = None
     ) -> None:
-        super().__init__(num_classes, threshold)
-        self.include_background = bool(include_background)
+        super().__init__(num_classes, include_background, threshold)
 
     def update(self, output: Any, target: Any) -> None:
+        self._add(output, target)
+
+    def _add_labels(self, output: torch.Tensor, target: torch.Tensor, *_: Any) -> None:
         classes, counts = self.num_classes, None
-        output, target = inputs.as_pair(output, target)
-        if inputs.are_large_scores(output, target, classes):
+        if inputs.are_large_scores(output, target, classes) and not self._splits_channels:
             counts = kernels.case_counts_of_scores(output, target)
         if counts is None:
             predicted, truth = inputs.label_pair(output, target, classes, self.threshold)
             if not len(truth):
                 return
             counts = kernels.case_counts(predicted, truth, classes, self._faults)
+        self._add_counts(counts, self._sums)
+
+    def _add_masks(self, found: torch.Tensor, truth: torch.Tensor, sums: Sums, *_: Any) -> None:
+        self._add_counts(masks.counts(found, truth != 0), sums)
+
+    def _add_counts(self, counts: torch.Tensor, sums: Sums) -> None:
         hits, guessed, actual = Sum.widen(counts[..., self._first_class :]).unbind(1)
         both = guessed + actual
-        self._add_cases(torch.stack([2 * hits / both, hits / (both - hits)]), actual > 0)
-
-    @property
-    def _first_class(self) -> int:
-        return 0 if self.include_background else 1
+        self._add_cases(torch.stack([2 * hits / both, hits / (both - hits)]), actual > 0, sums)
 
     def compute(self) -> dict[str, Any]:
-        return self._averages(self._first_class)
+        return self._averages()

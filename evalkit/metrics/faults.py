@@ -6,6 +6,7 @@ import torch
 from numpy.typing import NDArray
 
 from evalkit.base.errors import InputError
+from evalkit.metrics.sums import Sum
 
 NAN_LABEL = -(2**31)  # what the label of a NaN score, or of a fractional target, becomes
 
@@ -56,3 +57,43 @@ class LabelFaults:
                 ("output", "target"), extremes.view(2, 2).tolist(), strict=True
             ):
                 _check_range(side, ~flipped, high, self._classes)
+
+
+class Strays:
+    """Remembers a value that is no valid label, on its device, so that an error can name it."""
+
+    def __init__(self) -> None:
+        self._found: dict[torch.device, torch.Tensor] = {}  # 0, which is valid, or a stray
+
+    def note(self, values: torch.Tensor, is_stray: torch.Tensor) -> None:
+        new = Sum.widen(first_where(values, is_stray))
+        known = self._found.get(new.device, new)
+        self._found[new.device] = torch.where(known == 0, new, known)
+
+    def merge(self, other: "Strays") -> None:
+        if (stray := other.first()) is not None:
+            self._found = {
+                torch.device("cpu"): torch.tensor(stray, dtype=torch.float64, device="cpu")
+            }
+
+    def first(self) -> float | None:
+        return next((value for it in self._found.values() if (value := it.item())), None)
+
+
+def first_where(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """The first of the values in the mask, or 0. It does not wait for a device."""
+    if not values.numel():
+        return values.new_zeros(())
+    found, at = mask.reshape(-1).to(torch.uint8).max(0)
+    return values.reshape(-1).gather(0, at[None])[0].masked_fill(found == 0, 0)
+
+
+def not_binary(labels: Any) -> Any:
+    return (labels != 0) & (labels != 1)
+
+
+def binary_error(label: float) -> InputError:
+    return InputError(
+        f"The target holds the label {label:.12g}. It must hold only 0 and 1. If that "
+        "label marks a missing one, leave those out with Apply(fn, metric)."
+    )

@@ -1,6 +1,5 @@
-"""From outputs and targets to labels. Types and shapes decide; nothing is guessed from values."""
+"""From outputs and targets to labels. Types and shapes decide how they are read."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from evalkit.base.errors import EvalkitWarning, InputError
-from evalkit.metrics.faults import NAN_LABEL
+from evalkit.base.errors import InputError
+from evalkit.metrics import masks
+from evalkit.metrics.faults import NAN_LABEL, first_where, not_binary
 from evalkit.metrics.kernels import argmax, choice
 from evalkit.metrics.kernels.counts_numpy import MOST_PAIRS
+from evalkit.metrics.spacing import of_the_affine
 
 _READY = frozenset({torch.float32, torch.int64})
 _LABELS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
@@ -104,10 +105,15 @@ class ToLabels:
     threshold: float | None
 
     def __call__(self, output: Any, target: Any, *rest: Any) -> tuple[Any, ...]:
-        # A subclass may carry what a metric needs, such as an affine, unless the target does too.
-        if type(output) in (torch.Tensor, type(target)) and output.is_floating_point():
+        # The labels are a plain tensor, so a MetaTensor's spacing must be the target's too.
+        has_spacing = [of_the_affine(it, blank=False) is not None for it in (output, target)]
+        is_plain = type(output) in (torch.Tensor, type(target)) and has_spacing != [True, False]
+        if is_plain and output.is_floating_point():
             pair = as_tensor(output, "The output"), as_tensor(target, "The target")
-            output = _from_scores(*pair, self.classes, self.threshold)
+            if not masks.have_the_shape(*pair, self.classes):
+                output = _from_scores(*pair, self.classes, self.threshold)
+                if masks.have_the_shape(output, pair[1], self.classes):
+                    output = output.unsqueeze(1)  # which says that they are labels
         return output, target, *rest
 
 
@@ -121,34 +127,37 @@ def _label_tensors(
     else:
         predicted = output
     truth = without_channel(target, predicted.shape)
+    if truth is None and target.shape[1:2] == (classes,):
+        labels = without_channel(predicted, _without_classes(target))
+        if labels is not None:
+            predicted, truth = labels, masks.labels_of(target, "target")
+    if truth is None and output.shape[1:2] == (classes,) and not output.is_floating_point():
+        truth = without_channel(target, _without_classes(output))
+        if truth is not None:
+            predicted = masks.labels_of(output, "output")
     if truth is None or not predicted.ndim:
         raise InputError(
             f"The shapes differ: the output is {tuple(output.shape)} ({output.dtype}) and the "
-            f"target is {tuple(target.shape)}. Give scores as (N, classes, ...) floats or labels "
-            "as (N, ...) integers, and the target as labels. For one-hot data, take .argmax(1)."
-        )
-    if target.shape == predicted.shape and _looks_one_hot(target, classes):
-        warnings.warn(
-            "The output and the target look one-hot, but are scored as labels, with dimension 1 "
-            "as an axis of the data. For one-hot data, pass .argmax(1) of both. If they are "
-            "labels, say so with a channel on the target: target[:, None].",
-            EvalkitWarning,
-            stacklevel=1,
+            f"target is {tuple(target.shape)}. Give each as (N, ...) labels or as (N, classes, "
+            "...) masks. The output may also be (N, classes, ...) scores."
         )
     return integers(predicted), integers(truth)
 
 
-def _looks_one_hot(target: torch.Tensor, classes: int) -> bool:
-    """On a device the values cannot be looked at, so there only a stack of images is suspect."""
-    if target.shape[1:2] != (classes,) or not target.numel():
-        return False
-    return bool((target.sum(1) == 1).all()) if choice.uses_numpy(target) else target.ndim > 3
+def _without_classes(channels: torch.Tensor) -> tuple[int, ...]:
+    return len(channels), *channels.shape[2:]
 
 
 def _from_scores(
     scores: torch.Tensor, target: torch.Tensor, classes: int, threshold: float | None
 ) -> torch.Tensor:
     one_channel = scores.ndim > 1 and scores.shape[1] == 1 and classes > 1
+    if threshold is not None and classes > 2:
+        raise InputError(
+            f"With {classes} classes, threshold makes a mask of each channel of scores, so the "
+            f"output must be (N, {classes}, ...) and the target 0s and 1s of that shape. They are "
+            f"{tuple(scores.shape)} and {tuple(target.shape)}{_stray_in(target)}."
+        )
     if threshold is not None and (one_channel or without_channel(target, scores.shape) is not None):
         scores = scores.squeeze(1) if one_channel and scores.shape != target.shape else scores
         wide = scores if scores.element_size() >= 4 else scores.float()
@@ -169,6 +178,11 @@ def _from_scores(
     if choice.uses_numpy(scores):
         return torch.from_numpy(argmax.of_tensor(scores))
     return argmax.on_a_device(scores)
+
+
+def _stray_in(target: torch.Tensor) -> str:
+    stray = first_where(target, not_binary(target)).item()
+    return f", and the target holds {stray:.12g}" if stray else ""
 
 
 def integers(labels: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from evalkit.base.errors import InputError
 from evalkit.metrics import by_class, cases, inputs
 from evalkit.metrics.contract import check_mergeable
-from evalkit.metrics.faults import NAN_LABEL, label_error
+from evalkit.metrics.faults import NAN_LABEL, Strays, binary_error, label_error, not_binary
 from evalkit.metrics.kernels import choice
 from evalkit.metrics.kernels.sorting import sorted_keys
 from evalkit.metrics.sums import Sum
@@ -24,6 +24,8 @@ class _Ranking:
 
     higher_is_better = True
     _by_class: by_class.ByClass | None = None
+    _average = "macro"
+    _SCORE: by_class.Score
 
     def __init__(
         self,
@@ -32,25 +34,61 @@ class _Ranking:
         average: str | None = None,
     ) -> None:
         self._by_class = by_class.ByClass.of(num_classes, num_labels, average)
+        self._average = average or "macro"
         self.reset()
 
     def reset(self) -> None:
         self._scores: tuple[list[NDArray[Any]], list[NDArray[Any]]] = ([], [])
-        self._unsplit: list[tuple[torch.Tensor, torch.Tensor]] = []  # splitting them would sync
+        self._unsplit: list[by_class.Pair] = []  # splitting them would sync
+        self._widths: set[int] = set()  # how many labels a sample had, if that was not said
+        self._strays = Strays()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_widths": set(), "_strays": Strays(), **state})  # an earlier release's
 
     def update(self, output: Any, target: Any) -> None:
-        if self._by_class is not None:
-            self._unsplit.append(self._by_class.kept(*inputs.as_pair(output, target)))
+        output, target = inputs.as_pair(output, target)
+        if (layout := self._by_class or self._layout_of(output, target)) is not None:
+            self._unsplit.append(layout.kept(output, target, self._strays))
             return
-        scores, truth = self._checked(*inputs.as_pair(output, target))
+        scores, truth = self._checked(output, target)
         if cases.are_wanted():
             cases.give(self, {"score": Sum.widen(scores).clone(), "label": truth.long().clone()})
         if choice.uses_numpy(scores):
             for kept, part in zip(self._scores, _split(scores, truth), strict=True):
                 kept.append(part)
         else:
-            labels = torch.where((truth == 0) | (truth == 1), truth.to(torch.uint8), 2)
-            self._unsplit.append((scores.clone(), labels))
+            self._strays.note(truth, not_binary(truth))
+            self._unsplit.append((scores.clone(), truth != 0))
+
+    def _layout_of(self, output: torch.Tensor, target: torch.Tensor) -> by_class.ByClass | None:
+        """A table has a column for each label, as in scikit-learn. None for one pool of scores."""
+        if self._average == "micro" or not target.numel():
+            return None
+        width = output.shape[1] if output.ndim > 1 and output.shape == target.shape else 1
+        if output.ndim > 3 and width > 1:
+            raise InputError(
+                f"In scores shaped {tuple(output.shape)}, dimension 1 may be labels or an axis of "
+                f"a volume. Pass num_labels={width} to score each label, or else average='micro'."
+            )
+        self._widths.add(width := width if output.ndim == 2 else 1)
+        return by_class.ByClass(width, True, self._average) if width > 1 else None
+
+    def compute(self) -> Any:
+        if (stray := self._strays.first()) is not None:
+            raise binary_error(stray)
+        if len(self._widths) > 1:
+            raise InputError(
+                f"The batches have from {min(self._widths)} to {max(self._widths)} columns, so "
+                "those are not labels. To pool them, as for tokens, pass average='micro'."
+            )
+        layout, width = self._by_class, max(self._widths, default=1)
+        if width > 1:
+            layout = by_class.ByClass(width, True, self._average)
+        return self._pooled() if layout is None else layout.compute(self._unsplit, self._SCORE)
+
+    def _pooled(self) -> float:
+        raise NotImplementedError
 
     def _checked(self, output: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if output.ndim == 2 and output.shape[1] == 2 and target.numel() == len(output):
@@ -69,7 +107,9 @@ class _Ranking:
         return output.reshape(-1), target.reshape(-1)
 
     def merge(self, other: Self) -> None:
-        check_mergeable(self, other, "_by_class")
+        check_mergeable(self, other, "_by_class", "_average")
+        self._widths |= other._widths
+        self._strays.merge(other._strays)
         for kept, theirs in zip(self._scores, other._scores, strict=True):
             kept.extend(theirs)  # shared, as they are never written to
         self._unsplit += other._unsplit
@@ -79,20 +119,14 @@ class _Ranking:
         kinds = {(scores.device, scores.dtype) for scores, _ in self._unsplit}
         if len(kinds) == 1 and not any(self._scores):  # torch would round mixed types to join them
             scores, labels = (torch.cat(column) for column in zip(*self._unsplit, strict=True))
-            _check(bool(scores.isnan().any()), bool((labels > 1).any()))
+            if scores.isnan().any():
+                raise label_error("output", NAN_LABEL, 2)
             scores = scores.to(torch.uint8) if scores.dtype == torch.bool else scores
             return scores[labels == 0].sort().values, scores[labels == 1].sort().values
         late = [_split(scores.cpu(), labels.cpu()) for scores, labels in self._unsplit]
         sides = [[*kept, *(pair[side] for pair in late)] for side, kept in enumerate(self._scores)]
         negatives, positives = (np.concatenate(side or [np.empty(0)]) for side in sides)
         return sorted_keys(negatives), sorted_keys(positives)
-
-
-def _check(nan: bool, bad_label: bool) -> None:
-    if nan:
-        raise label_error("output", NAN_LABEL, 2)
-    if bad_label:
-        raise InputError("The target holds a label out of range. It must hold only 0 and 1.")
 
 
 def _split(scores: torch.Tensor, truth: torch.Tensor) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -102,7 +136,10 @@ def _split(scores: torch.Tensor, truth: torch.Tensor) -> tuple[NDArray[Any], NDA
         if (count := compiled.split_by_label(*arrays, both)) >= 0:
             return both[:count], both[count:]
     negatives, positives = (values.take(np.flatnonzero(labels == side)) for side in (0, 1))
-    _check(bool(np.isnan(values.max(initial=0))), len(negatives) + len(positives) < len(values))
+    if np.isnan(values.max(initial=0)):
+        raise label_error("output", NAN_LABEL, 2)
+    if len(negatives) + len(positives) < len(values):
+        raise binary_error(labels[not_binary(labels)][0])
     return negatives, positives
 
 
@@ -133,15 +170,14 @@ class AUROC(_Ranking):
     """The chance that a positive scores above a negative. A tie counts half.
 
     With `num_classes` or `num_labels`, each is scored against the rest. `average` is then "macro"
-    by default, or "weighted", "micro", or "none" for a list. Without them, several labels for each
-    sample are all pooled, which is the micro average.
+    by default, or "weighted", "micro", or "none" for a list. Without them, each column of a table
+    is a label, as in scikit-learn, and "micro" pools scores of any shape.
     """
 
     _needs_no_copy = _exact = True
+    _SCORE = staticmethod(by_class.area_under_the_curve)
 
-    def compute(self) -> Any:
-        if self._by_class is not None:
-            return self._by_class.compute(self._unsplit, by_class.area_under_the_curve)
+    def _pooled(self) -> float:
         negatives, positives = self._sorted()
         pairs = len(negatives) * len(positives)
         if not pairs:
@@ -168,14 +204,13 @@ class AUROC(_Ranking):
 class AveragePrecision(_Ranking):
     """The mean, over the positives, of the precision at each one's score.
 
-    It takes several classes or labels as `AUROC` does. Without them, it is the micro average.
+    It takes several classes or labels as `AUROC` does.
     """
 
     _needs_no_copy = _exact = True
+    _SCORE = staticmethod(by_class.average_precision)
 
-    def compute(self) -> Any:
-        if self._by_class is not None:
-            return self._by_class.compute(self._unsplit, by_class.average_precision)
+    def _pooled(self) -> float:
         negatives, positives = self._sorted()
         total = 0.0
         for ours, theirs in zip(

@@ -10,6 +10,7 @@ from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
 from evalkit.metrics import cases, inputs
 from evalkit.metrics.contract import check_mergeable
+from evalkit.metrics.faults import Strays
 from evalkit.metrics.kernels import choice
 from evalkit.metrics.labelled import ratio
 from evalkit.metrics.sums import Sum
@@ -22,8 +23,8 @@ class Retrieval:
     """Scores and relevance, with a row for each query and a column for each candidate.
 
     Relevance is 0 or a positive grade, or else the column of each query's one relevant candidate.
-    Among tied scores the less relevant comes first, so a tie never helps. A query with nothing
-    relevant is left out, and counted as `excluded`.
+    Among tied scores the less relevant comes first, so a tie never helps. A score of -inf
+    means not retrieved. A query with nothing relevant is left out, and counted as `excluded`.
     """
 
     _needs_no_copy = _exact = True
@@ -36,7 +37,8 @@ class Retrieval:
         self.reset()
 
     def reset(self) -> None:
-        self._totals, self._counts = Sum(), Sum()  # the second: queries, those scored, faults
+        self._totals, self._counts = Sum(), Sum()  # the second: queries, those scored, NaNs
+        self._strays = Strays()
 
     @property
     def _names(self) -> list[str]:
@@ -47,9 +49,12 @@ class Retrieval:
         return dict.fromkeys(self._names, True)
 
     def update(self, output: Any, target: Any) -> None:
-        scores, grades, is_bad = _checked(*inputs.as_pair(output, target))
+        scores, grades, is_bad = _checked(*inputs.as_pair(output, target), self._strays)
         depth = min(max(self.top_k), scores.shape[1])
-        gains = Sum.widen(grades.gather(1, _first(scores, grades, depth)))
+        first = _first(scores, grades, depth)
+        gains = Sum.widen(grades.gather(1, first))
+        if scores.is_floating_point():
+            gains = gains.masked_fill(scores.gather(1, first).isneginf(), 0)
         ideal, relevant = (
             Sum.widen(grades.gather(1, _first(grades, grades, depth))),
             (grades > 0).sum(1),
@@ -65,13 +70,15 @@ class Retrieval:
         check_mergeable(self, other, "top_k")
         self._totals.merge(other._totals)
         self._counts.merge(other._counts)
+        self._strays.merge(other._strays)
 
     def compute(self) -> dict[str, Any]:
         seen, scored, faults = np.broadcast_to(self._counts.read(), 3).tolist()
-        if faults:
+        if faults or (stray := self._strays.first()) is not None:
+            found = "The output holds NaN" if faults else f"The target holds {stray:.12g}"
             raise InputError(
-                "A score is NaN, or a relevance is NaN, negative or no column. Pad a short row "
-                "with the score -inf and the relevance 0."
+                f"{found}. No score may be NaN, and no relevance NaN, negative or no column. Pad a "
+                "short row with the score -inf and the relevance 0."
             )
         means = ratio(np.broadcast_to(self._totals.read(), len(self._names)), scored).tolist()
         return {
@@ -81,24 +88,25 @@ class Retrieval:
         }
 
 
-def _checked(scores: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """The scores, the grades, and whether a value is bad. Asking that now would sync a device."""
+def _checked(
+    scores: torch.Tensor, target: torch.Tensor, strays: Strays
+) -> tuple[torch.Tensor, ...]:
+    """The scores, the grades, and whether a score is NaN. Asking that now would sync a device."""
     is_column = target.shape == scores.shape[:1] and not target.is_floating_point()
     if scores.ndim != 2 or not scores.shape[1] or not (is_column or target.shape == scores.shape):
         raise InputError(
             "Retrieval needs scores shaped (queries, candidates), and relevance of that shape or "
             f"a column for each query. Got {tuple(scores.shape)} and {tuple(target.shape)}."
         )
-    if not is_column:
-        return scores, target.float(), _has_bad_values(scores, target)
-    marks = target[:, None] == torch.arange(scores.shape[1], device=target.device)
-    return scores, marks.float(), scores.isnan().any() | ~marks.any(1).all()
-
-
-def _has_bad_values(scores: torch.Tensor, grades: torch.Tensor) -> torch.Tensor:
     if not len(scores):
-        return scores.new_zeros((), dtype=torch.bool)
-    return scores.max().isnan() | ~(grades.min() >= 0)
+        return scores, scores.float(), scores.new_zeros((), dtype=torch.bool)
+    if is_column:
+        grades = target[:, None] == torch.arange(scores.shape[1], device=target.device)
+        strays.note(target, ~grades.any(1))
+    else:
+        grades, lowest = target, target.min()
+        strays.note(lowest, ~(lowest >= 0))
+    return scores, grades.float(), scores.max().isnan()
 
 
 def _first(scores: torch.Tensor, grades: torch.Tensor, depth: int) -> torch.Tensor:

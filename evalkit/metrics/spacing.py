@@ -33,15 +33,25 @@ def for_each_case(spacing: Any, cases: int, axes: int) -> NDArray[Any]:
     return sizes
 
 
-def of_the_affine(*tensors: Any) -> NDArray[Any] | None:
-    """Of the first that has one: shaped (case, axis), or (axis,) if it is not of a batch."""
-    for tensor in tensors:
-        if (
-            isinstance(tensor, torch.Tensor)
-            and (affine := getattr(tensor, "affine", None)) is not None
-        ):
-            return np.linalg.norm(np.asarray(affine.cpu(), float)[..., :-1, :-1], axis=-2)
-    return None
+def of_the_affine(*batches: Any, blank: bool) -> NDArray[Any] | None:
+    """Of the first that has one: shaped (case, axis), or (axis,) if it is not of a batch.
+
+    A MetaTensor that was given no affine has the identity. That comes last, and only with `blank`.
+    """
+    found = [affine for batch in batches if (affine := _affine_of(batch)) is not None]
+    telling = [it for it in found if (it != np.eye(it.shape[-1])).any()]
+    if not (usable := telling or (found if blank else [])):
+        return None
+    return np.linalg.norm(usable[0][..., :-1, :-1], axis=-2)
+
+
+def _affine_of(batch: Any) -> NDArray[Any] | None:
+    if isinstance(batch, list | tuple):  # as decollate_batch gives
+        each = [_affine_of(case) for case in batch if isinstance(case, torch.Tensor)]
+        known = [it for it in each if it is not None]
+        return np.stack(known) if known else None
+    affine = getattr(batch, "affine", None) if isinstance(batch, torch.Tensor) else None
+    return None if affine is None else np.asarray(affine.cpu(), float)
 
 
 def _positive(spacing: Any) -> NDArray[Any]:

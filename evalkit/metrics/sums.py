@@ -22,7 +22,7 @@ class Sum:
     def widen(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(widest_float(tensor.device))
 
-    def add(self, term: torch.Tensor | NDArray[Any]) -> None:
+    def add(self, term: torch.Tensor | NDArray[Any] | float) -> None:
         if not isinstance(term, torch.Tensor):
             self._host = self._host + term
             return

@@ -96,8 +96,7 @@ def test_a_spacing_for_each_case(strategy):
     by_hand = Apply(lambda output, pair: (output, *pair), SurfaceDistance(2))
     collated = torch.utils.data.default_collate(spacings)
     assert distances(by_hand, truth=lambda batch: (batch[1], collated)).tolist() == [9, 1.5]
-    with pytest.warns(EvalkitWarning, match="spacing='affine'"):
-        assert distances(SurfaceDistance(2)).tolist() == [3, 3]
+    assert distances(SurfaceDistance(2)).tolist() == [9, 1.5]
     with pytest.raises(InputError, match="needs a MetaTensor"):
         SurfaceDistance(2, "affine").update(output, truth)
     with pytest.raises(InputError, match=r"shaped \(2, 3\)"):

@@ -4,7 +4,6 @@ import pytest
 import torch
 import torchmetrics as tm
 from helpers import STRATEGIES, Total, numbered
-from sklearn.metrics import average_precision_score, roc_auc_score
 from torcheval import metrics as torcheval
 from torchmetrics.image.fid import FrechetInceptionDistance
 from torchmetrics.image.kid import KernelInceptionDistance
@@ -12,7 +11,7 @@ from torchmetrics.retrieval import RetrievalMRR
 
 import evalkit
 from evalkit import AsyncEvaluator, BackgroundError, InputError, evaluate, launch
-from evalkit.metrics import AUROC, Apply, AveragePrecision, Classification, Mean, PerBatch
+from evalkit.metrics import Apply, Classification, Mean, PerBatch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 IMAGES = torch.tensor([[-1.0], [1.0]])
@@ -115,18 +114,6 @@ def test_evaluate_refuses_to_forget_earlier_epochs_and_its_advice_works():
     with AsyncEvaluator(metrics) as pool:
         evaluate(abs, first, pool)
         assert evaluate(abs, second, pool).metrics["m"]["max"] == 0.75
-
-
-@pytest.mark.parametrize(
-    ("kind", "reference"), [(AUROC, roc_auc_score), (AveragePrecision, average_precision_score)]
-)
-def test_several_labels_give_the_micro_average(kind, reference):
-    generator = torch.Generator().manual_seed(0)
-    scores = torch.rand(40, 3, generator=generator)
-    labels = torch.rand(40, 3, generator=generator) < scores
-    (metric := kind()).update(scores, labels)
-    assert metric.compute() == pytest.approx(reference(labels, scores, average="micro"))
-    assert "micro average" in kind.__doc__
 
 
 @pytest.mark.slow

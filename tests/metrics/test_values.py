@@ -11,7 +11,7 @@ import torch
 from pytest import approx
 from torch import tensor
 
-from evalkit import EvalkitWarning, InputError
+from evalkit import InputError
 from evalkit.metrics import (
     AUROC,
     Apply,
@@ -200,18 +200,6 @@ def test_state_is_linear_in_classes_under_deterministic_algorithms():
     finally:
         torch.use_deterministic_algorithms(False)
     assert len(pickle.dumps(metric)) < 30 * 10_000
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("kind", [Classification, Dice, SurfaceDistance])
-@pytest.mark.parametrize("dtype", [torch.bool, torch.long, torch.float32])
-def test_one_hot_pairs_are_not_scored_as_labels_in_silence(kind, dtype):
-    output, target = (
-        torch.stack([1 - mask, mask], 1).to(dtype) for mask in (pixels(None), pixels((1, 1)))
-    )
-    with pytest.warns(EvalkitWarning, match=r"one-hot.*argmax"):
-        score(kind(2, threshold=0.5), output, target)
-    score(kind(2, threshold=0.5), output, target[:, None])  # volumes that are two slices deep
 
 
 @pytest.mark.parametrize("output", [[[0.9], [0.1]], [0.9, 0.1], [[1], [0]], [1, 0]])

@@ -72,8 +72,7 @@ def sources(metric: Any, path: tuple[str, ...]) -> list[Source]:
         case "MetricCollection":
             return _in_a_collection(metric, key, rest) if path else []
         case "MultitaskWrapper":
-            name = key.removeprefix(metric._prefix).removesuffix(metric._postfix)
-            return [(dict(metric.task_metrics).get(name), rest)]
+            return [(metric._convert_output(metric.task_metrics).get(key), rest)]
         case "MetricGroup":
             return [(metric.metrics.get(key), rest)]
         case "ClasswiseWrapper":

@@ -9,7 +9,7 @@ from evalkit.base.loaders import length_of
 from evalkit.base.random_state import RandomState, may_rewind
 from evalkit.batches.packing import pack
 from evalkit.distributed.audit import Pass
-from evalkit.distributed.shard_assignment import Share
+from evalkit.distributed.shard_assignment import Share, Step
 from evalkit.distributed.sharding import Shard, position
 from evalkit.distributed.streams import extra_batches
 
@@ -24,7 +24,7 @@ def for_framework(loader: Any, distributed: bool, presharded: bool, sized: bool 
     where = position() if distributed else (0, 1)
     stream = EqualSteps(loader, presharded, *where)
     if stream.is_indexed:
-        return _IndexedShard(loader, presharded, *where)
+        return IndexedSteps(loader, presharded, *where)
     if sized and length_of(loader) is not None:
         return _SizedStream(loader, presharded, *where)
     return stream
@@ -32,12 +32,12 @@ def for_framework(loader: Any, distributed: bool, presharded: bool, sized: bool 
 
 def is_real(loader: Any, step: int) -> bool:
     """Whether the batch of that step is to be scored, and is no filler."""
-    return not isinstance(loader, EqualSteps) or loader.real is None or step < loader.real
+    return not isinstance(loader, EqualSteps) or loader.is_real(step)
 
 
 def begin_epoch(loader: Any) -> None:
     """Every rank must call this. Iterating never waits for the others, so one may do it alone."""
-    if isinstance(loader, _IndexedShard):
+    if isinstance(loader, IndexedSteps):
         loader.assign_again()
 
 
@@ -57,6 +57,9 @@ class EqualSteps(Shard[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _itself, (self.source,)  # another process has another rank
+
+    def is_real(self, step: int) -> bool:
+        return self.real is None or step < self.real
 
     @property
     def is_indexed(self) -> bool:
@@ -91,50 +94,52 @@ class _SizedStream(EqualSteps):
         return length if self._prepared.presharded else -(-length // self._world_size)
 
 
-class _IndexedShard(EqualSteps):
+class IndexedSteps(EqualSteps):
     """The ranks compare their data at once, since a framework asks for the length first."""
 
-    __slots__ = ("_is_new", "_share", "_steps")
+    __slots__ = ("_is_new", "_length", "_steps")
+    _wants_given = False  # whether `_steps_of` reads `Share.given`
 
     def __init__(self, source: Any, presharded: bool, rank: int, world_size: int) -> None:
         super().__init__(source, presharded, rank, world_size)
-        self._share, self._is_new = self._assigned(), True
-        self._steps = self._steps_for(self._share)
+        self._steps, self._is_new = self._assigned(), True
+        self._length = len(self._steps)
 
-    def _assigned(self) -> Share:
+    def _assigned(self) -> list[Step]:
         """Training must get the random numbers that it would get with the framework's loader."""
         with contextlib.ExitStack() as undo:
             if may_rewind():
                 undo.callback(RandomState.current().restore)
-            return self._prepared.assign(self._world_size)
+            return self._steps_of(self._prepared.assign(self._world_size, self._wants_given))
 
-    def _steps_for(self, share: Share) -> int:
-        if (
-            self._prepared.presharded and not share.even
-        ):  # ranks that were given uneven steps keep them
-            given = length_of(self.source)
-            return max(len(share.plan), min(share.most, given or 0))
-        if share.most and not share.spare:
+    def _steps_of(self, share: Share) -> list[Step]:
+        count = share.most
+        if self._prepared.presharded and not share.even:  # ranks given uneven steps keep them
+            count = min(share.most, length_of(self.source) or 0)
+        elif share.most and not share.spare:
             raise InputError(
                 "This rank has no samples, so it cannot take as many steps as the others. Give "
                 "every rank the whole dataset, and it will be shared out."
             )
-        return share.most
+        fillers = share.spare * (count - len(share.plan))
+        return [*(Step(it, True) for it in share.plan), *(Step(it, False) for it in fillers)]
 
     def __len__(self) -> int:
-        return self._steps
+        return self._length
+
+    def is_real(self, step: int) -> bool:
+        return step < len(self._steps) and self._steps[step].is_real
 
     def assign_again(self) -> None:
         if not self._is_new:
-            self._share = self._assigned()
+            self._steps = self._assigned()
         self._is_new = False
-        if len(self._share.plan) > self._steps:
+        if any(step.is_real for step in self._steps[self._length :]):
             raise InputError(
-                f"This loader's length was {self._steps} batches, and now it has "
-                f"{len(self._share.plan)}. The loop would stop early. Keep its length the same in "
+                f"This loader's length was {self._length} batches, and now it has "
+                f"{len(self._steps)}. The loop would stop early. Keep its length the same in "
                 "every epoch, or have the framework reload it."
             )
 
     def __iter__(self) -> Iterator[Any]:
-        plan, self.real = self._share.plan, len(self._share.plan)
-        yield from self._prepared.load(plan + self._share.spare * (self._steps - len(plan)))
+        yield from self._prepared.load([step.entry for step in self._steps])

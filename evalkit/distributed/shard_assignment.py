@@ -26,6 +26,11 @@ from evalkit.distributed.mailbox import Mailbox
 from evalkit.distributed.same_data import group_ranks, spread_out
 
 
+class Step(NamedTuple):
+    entry: Any  # of a plan
+    is_real: bool  # or else its samples are scored elsewhere
+
+
 class Share(NamedTuple):
     """What one rank is to load."""
 
@@ -34,6 +39,9 @@ class Share(NamedTuple):
     most: int  # batches on the rank that has the most
     even: bool  # the ranks were given loaders of one length
     spare: list[Any]  # a batch that this rank can load, if a framework needs a filler
+    turn: int = 0  # this rank's place among those that share one plan out
+    turns: int = 1
+    given: Sequence[Step] = ()  # if asked for: that whole plan, or else every batch of its own
 
 
 class _Offer(NamedTuple):
@@ -44,7 +52,7 @@ class _Offer(NamedTuple):
     random: bool = False  # its sampler draws other samples each time
 
 
-def assign(source: Indexed, presharded: bool) -> Share:
+def assign(source: Indexed, presharded: bool, with_given: bool = False) -> Share:
     """Every rank must call this. It waits for the others."""
     with Rounds(Mailbox.next("plan")) as rounds:
         plan = source.plan()
@@ -78,9 +86,9 @@ def assign(source: Indexed, presharded: bool) -> Share:
                 )
             if overlap == "random" and offers:
                 offers = offers[:1] * len(offers)
-        own, total, most, dropped = rounds.scatter(offers and _shares(offers, groups, source))
+        share, dropped = rounds.scatter(offers and _shares(offers, groups, source, with_given))
     source.warn_of_changes()
-    if presharded and alike and total and not any(groups) and not source.is_split_by_torch():
+    if presharded and alike and share.total and not any(groups) and not source.is_split_by_torch():
         warn(
             "presharded=True was passed, but every rank holds the same samples. They are shared "
             "out, so each is scored once. Leave out presharded=True to silence this."
@@ -90,7 +98,7 @@ def assign(source: Indexed, presharded: bool) -> Share:
             f"The ranks' samplers repeat {counted(dropped, 'sample')}, as when they pad the data. "
             "The repeats are left out, so every sample is scored once."
         )
-    return Share(own, total, most, even, plan[:1])
+    return share._replace(even=even, spare=plan[:1])
 
 
 def _all_equal(values: list[tuple[Any, ...]]) -> list[bool]:
@@ -126,26 +134,36 @@ def _on_several_ranks(offers: list[_Offer]) -> list[Hashable]:
     return [key for key, ranks in Counter(itertools.chain.from_iterable(each)).items() if ranks > 1]
 
 
-def _shares(offers: list[_Offer], groups: list[int], source: Indexed) -> list[Any]:
+def _shares(
+    offers: list[_Offer], groups: list[int], source: Indexed, with_given: bool
+) -> list[tuple[Share, int]]:
     members = defaultdict(list)
     for rank, group in enumerate(groups):
         members[group].append(rank)
-    plans: list[list[Any]] = [[] for _ in offers]
-    dropped = 0
+    given: list[list[Step]] = [[] for _ in offers]
+    places, dropped = [(0, 1)] * len(offers), 0
     for ranks in members.values():
         if len({offers[rank].population for rank in ranks}) == 1:
+            whole = [Step(entry, True) for entry in offers[ranks[0]].plan]
             for turn, rank in enumerate(ranks):
-                plans[rank] = offers[ranks[0]].plan[turn :: len(ranks)]
+                given[rank], places[rank] = whole, (turn, len(ranks))
         else:
-            dropped += _keep_each_once(offers, ranks, source, plans)
+            dropped += _keep_each_once(offers, ranks, source, given)
+    plans = [
+        [step.entry for step in steps[turn::turns] if step.is_real]
+        for steps, (turn, turns) in zip(given, places, strict=True)
+    ]
     total, most = sum(map(len, plans)), max(map(len, plans))
-    return [(plan, total, most, dropped) for plan in plans]
+    return [
+        (Share(plan, total, most, True, [], *place, steps if with_given else ()), dropped)
+        for plan, place, steps in zip(plans, places, given, strict=True)
+    ]
 
 
 def _keep_each_once(
-    offers: list[_Offer], ranks: list[int], source: Indexed, plans: list[list[Any]]
+    offers: list[_Offer], ranks: list[int], source: Indexed, steps: list[list[Step]]
 ) -> int:
-    """Fill the `plans` of `ranks`, and count the repeats that were left out."""
+    """Fill the `steps` of `ranks`, and count the repeats that were left out."""
     seen: set[Hashable] = set()
     dropped = 0
     for step in range(max(len(offers[rank].plan) for rank in ranks)):
@@ -155,7 +173,6 @@ def _keep_each_once(
                 if key not in seen:
                     seen.add(key)
                     kept.append(index)
-            if kept:
-                plans[rank].append(entry if len(kept) == len(keys) else kept)
+            steps[rank].append(Step(kept if 0 < len(kept) < len(keys) else entry, bool(kept)))
             dropped += len(keys) - len(kept)
     return dropped

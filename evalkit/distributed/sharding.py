@@ -65,10 +65,10 @@ class Source:
         # Without anything to take off, a wrapper is iterated as usual, and can resume an iterator.
         self._as_given = batches if self.loader is unwrap(batches)[0] else None
 
-    def assign(self, world_size: int) -> Share:
+    def assign(self, world_size: int, with_given: bool = False) -> Share:
         assert self.indexed is not None
         if world_size > 1:
-            return assign(self.indexed, self.presharded)
+            return assign(self.indexed, self.presharded, with_given)
         plan = self.indexed.plan()
         self.indexed.warn_of_changes()
         return Share(plan, len(plan), len(plan), True, plan[:1])
@@ -78,16 +78,19 @@ class Source:
         return self._wrapped(self.indexed.load(plan))
 
     def stream(
-        self, this: Pass, rank: int, world_size: int, bounded: bool = False
+        self, this: Pass, rank: int, world_size: int, bounded: bool = False, whole: bool = False
     ) -> Iterator[Any]:
-        """A `bounded` stream ends at its length, as it would under a framework."""
-        whole = self._wrapped(self.loader) if self._as_given is None else self._as_given
-        streams.refuse_padding(whole, self.presharded and world_size > 1)
+        """A `bounded` stream ends at its length, as it would under a framework.
+
+        A `whole` one gives the other ranks' batches too.
+        """
+        batches = self._wrapped(self.loader) if self._as_given is None else self._as_given
+        streams.refuse_padding(batches, self.presharded and world_size > 1)
         if bounded:
-            whole = streams.up_to_its_length(whole, self.loader)
+            batches = streams.up_to_its_length(batches, self.loader)
         if self.presharded and world_size > 1:
-            return streams.own_stream(whole, this)
-        return streams.in_turns(whole, this, rank, world_size)
+            return streams.own_stream(batches, this)
+        return streams.in_turns(batches, this, None if whole else rank, world_size)
 
     def _wrapped(self, batches: Iterable[Any]) -> Iterator[Any]:
         if (device := self._device) is not None and device.type != "cpu":

@@ -25,8 +25,8 @@ _REMEMBERED = 1024  # samples, to tell real data from a few values that repeat
 _ENDLESS_AFTER = 8  # batches beyond twice its length
 
 
-def in_turns(source: Iterable[T], this: Pass, rank: int, world_size: int) -> Iterator[T]:
-    """Every n-th batch. Every rank reads the whole stream, so all must read the same one."""
+def in_turns(source: Iterable[T], this: Pass, rank: int | None, world_size: int) -> Iterator[T]:
+    """Every n-th batch, or without a `rank` all. Every rank must read the same whole stream."""
     box = Mailbox.next("stream") if world_size > 1 else None
     count, read = 0, _Fields()
     for count, batch in enumerate(source, 1):
@@ -36,7 +36,7 @@ def in_turns(source: Iterable[T], this: Pass, rank: int, world_size: int) -> Ite
                 _check_alike(box.post_and_collect(str(count), read), this, ended=False)
         if count == 1 and rank:
             this.spare = [batch]
-        if (count - 1) % world_size == rank:
+        if rank in (None, (count - 1) % world_size):
             this.spare = []
             yield batch
             this.raise_any_problem()  # by now a framework has begun the epoch, and can end it

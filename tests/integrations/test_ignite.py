@@ -88,6 +88,35 @@ def test_the_score_is_exact_across_ranks(samples):
     assert evalkit.launch(job, devices=["cpu"] * 3) == [expected] * 3
 
 
+def test_across_ranks_the_engine_gets_no_batch_that_it_would_not_get_by_itself():
+    def run(batches, attached):
+        seen, engine = [], Engine(lambda _, batch: seen.append(batch.tolist()) or batch)
+        if attached:
+            attach(engine, {"sum": PerBatch(lambda it: int(it.sum()), sum)}, distributed=True)
+        return engine.run(batches).metrics, seen
+
+    def job(rank):
+        plain, stream = DataLoader(range(6), 2), list(DataLoader(range(6), 2))
+        split = [
+            DataLoader(range(6), n, sampler=DistributedSampler(range(6), shuffle=False))
+            for n in (1, 2)
+        ]
+        for batches in (plain, stream, *split, evalkit.shard(plain)):
+            assert run(batches, attached=True) == ({"sum": 15}, run(batches, attached=False)[1])
+        return True
+
+    assert all(evalkit.launch(job, devices=["cpu"] * 2))
+
+
+def test_each_run_takes_the_metrics_as_they_are():
+    engine, scale = Engine(lambda _, batch: batch), torch.ones(())
+    attachment = attach(engine, {"m": PerBatch(scale.mul, sum)}, strategy="process")
+    assert engine.run([1, 2]).metrics == {"m": 3}
+    scale.fill_(2)
+    assert engine.run([1, 2]).metrics == {"m": 6}
+    attachment.close()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [0, 2])
 @pytest.mark.parametrize("size", [1, 2, 3])

@@ -132,6 +132,92 @@ def test_a_step_that_never_returns_anything_is_an_error():
         logged(Silent(), numbers(3), AsyncMetrics({"order": Ordered()}))
 
 
+class Collecting(pl.LightningModule):
+    """Logs, collects and updates by itself, with a collective in each step."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen, self.mean = [], tm.MeanMetric()
+
+    def validation_step(self, batch):
+        self.seen.append(batch)
+        self.mean.update(batch)
+        self.log("own", batch.double().mean(), sync_dist=True, batch_size=len(batch))
+        self.log("mean", self.mean)
+        torch.distributed.barrier()
+        return batch
+
+    def on_validation_epoch_end(self):
+        self.everything = [None, None]
+        torch.distributed.all_gather_object(self.everything, [it.tolist() for it in self.seen])
+
+
+@pytest.mark.slow
+def test_under_ddp_the_step_gets_no_batch_that_it_would_not_get_without_the_callback():
+    class Lengths(torch.utils.data.Sampler):
+        def __iter__(self):
+            return iter([[0], [1, 2], [3, 4, 5, 6]])
+
+        def __len__(self):
+            return 3
+
+    class Numbers(IterableDataset):
+        def __iter__(self):
+            return iter(range(7))
+
+    def run(loader, *callbacks):
+        scores = logged(module := Collecting(), loader, *callbacks, ranks=2)
+        return scores.pop("sum", None), scores, module.everything
+
+    def job():
+        alike = DataLoader(range(6), 2), DataLoader(range(7), 1), DataLoader(range(7), 3)
+        for loader in (*alike, DataLoader(Numbers(), 3), evalkit.prefetch(DataLoader(range(7), 3))):
+            total, *ours = run(loader, AsyncMetrics({"sum": tm.SumMetric()}))
+            assert ours == [*run(loader)[1:]] and total == sum(loader.dataset)
+        for loader in (DataLoader(range(7), 2), DataLoader(range(7), batch_sampler=Lengths())):
+            total, scores, seen = run(loader, AsyncMetrics({"sum": tm.SumMetric()}))
+            assert (total, scores) == (21, {"own": 3, "mean": 3})
+            assert sorted(it for own in seen for batch in own for it in batch) == [*range(7)]
+
+    on_two_ranks(job)
+
+
+def test_under_ddp_gathering_what_was_collected_works_or_says_why_not():
+    class Gathering(Collecting):
+        def on_validation_epoch_end(self):
+            self.log("all", self.all_gather(torch.cat(self.seen)).sum().float())
+
+    def job():
+        callback = AsyncMetrics({"sum": tm.SumMetric()})
+        assert logged(Gathering(), DataLoader(range(6), 2), callback, ranks=2)["all"] == 15
+        with pytest.raises(evalkit.InputError, match="all_gather_object"):
+            logged(Gathering(), DataLoader(range(7), 2), callback, ranks=2)
+
+    on_two_ranks(job)
+
+
+def test_the_metrics_follow_what_is_trained():
+    class Learning(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.loss = torch.nn.PReLU()
+
+        def training_step(self, batch):
+            return self.loss(-batch.float()).sum()
+
+        def validation_step(self, batch):
+            self.log("own", self.loss(-batch.float()).mean())
+            return -batch.float()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    module = Learning()
+    fitting = trainer(AsyncMetrics({"ours": evalkit.metrics.Mean(module.loss)}), max_epochs=3)
+    fitting.fit(module, numbers(2), numbers(2))
+    assert fitting.callback_metrics["ours"] == pytest.approx(fitting.callback_metrics["own"])
+
+
 def by_class():
     return tm.ClasswiseWrapper(MulticlassRecall(2, average=None), labels=["cat", "dog"])
 

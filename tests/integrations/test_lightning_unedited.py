@@ -1,5 +1,6 @@
 """`ProfileValidation()` and `AsyncMetrics()`, on modules that know nothing of evalkit."""
 
+import copy
 import pickle
 import threading
 import time
@@ -109,6 +110,110 @@ def test_taking_the_modules_metrics_over_changes_nothing_that_is_logged(tmp_path
     assert plain.where.thread == "MainThread" and module.where.thread is not None
     assert options or module.where.thread != "MainThread"
     assert pickle.loads(pickle.dumps(module.several)) and "log" not in vars(module)
+
+
+def sets_a_threshold(self, output, target):
+    self.binary.threshold = 0.1 * len(self.seen) % 1
+    self.seen.append(0)
+
+
+TOUCHES = {
+    "state": lambda self, *_: self.seen.append(self.f1.tp.tolist()),
+    "metric_state": lambda self, *_: self.seen.append(self.f1.metric_state["fp"].tolist()),
+    "state_dict": lambda self, *_: self.seen.append(self.state_dict()["f1.tn"].tolist()),
+    "count": lambda self, *_: self.seen.append((self.f1.update_count, self.f1.update_called)),
+    "vars": lambda self, *_: self.seen.append(vars(self.f1)["tp"].tolist()),
+    "copy": lambda self, *_: self.seen.append(float(copy.deepcopy(self.f1).compute())),
+    "pickle": lambda self, *_: self.seen.append(pickle.loads(pickle.dumps(self.f1)).tp.tolist()),
+    "member": lambda self, *_: self.seen.append(self.several["MulticlassRecall"].tp.tolist()),
+    "set": lambda self, *_: setattr(self.f1, "tp", torch.ones(1).long()),
+    "threshold": sets_a_threshold,
+    "append": lambda self, output, target: (
+        self.auroc.preds.append(output.softmax(1)) or self.auroc.target.append(target.flip(0))
+    ),
+    "value": lambda self, *it: self.seen.append(float(self.f1(*it))),
+    "shared object": lambda self, *_: self.settings.update(scale=self.settings["scale"] + 1),
+}
+
+
+class Scaled(tm.SumMetric):
+    def __init__(self, settings):
+        super().__init__()
+        self.settings = settings
+
+    def update(self, output, target):
+        super().update(output.sum() * self.settings["scale"])
+
+
+class Latest(tm.Metric):
+    """Its `forward` gives another state than its `update` would."""
+
+    full_state_update = False
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("value", torch.tensor(0.0), "sum")
+
+    def update(self, output, target):
+        self.value = output.sum()
+
+    def compute(self):
+        return self.value
+
+
+class Touching(Module):
+    def __init__(self, touch):
+        super().__init__(None)
+        self.touch, self.seen, self.settings = touch, [], {"scale": 1}
+        self.binary, self.scaled = tm.Accuracy("binary"), Scaled(self.settings)
+        self.latest, self.primed = Latest(), tm.SumMetric()
+        self.drawn = tm.BootStrapper(tm.MeanMetric())
+        self.f1.persistent(True)
+
+    def on_validation_epoch_start(self):
+        self.primed.sum_value += 100
+
+    def validation_step(self, batch, index):
+        as_usual(self, output := self.net(batch[0]), target := batch[1])
+        self.binary.update(output[:, 0].sigmoid(), target == 0)
+        self.scaled.update(output, target)
+        self.latest(output, target)
+        self.primed.update(output.sum())
+        self.drawn.update(output[:, 0] + torch.rand(()))
+        self.log_dict({it: getattr(self, it) for it in ("binary", "scaled", "latest", "primed")})
+        if index in (1, 3):
+            self.touch(self, output, target)
+
+    def on_validation_end(self):
+        self.seen.append(float(self.drawn.compute()["mean"]))
+
+
+@pytest.mark.parametrize("touch", TOUCHES)
+def test_a_step_that_reads_or_sets_a_state_sees_what_it_would_without_the_callback(touch):
+    def run(*callbacks):
+        quiet = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
+        trainer, module = (
+            lightning.Trainer(callbacks=[*callbacks], **quiet),
+            Touching(TOUCHES[touch]),
+        )
+        logged = [trainer.validate(module, loader(), verbose=False) for _ in range(2)]
+        assert type(module.f1) is type(tm.F1Score(**THREE))
+        return (logged, module.seen), module.where.thread
+
+    (ours, thread), (expected, _) = run(AsyncMetrics()), run()
+    assert ours == expected
+    assert thread != "MainThread" or touch == "state_dict"
+
+
+def test_logging_and_walking_the_modules_leave_the_metrics_in_the_background(tmp_path):
+    def step(self, output, target):
+        as_usual(self, output.to(self.f1.device), target)
+        assert len(list(self.parameters())) == 2
+        away.append([it.name for it in callback._takeover._deferred if it.is_in_background])
+
+    away, callback = [], AsyncMetrics()
+    fit(tmp_path, step, callback)
+    assert away == [["f1", "auroc", "where", "several"]] * 12
 
 
 def test_it_says_when_there_is_nothing_to_take_over(tmp_path):

@@ -8,7 +8,8 @@ from ignite.engine import Engine, Events
 from evalkit.base.errors import InputError
 from evalkit.base.libraries import within
 from evalkit.base.loaders import length_of
-from evalkit.distributed.equal_steps import begin_epoch, for_framework, is_real
+from evalkit.distributed.equal_steps import begin_epoch, is_real
+from evalkit.distributed.own_steps import for_users_steps
 from evalkit.integrations.epochs import EpochTimer, as_arguments
 from evalkit.integrations.ignite.events import add_first, is_left_to_us, put_scores
 from evalkit.metrics.contract import kind_of
@@ -29,8 +30,8 @@ def attach(
 ) -> "Attachment":
     """Score `engine.state.output` in the background, and put the results in `state.metrics`.
 
-    They are there before any other EPOCH_COMPLETED handler runs. With `distributed`, the engine's
-    data is shared out among the ranks as `shard` does, with `presharded`. Other `options`, such as
+    They are there before any other EPOCH_COMPLETED handler runs. With `distributed`, each sample
+    is scored on one rank. `presharded` says that each has its own data. Other `options`, such as
     `strategy` and `on_batch`, go to `AsyncEvaluator`. `state.validation_time` has the timings.
     """
     if not isinstance(engine, Engine):
@@ -92,12 +93,10 @@ class Attachment:
         given, steps = engine.state.dataloader, engine.state.epoch_length
         if given is None:
             return
-        data = for_framework(given, self._distributed, self._presharded)
+        data = for_users_steps(given, self._distributed, self._presharded)
         if data is not given:
             engine.set_data(data)
-            # The user's own epoch_length stands, unless it was for data that is now shared out.
-            shared_out = self._distributed and not self._presharded and length_of(given) is not None
-            if shared_out or steps == length_of(given):
+            if steps == length_of(given):  # or else it is the user's own
                 engine.state.epoch_length = length_of(data)
 
     def _epoch_started(self, engine: Engine) -> None:

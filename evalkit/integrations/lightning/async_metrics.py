@@ -11,7 +11,7 @@ from evalkit.base.patches import instead
 from evalkit.distributed.equal_steps import begin_epoch, is_real
 from evalkit.distributed.sharded_models import refuse_tensor_parallelism
 from evalkit.integrations.epochs import EpochTimer, as_arguments
-from evalkit.integrations.lightning.loaders import loaders_of, replace_loaders
+from evalkit.integrations.lightning.loaders import allow_uneven_ranks, loaders_of, replace_loaders
 from evalkit.integrations.lightning.profiling import ProfileValidation, evaluation_loops
 from evalkit.integrations.lightning.takeover import Takeover
 from evalkit.integrations.score_names import ScoreNames
@@ -26,9 +26,9 @@ class AsyncMetrics(ProfileValidation):
 
     A step returns the metrics' arguments, such as `(output, target)`, unless
     `arguments(outputs, batch)` picks them. A step that returns None skips its batch. `prog_bar`
-    shows all scores in the progress bar, or those that it names. Under DDP the loaders are shared
-    out as `shard` does, with `presharded`. Other `options`, such as `strategy` and `on_batch`, go
-    to `AsyncEvaluator`.
+    shows all scores in the progress bar, or those that it names. Under DDP each sample is scored
+    on one rank. `presharded` says that each has its own data. Other `options`, such as `strategy`
+    and `on_batch`, go to `AsyncEvaluator`.
 
     Without `metrics`, it runs the updates of the module's own torchmetrics in the background. The
     module computes and logs them as before.
@@ -52,7 +52,9 @@ class AsyncMetrics(ProfileValidation):
             )
         self.scores: dict[str, Any] = {}  # of the last run, also those that are not one number
         metrics = metrics() if is_builder(metrics) else metrics  # type: ignore[operator, misc]
-        self._templates = {} if metrics is None else MetricSet.of(metrics).templates
+        if metrics is not None:
+            MetricSet.of(metrics)
+        self._templates: Any = {} if metrics is None else metrics  # the user's, which may change
         self._names = ScoreNames({} if metrics is None else metrics)
         self._arguments, self._presharded, self._options = arguments, presharded, options
         self._prog_bar = [prog_bar] if isinstance(prog_bar, str) else prog_bar
@@ -75,6 +77,8 @@ class AsyncMetrics(ProfileValidation):
         self._held.push(self._drop)
         if self._templates:
             replace_loaders(trainer, self._presharded, self._held)
+            if trainer.world_size > 1:
+                allow_uneven_ranks(trainer, pl_module, self._held)
             return
 
         def ending(on_run_end: Callable[[], Any]) -> Any:
@@ -89,8 +93,8 @@ class AsyncMetrics(ProfileValidation):
         if takeover is not None and not takeover.end() and not trainer.sanity_checking:
             warnings.warn(
                 "AsyncMetrics() found no metric to run in the background. It takes those of the "
-                "module's torchmetrics that start empty, that hold no network, and whose value for "
-                "a batch is not used. Call metric.update(...) in the step.",
+                "module's torchmetrics that hold no network, and whose state and value for a batch "
+                "are not used during the run. Call metric.update(...) in the step.",
                 EvalkitWarning,
                 stacklevel=1,
             )
@@ -171,7 +175,7 @@ class AsyncMetrics(ProfileValidation):
 
     def _log_scores(self, trainer: Any, pl_module: Any) -> None:
         self._timer.switch(None)
-        self.scores = {}
+        self.scores, self._names = {}, ScoreNames(self._templates)
         # Every rank has the same value, which "max" keeps exactly.
         options = {"sync_dist": True, "reduce_fx": "max"} if trainer.world_size > 1 else {}
         count, logged = len(loaders_of(trainer)), list[set[str]]()

@@ -6,7 +6,14 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from evalkit.distributed.equal_steps import for_framework
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from evalkit.base.errors import InputError
+from evalkit.base.loaders import length_of
+from evalkit.base.patches import instead
+from evalkit.batches.walking import leaves
+from evalkit.distributed.own_steps import for_users_steps
 from evalkit.integrations.lightning.classes import CombinedLoader
 from evalkit.integrations.lightning.profiling import evaluation_loops
 
@@ -18,15 +25,46 @@ def replace_loaders(trainer: Any, presharded: bool, undo: contextlib.ExitStack) 
         source = loop._data_source  # the only place to come before Lightning's sampler
         if "dataloader" not in vars(source):
             replace = functools.partial(
-                for_framework,
+                for_users_steps,
                 distributed=distributed,
                 presharded=presharded,
+                splits=trainer._accelerator_connector.use_distributed_sampler,
                 sized=isinstance(limit, float) and limit < 1,  # a share needs a length
             )
             source.dataloader = functools.partial(
                 _replaced, source.dataloader, replace, distributed
             )
             undo.callback(delattr, source, "dataloader")
+
+
+def allow_uneven_ranks(trainer: Any, module: Any, undo: contextlib.ExitStack) -> None:
+    """Without the padding, the ranks' numbers of samples may differ by one."""
+    undo.enter_context(instead(module, "all_gather", _gathered_alike))
+    for loop in evaluation_loops(trainer):
+        ours = functools.partial(_with_exact_counts, loop)
+        undo.enter_context(instead(loop, "_store_dataloader_outputs", ours))
+
+
+def _with_exact_counts(loop: Any, store: Callable[[], None]) -> None:
+    """For a logged mean, Lightning averages the ranks' counts, and would round that down."""
+    for result in loop._results.values():
+        if hasattr(result, "cumulated_batch_size"):
+            result.cumulated_batch_size = result.cumulated_batch_size.to(result.value.dtype)
+    store()
+
+
+def _gathered_alike(all_gather: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
+    """On tensors of different lengths, NCCL would hang."""
+    group = args[0] if args else kwargs.get("group")
+    shapes: list[Any] = [None] * dist.get_world_size(group)
+    own = [tuple(getattr(leaf, "shape", ())) for _, leaf in leaves(data)]
+    dist.all_gather_object(shapes, own, group)
+    if any(it != own for it in shapes):
+        raise InputError(
+            "all_gather needs equal shapes, but the ranks have different numbers of samples, as "
+            "AsyncMetrics(metrics) leaves out the padding. Use torch.distributed.all_gather_object."
+        )
+    return all_gather(data, *args, **kwargs)
 
 
 def loaders_of(trainer: Any) -> list[list[Any]]:
@@ -42,13 +80,21 @@ def _replaced(request: Callable[[], Any], replace: Callable[[Any], Any], distrib
     given = request()
     is_combined = isinstance(given, CombinedLoader)
     combined = copy.copy(given) if is_combined else CombinedLoader(given, "sequential")
-    if distributed and combined._mode not in ("sequential", "min_size"):
-        return replace(_Combined(combined))  # a step there depends on each loader's whole length
+    if distributed and combined._mode != "sequential" and not _are_alike(combined.flattened):
+        return replace(_Combined(combined))  # whose loaders must stay in step
     loaders = [replace(loader) for loader in combined.flattened]
     if all(new is old for new, old in zip(loaders, combined.flattened, strict=True)):
         return given
     combined.flattened = loaders
     return combined
+
+
+def _are_alike(loaders: list[Any]) -> bool:
+    """Whether they would each be split at the same places."""
+    if not all(isinstance(it, DataLoader) and it.batch_size for it in loaders):
+        return len(loaders) == 1
+    shapes = {(length_of(it.dataset), it.batch_size, type(it.sampler)) for it in loaders}
+    return len(shapes) == 1
 
 
 class _Combined:
@@ -61,4 +107,5 @@ class _Combined:
         return (batch for batch, _, _ in self._combined)
 
     def __len__(self) -> int:
-        return max(map(len, self._combined.flattened))
+        pick = min if self._combined._mode == "min_size" else max
+        return pick(map(len, self._combined.flattened))

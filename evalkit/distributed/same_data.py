@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from evalkit.base.errors import InputError
 from evalkit.base.loaders import length_of
 from evalkit.base.random_state import fixed_seed
 from evalkit.batches.fingerprints import Fingerprint, field_fingerprints
@@ -69,7 +70,13 @@ def group_ranks(
     if presharded and not source.is_split_by_torch():
         warn(_UNSURE + "do not. If they do, leave out presharded=True.")
         return list(range(rounds.world_size))
-    if any(states) and not any(groups):
+    if any(states) and not any(groups) and not source.is_split_by_torch():
+        if not telling:
+            raise InputError(
+                "The ranks' datasets have different attributes, and their samples are too random "
+                "or too alike to compare. If each rank has its own part, pass presharded=True. If "
+                "they are one dataset, say so by giving the loader a DistributedSampler."
+            )
         warn(_UNSURE + "do. If each rank has its own part, pass presharded=True.")
     return groups
 

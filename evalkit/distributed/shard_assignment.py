@@ -4,6 +4,7 @@
     hold the same samples                every n-th batch of the first rank's plan
     are drawn by one random sampler      the same
     hold different samples               its own batches, without samples that another rank has
+    hold samples again and again         its own batches, as they are
 
 Indices only mean the same samples on ranks that hold the same dataset, so this is done for each
 group of such ranks. More than one group needs `presharded`.
@@ -147,6 +148,9 @@ def _shares(
             whole = [Step(entry, True) for entry in offers[ranks[0]].plan]
             for turn, rank in enumerate(ranks):
                 given[rank], places[rank] = whole, (turn, len(ranks))
+        elif any(_repeats_on_purpose(offers[rank], len(ranks)) for rank in ranks):
+            for rank in ranks:
+                given[rank] = [Step(entry, True) for entry in offers[rank].plan]
         else:
             dropped += _keep_each_once(offers, ranks, source, given)
     plans = [
@@ -158,6 +162,13 @@ def _shares(
         (Share(plan, total, most, True, [], *place, steps if with_given else ()), dropped)
         for plan, place, steps in zip(plans, places, given, strict=True)
     ]
+
+
+def _repeats_on_purpose(offer: _Offer, ranks: int) -> bool:
+    """Padding comes at the end: in the last batch, or as fewer samples than there are ranks."""
+    keys = list(itertools.chain.from_iterable(offer.keys))
+    early = keys[: -max(ranks - 1, *map(len, offer.keys[-1:]), 1)]
+    return len(set(early)) < len(early)
 
 
 def _keep_each_once(

@@ -13,6 +13,7 @@ from evalkit.base.interrupts import Lock, uninterrupted
 from evalkit.feeding import fetchers
 from evalkit.feeding.producer import END, Limits, Producer
 from evalkit.feeding.regrouping import Regrouper
+from evalkit.feeding.securing import secured
 from evalkit.feeding.stats import FeedStats, Meter
 from evalkit.workers import pickling
 from evalkit.workers.processes import Child, ChildOutput
@@ -92,7 +93,7 @@ class DataWorkers:
                 workers.children.append(child)
                 chunks, stack = fetchers.in_process(child, seed, worker, count), child.stack
             else:
-                chunks = fetchers.on_thread(self._fetch, worker, count)
+                chunks = map(secured, fetchers.on_thread(self._fetch, worker, count))
             workers.producers.append(Producer(name, chunks, self._limits, this.meter, stack=stack))
             workers.producers[-1].thread.start()
 
@@ -108,7 +109,7 @@ class DataWorkers:
             return _Consumer(self._pass)
 
     def __enter__(self) -> Self:
-        return self.start()
+        return self  # not started yet, as the data may change before the loop
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self.stop()

@@ -12,6 +12,7 @@ from evalkit.base.interrupts import uninterrupted
 from evalkit.base.loaders import Passthrough
 from evalkit.batches.transfer import Ready, checked_device, send_to_device
 from evalkit.feeding.producer import END, Limits, Producer
+from evalkit.feeding.securing import may_refill, secured
 from evalkit.feeding.stats import FeedStats, Meter
 from evalkit.workers.threads import GRACE, join_all
 
@@ -37,10 +38,16 @@ def prefetch(
     limits = Limits(queue_size, max_bytes, stall_after, timeout)
     if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
         raise InputError(f"prefetch() needs an iterable, not a {type(iterable).__name__}.")
-    stage = (
-        None if device is None else functools.partial(send_to_device, device=checked_device(device))
-    )
+    stage = None
+    if (copies := may_refill(iterable)) or device is not None:
+        target = None if device is None else checked_device(device)
+        stage = functools.partial(_staged, copies=copies, device=target)
     return (SizedPrefetcher if isinstance(iterable, Sized) else Prefetcher)(iterable, limits, stage)
+
+
+def _staged(item: Any, copies: bool, device: torch.device | None) -> tuple[Any, Ready]:
+    item = secured(item) if copies else item
+    return (item, lambda: None) if device is None else send_to_device(item, device)
 
 
 class _Pass:

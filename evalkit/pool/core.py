@@ -201,6 +201,8 @@ class Pool:
         self._poll()
         if self._follower.is_due or purpose == "compute":
             self._renew()
+        if self._follower.has_heirs and purpose == "last":
+            purpose = "hand on"
         try:
             part = self.backend.collect(purpose).finished(purpose)
         except BaseException as error:

@@ -1,7 +1,9 @@
 """Keeps a pool's copies up to date with the user's metrics, and holds what they remember."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from typing import Any
 
 from evalkit.batches.fingerprints import checksum
@@ -12,6 +14,28 @@ from evalkit.pool.metric_set import Metrics, MetricSet
 from evalkit.pool.partial_result import PartialResult
 from evalkit.pool.strategies.strategy import Strategy
 from evalkit.timing.phases import timed
+
+
+@dataclass
+class Lent:
+    """The history of some metrics, for one pool to go on from and to bring up to date."""
+
+    metrics: Metrics
+    history: dict[str, History]
+    was_used: bool = False
+
+
+_lent: ContextVar[Lent | None] = ContextVar("lent", default=None)
+
+
+@contextlib.contextmanager
+def lending(lent: Lent) -> Iterator[None]:
+    """To the first pool that this block creates for those very metrics."""
+    token = _lent.set(lent)
+    try:
+        yield
+    finally:
+        _lent.reset(token)
 
 
 class Follower:
@@ -25,16 +49,20 @@ class Follower:
         """`merges` says whether a mergeable metric may have several copies."""
         self.metrics, self._merges = MetricSet.of(given), merges
         self._given: Any = {} if self.metrics.built else given
-        self._members = dict(self._given.items())
+        self._members = self._members_now()
         self._signatures: dict[str, object] = {}
         self._history: dict[str, History] = {}
+        self._interim: dict[str, History] = {}
+        self.has_heirs = False  # whether the history is wanted after the last epoch too
+        if (lent := _lent.get()) is not None and lent.metrics is given and not lent.was_used:
+            self._history, self.has_heirs, lent.was_used = lent.history, True, True
         self._merged: set[str] = set()  # whose history the scorers have yet to hear of
         self._unsettled: set[str] = set()  # changed within an epoch, when a scorer may decline
         self._resets, self._is_unused = 0, True
         self.is_due = True
         self._changed()
         if merges:
-            self.metrics = self.metrics.checked_for_merging()
+            self.metrics = self.metrics.checked_for_merging(history=self._history)
 
     def reset(self) -> None:
         self._resets, self.is_due = self._resets + 1, True
@@ -45,6 +73,7 @@ class Follower:
         merged = {k: it for k, it in part.merged_history.items() if it or k in self._history}
         self._history |= part.history | merged
         self._merged |= merged.keys()
+        self._interim = part.interim
         self.is_due = True
 
     def renew(self, strategy_for: Callable[[MetricSet], Strategy]) -> None:
@@ -54,7 +83,7 @@ class Follower:
             with timed.scorer_init:
                 if resets:
                     self._follow_the_dict()
-                merged = {name: self._history[name] for name in self._merged if resets}
+                merged = {it: self._history[it] for it in self._merged} if resets else self._interim
                 self._unsettled |= (changed := self._changed())
                 stale = frozenset(self._unsettled.union(merged) if resets else changed)
                 if resets and self._merges:
@@ -67,11 +96,14 @@ class Follower:
             raise
         if resets:
             self._merged, self._unsettled = set(), set()
-        self._resets, self._is_unused, self.is_due = 0, False, False
+        self._resets, self._is_unused, self.is_due, self._interim = 0, False, False, {}
+
+    def _members_now(self) -> dict[str, Any]:
+        return dict(self._given.items())
 
     def _follow_the_dict(self) -> None:
         """A metric that the user has put in another's place starts without its history."""
-        old, new = self._members, dict(self._given.items())
+        old, new = self._members, self._members_now()
         if replaced := {name for name in old | new if old.get(name) is not new.get(name)}:
             metrics = MetricSet.of(self._given)
             self.metrics = replace(metrics, single=self.metrics.single - replaced)

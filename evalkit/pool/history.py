@@ -15,6 +15,7 @@ Functions and classes are always the newer copy's, with their closures and globa
 """
 
 import functools
+import operator
 from collections.abc import Iterable, Iterator
 from types import BuiltinMethodType, MethodType
 from typing import Any, NamedTuple, TypeAlias
@@ -114,7 +115,9 @@ class _Reader:
         return self._outlines[id(value)][1]
 
     def _new_outline(self, value: Any) -> Outline:
-        if (parts := self.parts(value)) is not None:
+        if (parts := self.parts(value)) is not None and _are_atoms(parts):
+            return Outline(_kind(value), parts)
+        if parts is not None:
             return Outline(_kind(value), {key: self.outline(part) for key, part in parts.items()})
         if is_array(value) and not getattr(value.dtype, "hasobject", False):
             return Outline(checksum(value))
@@ -133,6 +136,8 @@ class _Reader:
             return
         had_parts = is_outline and before.parts is not None
         if had_parts and before.kind == _kind(value) and (parts := self.parts(value)) is not None:
+            if _are_atoms(parts) and parts == before.parts:
+                return
             self._entered.add(id(value))
             found: History = []
             for key in before.parts | parts:
@@ -156,6 +161,12 @@ class _Reader:
         return holder if overrule or not any(self.changes(change.before, value, ())) else None
 
 
+def _are_atoms(parts: dict[Any, Any]) -> bool:
+    """Whether they are their own outlines. This takes a large table a fraction of the time."""
+    values = parts.values()
+    return _ATOMS.issuperset(map(type, values)) and all(map(operator.eq, values, values))
+
+
 def _kind(value: Any) -> tuple[str, int | None]:
     return type(value).__qualname__, len(value) if isinstance(value, list | tuple) else None
 
@@ -174,7 +185,8 @@ def _parts_of(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     if isinstance(value, dict):
-        return dict(value) | _attributes(value) if all(map(_is_plain_key, value)) else None
+        is_plain = _ATOMS.issuperset(map(type, value)) or all(map(_is_plain_key, value))
+        return dict(value) | _attributes(value) if is_plain else None
     if isinstance(value, MethodType | BuiltinMethodType):
         return {0: value.__name__, 1: value.__self__}
     if isinstance(value, functools.partial):
@@ -182,7 +194,8 @@ def _parts_of(value: Any) -> dict[Any, Any] | None:
     if (recipe := _recipe(value)) is None:
         return None
     arguments, state, *items = (*recipe[1:5], None)
-    is_built_in = type(value).__new__ is not object.__new__  # and so holds more than attributes
+    new: Any = type(value).__new__
+    is_built_in = new is not object.__new__  # and so holds more than attributes
     if is_built_in and (any(it is not type(value) for it in arguments) or any(items)):
         return None
     if is_built_in and not (hasattr(value, "__dict__") and isinstance(state, dict | None)):

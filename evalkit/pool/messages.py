@@ -10,7 +10,8 @@ from evalkit.batches.packing import Packed
 from evalkit.pool.history import History, Outline
 
 # Why state is collected. After "last" the metrics are not used again, so they need no copies.
-Purpose: TypeAlias = Literal["peek", "compute", "last"]
+# "hand on" is the same, but their history is wanted.
+Purpose: TypeAlias = Literal["peek", "compute", "last", "hand on"]
 
 
 class Batch(NamedTuple):
@@ -42,7 +43,7 @@ class Take(NamedTuple):
     """New copies of some metrics, which carry on from the old ones. Then all are reset."""
 
     metrics: Any  # by name; or for each worker, in a form that it can open
-    history: Mapping[str, History]  # to use in place of the old copy's own
+    history: Mapping[str, History]  # in place of the old copy's own; within an epoch, besides it
     resets: int
 
 

@@ -35,6 +35,7 @@ class PartialResult:
     taken: dict[str, Outline] = field(default_factory=dict)  # of the states that may remember
     history: dict[str, History] = field(default_factory=dict)  # which its scorer has too
     merged_history: dict[str, History] = field(default_factory=dict)  # which no scorer has
+    interim: dict[str, History] = field(default_factory=dict)  # what `compute` added to that
 
     @classmethod
     def merged(cls, parts: Iterable["PartialResult"], purpose: Purpose) -> "PartialResult":
@@ -57,9 +58,12 @@ class PartialResult:
         """With every state turned into a score."""
         for name, state in self.states.items():
             if self.batches and name not in self.failures:
+                before = emptied(state) if name in self.taken and purpose == "compute" else None
                 self.score(name, state, purpose)
                 if name in self.taken and name in self.scores:
-                    self.merged_history[name] = _lasting(self.taken[name], state)
+                    after = emptied(state)
+                    self.merged_history[name] = _lasting(self.taken[name], state, after)
+                    self.interim[name] = changes_between(before, after)
         self.states, self.taken = {}, {}
         return self
 
@@ -80,15 +84,27 @@ class PartialResult:
             self.cost += time.perf_counter() - began
 
 
-def _lasting(taken: Outline, metric: Any) -> History:
+def emptied(metric: Any) -> Any:
+    """A copy with only what `reset` leaves, or None if that fails, as the real one will report."""
+    with contextlib.suppress(Exception), Modes().applied():
+        twin = clone(metric, strict=False)
+        twin.reset()
+        return twin
+    return None
+
+
+def changes_between(before: Any, after: Any) -> History:
+    return [] if before is None or after is None else changes(outline(before), after)
+
+
+def _lasting(taken: Outline, metric: Any, empty: Any) -> History:
     """Its history, less what `reset` clears anyway, which would go to every worker and rank."""
     history = changes(taken, metric)
-    with contextlib.suppress(Exception), Modes().applied():  # the real reset will report it better
-        emptied = clone(metric, strict=False)
-        emptied.reset()
-        lasting, values = changes(taken, emptied), {it.path: it.value for it in history}
+    if empty is not None:
+        lasting, values = changes(taken, empty), {it.path: it.value for it in history}
         # A reset that makes new values, as by counting itself, has yet to run on the whole.
-        if all(outline(it.value) == outline(values[it.path]) for it in lasting):
+        alike = (it for it in lasting if it.path in values)
+        if sum(outline(it.value) == outline(values[it.path]) for it in alike) == len(lasting):
             return lasting
     return clone(history, strict=False)
 

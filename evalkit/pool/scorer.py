@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,14 @@ from evalkit.metrics import contract
 from evalkit.metrics.composed import time_members
 from evalkit.pool.history import History, Outline, Path, changes, outline, overlap, with_history
 from evalkit.pool.messages import Batch, Message, MetricFailed, Purpose, Report, Resume, Take
-from evalkit.pool.partial_result import PartialResult, metric_phase, sendable, timed_compute
+from evalkit.pool.partial_result import (
+    PartialResult,
+    changes_between,
+    emptied,
+    metric_phase,
+    sendable,
+    timed_compute,
+)
 from evalkit.timing.phases import COPIES
 from evalkit.workers.failure import Failure
 from evalkit.workers.threads import Modes
@@ -59,7 +66,7 @@ class Scorer:
         self._remote = remote  # what it reports is pickled at once, which is copy enough
         self._used: set[str] = set()
         self._accepts = functools.cache(lambda name, key: contract.accepts(self.metrics[name], key))
-        self._computed: dict[str, Any] = {}  # the copies that gave the scores, until the next batch
+        self._computed: dict[str, Any] = {}  # the copies that gave the scores, until a `Take`
         self._phases = {name: metric_phase("accumulate", name) for name in metrics}
         self._need_no_copy = {name for name, it in metrics.items() if contract.needs_no_copy(it)}
         for name, metric in metrics.items():
@@ -84,6 +91,7 @@ class Scorer:
             if message.resets:
                 self._begin_epoch(metrics, message)
             else:
+                self._keep_what_compute_left(message.history)
                 for name, metric in metrics.items():
                     self._go_on(name, metric)
 
@@ -103,6 +111,16 @@ class Scorer:
         for name in self.taken.keys() - self._set_by_reset.keys():
             self._set_by_reset[name] = _paths(changes(self.taken[name], self.metrics[name]))
 
+    def _keep_what_compute_left(self, merged: Mapping[str, History]) -> None:
+        """As the epoch goes on, that is only what a `reset` would not clear."""
+        left = dict(clone(merged, strict=False))
+        while self._computed:
+            name, twin = self._computed.popitem()
+            if changes_between(self.metrics[name], twin):
+                left[name] = changes_between(emptied(self.metrics[name]), emptied(twin))
+        for name, history in left.items():
+            with_history(self.metrics[name], history, overrule=True)
+
     def _go_on(self, name: str, metric: Any) -> None:
         """Move the batches so far to a new copy, unless the user feeds their own object too."""
         old, taken = self.taken[name], outline(metric)
@@ -112,9 +130,6 @@ class Scorer:
         if contract.can_merge(metric):  # this worker may have had no batch that would show it
             metric.reset()
             ours |= _paths(changes(taken, metric))
-        if name in self._computed:
-            twin, left = clone(metric, strict=False), changes(old, self._computed[name])
-            self._computed[name] = with_history(twin, left, overrule=True)
         self.metrics[name], self.taken[name] = with_history(metric, so_far, overrule=True), taken
 
     def score(self, names: tuple[str, ...], batch: Batch, may_keep: bool) -> dict[str, Any]:
@@ -138,7 +153,6 @@ class Scorer:
                 if batch.keywords:
                     args, kwargs = self._split(name, args, batch.keywords)
                 self._used.add(name)
-                self._computed.pop(name, None)
                 try:
                     with self._phases[name]:
                         value = metric.update(*args, **kwargs)
@@ -165,11 +179,11 @@ class Scorer:
             if name not in self._used:
                 continue
             merges = contract.can_merge(metric)
-            in_place = purpose == "last" or (
+            in_place = purpose in ("last", "hand on") or (
                 purpose == "compute"
                 and (name in self._originals or contract.history_keepers(metric))
             )
-            taken = self.taken.get(name) if purpose == "compute" else None
+            taken = self.taken.get(name) if purpose in ("compute", "hand on") else None
             if not in_place and not (merges and self._remote):
                 try:
                     with timed_compute(name, purpose):
@@ -188,8 +202,8 @@ class Scorer:
                     part.scores[name] = pack(part.scores[name]).map(copy_array).unpack()
                     if not in_place:
                         self._computed[name] = metric
-                    if taken is not None:
-                        part.history[name] = changes(taken, metric)
+                if taken is not None and name in part.scores:
+                    part.history[name] = changes(taken, metric)
         if self._remote:
             part.history = sendable(part.history)
         part.cost = time.perf_counter() - began

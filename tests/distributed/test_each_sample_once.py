@@ -331,6 +331,25 @@ def test_equal_labels_do_not_hide_different_inputs(tmp_path):
     assert all(launch(job, devices=["cpu"] * 2))
 
 
+def test_a_sampler_that_repeats_on_purpose_is_followed():
+    def job(rank):
+        return by_evaluate(loader(4, 2, sampler=[*own(4)] * 3), presharded=False)
+
+    assert launch(job, devices=["cpu"] * 2) == [sorted([*range(4)] * 3)] * 2
+
+
+def test_datasets_that_cannot_be_compared_are_not_taken_to_be_one():
+    def job(rank):
+        noise = Augmented(6, np.random.default_rng().random, step=0)
+        with pytest.raises(EvalkitError, match="too random or too alike"):
+            by_evaluate(DataLoader(noise), presharded=False)
+        whole = by_evaluate(DataLoader(noise, sampler=DistributedSampler(noise)), presharded=False)
+        return len(whole), len(by_evaluate(DataLoader(noise), presharded=True))
+
+    with pytest.warns(evalkit.EvalkitWarning, match="DistributedSampler"):
+        assert launch(job, devices=["cpu"] * 2) == [(6, 12)] * 2
+
+
 def test_random_draws_are_not_taken_for_padding():
     class Some(data.Sampler):
         def __iter__(self):

@@ -150,3 +150,14 @@ def test_processes_have_distinct_seeds_that_follow_torchs():
 
     first = draws()
     assert len({value for chunk in first for value in chunk}) == 9 and draws() == first
+
+
+@pytest.mark.parametrize("strategy", ["thread", "process"])
+def test_each_pass_reads_the_data_as_it_is_then_even_from_one_buffer(strategy):
+    def fetch(number):
+        return buffer.fill_(number * scale[0]) if number < 6 else None
+
+    buffer, scale = torch.zeros(1), [0]
+    with DataWorkers(fetch, workers=1, strategy=strategy) as source:
+        for scale[0] in (1, 2):
+            assert torch.cat(list(source)).tolist() == [n * scale[0] for n in range(6)]

@@ -202,3 +202,17 @@ def test_a_loader_that_is_its_own_iterator_gives_every_epoch():
 
     batches = prefetch(Rewinds())
     assert list(batches) == list(batches) == [1, 2]
+
+
+def test_a_source_may_refill_one_buffer():
+    def refilled():
+        batch = {"x": torch.zeros(2), "ids": [], "weight": weight}
+        for number in range(6):
+            batch["x"].fill_(number)
+            batch["ids"][:] = [number]
+            yield batch
+
+    weight = torch.ones(1, requires_grad=True)
+    batches = list(prefetch(refilled()))
+    assert [(int(it["x"][0]), it["ids"]) for it in batches] == [(n, [n]) for n in range(6)]
+    assert batches[0]["weight"] is weight

@@ -9,7 +9,6 @@ from torchmetrics.image.fid import FrechetInceptionDistance
 from torchmetrics.image.kid import KernelInceptionDistance
 from torchmetrics.retrieval import RetrievalMRR
 
-import evalkit
 from evalkit import AsyncEvaluator, BackgroundError, InputError, evaluate, launch
 from evalkit.metrics import Apply, Classification, Mean, PerBatch
 
@@ -102,18 +101,6 @@ def test_the_best_score_of_earlier_epochs_is_remembered(strategy, distributed):
         return [float(scores[name]["max"]) for name in metrics]
 
     assert (launch(job, devices=["cpu"] * 2)[1] if distributed else job()) == [0.75, 0.75]
-
-
-def test_evaluate_refuses_to_forget_earlier_epochs_and_its_advice_works():
-    metrics = {"m": tm.MinMaxMetric(tm.MeanAbsoluteError())}
-    first, second = ([(torch.tensor([value]), torch.zeros(1))] for value in (0.75, 0.5))
-    assert evalkit.compare_strategies(abs, first, metrics, strategies="thread").table.agrees.all()
-    evaluate(abs, first, metrics)
-    with pytest.raises(InputError, match=r"AsyncEvaluator\(metrics\) once"):
-        evaluate(abs, second, metrics)
-    with AsyncEvaluator(metrics) as pool:
-        evaluate(abs, first, pool)
-        assert evaluate(abs, second, pool).metrics["m"]["max"] == 0.75
 
 
 @pytest.mark.slow

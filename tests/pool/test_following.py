@@ -153,11 +153,12 @@ def epochs(world, loop, seed, share=slice(None)):
         loop.reset()
         change()
         batches = [[chance.random() for _ in range(3)] for _ in range(chance.randint(1, 6))]
-        for batch in batches[share]:
-            loop.update(torch.tensor(batch, dtype=torch.float64))
-            loop.peek()
-        for value in loop.compute().values():
-            numbers += np.ravel(list(value.values()) if type(value) is dict else value).tolist()
+        for _ in range(chance.choice([1, 1, 3])):
+            for batch in batches[share]:
+                loop.update(torch.tensor(batch, dtype=torch.float64))
+                loop.peek()
+            for value in loop.compute().values():
+                numbers += np.ravel(list(value.values()) if type(value) is dict else value).tolist()
     return numbers
 
 
@@ -265,6 +266,29 @@ def test_a_failure_loses_no_history(strategy):
             pool.reset()
             pool.update(3)
             assert pool.compute() == {"merged": 9, "ordered": 9}
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_metric_remembers_from_one_evaluate_to_the_next(strategy):
+    def through_evaluate(batches):
+        options = {"strategy": strategy, "workers": 2, "truth": lambda _: None}
+        return evalkit.evaluate(abs, [(it,) for it in batches], metrics, **options).metrics
+
+    metrics = {"merged": Best(), "ordered": Best()}
+    metrics["ordered"].merge = None
+    assert through_evaluate([4, 5]) == through_evaluate([1, 2]) == {"merged": 9, "ordered": 9}
+    metrics["merged"].best, metrics["ordered"] = 5, Best()
+    assert through_evaluate([1, 2]) == {"merged": 5, "ordered": 3}
+
+
+def test_evaluate_keeps_a_library_metrics_history_or_refuses_where_it_would_be_lost():
+    metrics = {"m": tm.MinMaxMetric(tm.MeanAbsoluteError())}
+    first, second, third = ([(torch.tensor([it]), torch.zeros(1))] for it in (0.75, 0.5, 1.0))
+    assert evalkit.compare_strategies(abs, third, metrics, strategies="thread").table.agrees.all()
+    evalkit.evaluate(abs, first, metrics)
+    assert evalkit.evaluate(abs, second, metrics).metrics["m"]["max"] == 0.75
+    with pytest.raises(evalkit.InputError, match="remembers earlier epochs"):
+        evalkit.evaluate(abs, second, metrics, ids=lambda _: [0])
 
 
 def test_workers_stay_and_a_large_array_is_sent_only_when_it_has_changed(monkeypatch):

@@ -25,7 +25,7 @@ _here = threading.local()
 @contextlib.contextmanager
 def guarded(module: Any, on_touch: Callable[[], None], methods: dict[str, Any]) -> Iterator[None]:
     """`on_touch` is called before the module is touched. `methods` stand in for its own."""
-    kind = type(module)
+    kind: Any = type(module)
     _guards[id(module)] = on_touch, methods
     try:
         object.__setattr__(module, "__class__", _guarding(kind))

@@ -192,7 +192,7 @@ def _may_share_something(part: Any) -> bool:
         return False
     usual = vars(SumMetric() if isinstance(part, Metric) else MetricCollection([]))
     own = vars(part).keys() - usual.keys() - getattr(part, "_defaults", {}).keys()
-    plain = int | float | str | bytes | tuple | torch.Tensor | None
+    plain = int, float, str, bytes, tuple, torch.Tensor, type(None)
     return not all(isinstance(getattr(part, name), plain) for name in own)
 
 

@@ -128,7 +128,8 @@ class RankZero:
         if in_order is not None:  # its batches have been counted by the ranks that sent them
             parts.append(replace(in_order, samples=0, batches=0, cost=0.0, history={}))
         whole = PartialResult.merged(parts, purpose).finished(purpose)
-        return replace(whole, merged_history=sendable(whole.merged_history))
+        whole.merged_history, whole.interim = map(sendable, (whole.merged_history, whole.interim))
+        return whole
 
     def _conclude(self) -> Outcome:
         summaries = [self._summaries[rank] for rank in self._ranks]

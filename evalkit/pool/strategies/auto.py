@@ -41,7 +41,7 @@ class Auto(Strategy):
         except InputError:  # the last epoch's metrics could go to a process, and these cannot
             self._inner, self._choice.strategy = Serial(own, options), "serial"
         self._next_choice = 0  # the count of batches at which it measures again
-        self._first = Renewal(1, frozenset(), {}, {})  # this epoch's, for a move
+        self._renewals: list[Renewal] = []  # this epoch's, to do again after a move
         self._has_moved = False
         self._begin_epoch()
 
@@ -65,19 +65,25 @@ class Auto(Strategy):
 
     def renew(self, renewal: Renewal) -> None:
         if renewal.resets:
-            self._first = renewal
+            self._renewals = [renewal]
+        elif renewal.merged:
+            self._renewals.append(renewal)
         if self._has_moved:  # the metrics that moved may be older than the workers' own copies
             renewal = renewal._replace(stale=frozenset(self.metrics.templates))
         with self._lock:
             self._inner.renew(renewal)
             self._has_moved = False
 
+    def _catch_up(self, strategy: Strategy) -> None:
+        for renewal in self._renewals:
+            strategy.renew(renewal)
+
     def submit(self, batch: Batch) -> None:
         if type(self._inner) is not Serial or not self._can_move:
             self._inner.submit(batch)
         elif not self._batches and self._belongs_on_the_gpu(batch):
             self._inner = strategies()["gpu"](self.metrics, self.options)
-            self._inner.renew(self._first)
+            self._catch_up(self._inner)
             self._choice.reason = "the outputs are there, and every metric has code for it"
             self._inner.submit(batch)
         else:
@@ -153,7 +159,7 @@ class Auto(Strategy):
         with self._lock:
             try:
                 workers.start()
-                workers.renew(self._first)
+                self._catch_up(workers)
                 workers.resume(serial.state())
                 self._inner, self._has_moved = workers, True
             except BaseException:

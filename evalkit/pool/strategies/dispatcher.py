@@ -151,8 +151,7 @@ class Dispatcher(Strategy):
 
     def _tell(self, message: Take) -> None:
         """No one waits for it, since the workers get to it before any later batch."""
-        if message.resets or any(message.metrics):
-            self._request(message, lambda _: None)
+        self._request(message, lambda _: None)
 
     def _ask(self, message: Message) -> PartialResult:
         answers: list[PartialResult] = []

@@ -72,7 +72,8 @@ class Strategy(ABC):
         """Bring the copies up to date, and reset them. This comes before an epoch's first batch."""
         history = renewal.history if self._is_new else renewal.merged
         history = {name: it for name, it in history.items() if name in self.metrics.templates}
-        self._take(Take(renewal.stale.union(history), history, renewal.resets))
+        stale = renewal.stale.union(history) if renewal.resets else renewal.stale
+        self._take(Take(stale, history, renewal.resets))
         self._is_new = False
 
     def _take(self, message: Take) -> None:

@@ -114,7 +114,7 @@ def run_ranks(
                     rank = Rank(index, len(devices), devices[index])
                     child.send(pickling.dumps((rank, backend_for(devices), stores[0].port)))
             with Wait.ranks:
-                return _results(children, output)
+                return _replies(children, output)
 
 
 def _store() -> Any:
@@ -142,7 +142,7 @@ def _may_have_lost_a_peer(failure: Failure) -> bool:
     return in_collective or isinstance(error, PeerLeft)
 
 
-def _results(children: list[Child], output: ChildOutput) -> list[Any]:
+def _replies(children: list[Child], output: ChildOutput) -> list[Any]:
     results: dict[int, Any] = {}
     running = dict(enumerate(children))
     lost_a_peer: BackgroundError | None = None

@@ -341,6 +341,7 @@ def test_a_sampler_that_repeats_on_purpose_is_followed():
 def test_datasets_that_cannot_be_compared_are_not_taken_to_be_one():
     def job(rank):
         noise = Augmented(6, np.random.default_rng().random, step=0)
+        noise.folder = f"part {rank.index}"
         with pytest.raises(EvalkitError, match="too random or too alike"):
             by_evaluate(DataLoader(noise), presharded=False)
         whole = by_evaluate(DataLoader(noise, sampler=DistributedSampler(noise)), presharded=False)

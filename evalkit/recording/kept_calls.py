@@ -1,5 +1,7 @@
 """Copies of a few model calls, for `trials=True` to replay after the run."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,17 +43,30 @@ class KeptCalls:
         elif has_hooks_of_the_user(model):
             kept.left_alone = "it has hooks, which would be called again"
         else:
-            call = pack((args, kwargs))
-            others = (it for other, it in self.sites.items() if not other.trains)
-            if sum(old.nbytes for it in others for old in it.calls) + call.nbytes <= MOST_BYTES:
-                kept.calls.append(call.map(copy_array))
-            self._running = kept, state_of(model)
+            with _or_left_alone(kept):
+                call = pack((args, kwargs))
+                others = (it for other, it in self.sites.items() if not other.trains)
+                held = sum(old.nbytes for it in others for old in it.calls)
+                if held + call.nbytes <= MOST_BYTES:
+                    kept.calls.append(call.map(copy_array))
+                self._running = kept, state_of(model)
 
     def after(self) -> None:
         if self._running is not None:
             (kept, before), self._running = self._running, None
             kept.watched += 1
-            # A first call may fill a table that it then only reads.
-            if kept.watched > 1 and state_of(kept.model) != before:
-                kept.left_alone = "it keeps state between calls"
-                kept.calls.clear()
+            with _or_left_alone(kept):
+                # A first call may fill a table that it then only reads.
+                if kept.watched > 1 and state_of(kept.model) != before:
+                    kept.left_alone = "it keeps state between calls"
+                    kept.calls.clear()
+
+
+@contextlib.contextmanager
+def _or_left_alone(kept: SiteCalls) -> Iterator[None]:
+    """As for TorchScript's objects, or under torch.func. It costs one site its trials, no more."""
+    try:
+        yield
+    except Exception:
+        kept.left_alone = "its inputs or its state cannot be copied"
+        kept.calls.clear()

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter_ns
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any
 
 import torch
@@ -53,25 +53,35 @@ class ModelWatcher(Instrument):
         self._stacks.module_call = Module.__call__.__code__
         owner, hook, plain_call = torch_private.module_call_hook()
         log, running = self._log, self._stacks.running_modules
+        jit_is_tracing, is_capturing = torch_private.capture_checks()
 
         def wrap(outer: Any) -> Any:  # `outer` is another profile's hook, or None
             def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-                run = outer.__get__(module) if outer else plain_call(module)
-                if get_ident() != log.thread:
-                    return run(*args, **kwargs)
+                run = (outer and outer.__get__(module)) or plain_call(module)
                 depth = len(running)
                 try:
                     running.append(module)
-                    if not log.busy and self.working:
+                    # A tracer would record our own operations on its tensors.
+                    if not log.busy and self.working and not is_capturing():
                         return self._call_model(module, run, args, kwargs)
-                    if self._checking is not None:
+                    if self._checking is not None and not is_capturing():
                         return self._call_inside(module, run, args, kwargs)
                     return run(*args, **kwargs)
                 finally:
                     del running[depth:]
 
+            class Hook:
+                def __get__(self, module: Module | None, kind: Any = None) -> Any:
+                    if module is None:
+                        return self
+                    # torch.jit.trace also saves the Python stack, so it gets none of our frames.
+                    if get_ident() != log.thread or jit_is_tracing():
+                        return outer and outer.__get__(module)
+                    return MethodType(call, module)
+
             torch_private.never_compile(call, inside=False)
-            return call
+            torch_private.never_compile(Hook.__get__, is_capturing, inside=True)
+            return Hook()
 
         cls, track = ModelWatcher, type(self._track)
         torch_private.never_compile(cls._call_model, cls._call_inside, inside=False)

@@ -2,16 +2,18 @@
 
 import argparse
 import os
+import shlex
 import sys
 import traceback
 from pathlib import Path
 from typing import Any
 
 from evalkit.base.errors import EvalkitError, InputError
-from evalkit.base.files import absolute, check_writable
+from evalkit.base.files import absolute, check_replaceable, check_writable, is_stream
 
 DEMOS = ("mri", "tagger", "digits", "text")
 _OUTPUTS = {"json": "save", "html": "to_html", "trace": "to_trace"}
+_KINDS = {"save": "profile", "to_html": "profile's page", "to_trace": "trace"}
 _EXAMPLES = """\
 examples:
   python -m evalkit.profile                          the MRI demo
@@ -67,6 +69,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _check_no_script_is_an_output(args: argparse.Namespace) -> None:
+    """As in `--json train.py config.yaml`, which takes --json for a flag."""
+    for option in _OUTPUTS:
+        if (name := getattr(args, option)) and name.endswith(".py"):
+            output, words = f"profile.{'trace.json' if option == 'trace' else option}", sys.argv[1:]
+            if name in words:
+                words.insert(words.index(name), output)
+            else:
+                words = [f"--{option}", output, name]
+            raise InputError(
+                f"--{option} takes the name of the file to write, so this would overwrite {name}. "
+                f"To profile that script, run: python -m evalkit.profile {shlex.join(words)}"
+            )
+
+
 def _check(args: argparse.Namespace) -> None:
     code = args.script or args.module
     jobs = {"a script": code, "--demo": args.demo, "--show": args.show, "--diff": args.diff}
@@ -91,11 +108,17 @@ def _check(args: argparse.Namespace) -> None:
             raise InputError(message)
     inputs = [*args.script[:1], *(args.show or ()), *filter(None, (args.train, args.dev))]
     taken = {absolute(name).resolve() for name in inputs}
-    for path in _outputs(args).values():
+    for method, path in _outputs(args).items():
         check_writable(path)
+        if is_stream(path):
+            continue
         if path.resolve() in taken:
             raise InputError(f"Writing {path} would overwrite another file of this run. Rename it.")
         taken.add(path.resolve())
+        try:
+            check_replaceable(path, _KINDS[method])
+        except InputError as error:
+            raise InputError(f"{error} --json, --html and --trace each take a file name.") from None
 
 
 def _outputs(args: argparse.Namespace) -> dict[str, Path]:
@@ -103,7 +126,10 @@ def _outputs(args: argparse.Namespace) -> dict[str, Path]:
     paths = {m: absolute(p) for o, m in _OUTPUTS.items() if (p := getattr(args, o))}
     if int(os.environ.get("WORLD_SIZE") or 1) > 1 and (args.script or args.module):
         rank = os.environ.get("RANK", "0")
-        return {method: path.with_stem(f"{path.stem}.rank{rank}") for method, path in paths.items()}
+        return {
+            method: path if is_stream(path) else path.with_stem(f"{path.stem}.rank{rank}")
+            for method, path in paths.items()
+        }
     return paths
 
 
@@ -125,6 +151,7 @@ def _print(view: Any) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     from evalkit.report.profile import Profile, record_of
+    from evalkit.report.saving import NoValidation
     from evalkit.timing.assemble import with_ranks
 
     outputs = _outputs(args)
@@ -132,7 +159,12 @@ def _run(args: argparse.Namespace) -> int:
     def report(profile: Profile, view: object) -> None:
         try:
             for method, path in outputs.items():
-                getattr(profile, method)(path)
+                try:
+                    getattr(profile, method)(path)
+                except NoValidation as kept:  # the exit code stays the script's own
+                    if args.show:
+                        raise
+                    print(f"evalkit: {kept}", file=sys.stderr)
         finally:  # a full disk must not cost the report as well
             _print(view)
 
@@ -177,9 +209,11 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def main() -> int:
-    args = _parser().parse_args()
+    parser = _parser()
     try:
-        _check(args)
+        # First, since that script's own options would be refused as unknown.
+        _check_no_script_is_an_output(parser.parse_known_args()[0])
+        _check(args := parser.parse_args())
         return _run(args)
     except EvalkitError as error:
         print(f"evalkit: {error}", file=sys.stderr)

@@ -6,6 +6,7 @@ import gzip
 import io
 import lzma
 import os
+import re
 import shutil
 import uuid
 import zlib
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.base.errors import InputError
+from evalkit.base.outputs import HEAD_BYTES, kind_of, kind_of_edited
 
 StrPath = str | os.PathLike[str]
 
@@ -22,6 +24,8 @@ _DECOMPRESSORS: dict[bytes, Callable[[io.BytesIO], Any]] = {
     b"\xfd7zXZ\x00": lzma.open,
     b"BZh": bz2.open,
 }
+_LARGEST_OUTPUT = 256 << 20
+_STANDARD_STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -84,22 +88,66 @@ def _read_bytes(path: Path, limit: int) -> bytes:
     return data
 
 
+def _descriptor(path: Path) -> int | None:
+    """Of a name such as /dev/stdout, which the shell may have pointed at a regular file."""
+    numbered = re.fullmatch(r"/(?:dev|proc/self)/fd/([0-9]+)", str(path))
+    return int(numbered[1]) if numbered else _STANDARD_STREAMS.get(str(path))
+
+
+def is_stream(path: StrPath) -> bool:
+    """A pipe, a device or an open descriptor. It is written to, and never replaced."""
+    target = absolute(path)
+    is_special = target.exists() and not target.is_file() and not target.is_dir()
+    return is_special or _descriptor(target) is not None
+
+
+def holds_data(path: StrPath) -> bool:
+    target = absolute(path)
+    return not is_stream(target) and target.is_file() and target.stat().st_size > 0
+
+
 def check_writable(path: StrPath) -> None:
     """Fail now, not after a long run, if `path` cannot be written."""
     target = absolute(path)
     if target.is_dir():
         raise InputError(f"Cannot write {path}: it is a folder. Give a file name.")
-    if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
+    if not is_stream(target) and not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
         raise InputError(f"Cannot write {path}: its folder is missing or read-only. Create it.")
 
 
+def check_replaceable(path: StrPath, kind: str) -> None:
+    """An output may replace only a file of its own kind."""
+    if holds_data(path) and (found := _kind_at(absolute(path))) != kind:
+        what = f"a {found}, not a {kind}" if found else f"not a {kind} that evalkit wrote"
+        raise InputError(
+            f"Writing {path} would overwrite a file that is {what}. Choose another name, or "
+            "delete that file first."
+        )
+
+
+def _kind_at(path: Path) -> str | None:
+    try:
+        with path.open("rb") as file:
+            head = file.read(HEAD_BYTES)
+        return kind_of(head) or kind_of_edited(read_utf8(path, _LARGEST_OUTPUT))
+    except (OSError, InputError):
+        return None
+
+
 def write_atomically(path: StrPath, data: bytes | memoryview) -> None:
-    """Afterwards `path` holds either all of `data` or what it held before."""
+    """Afterwards `path` holds either all of `data` or what it held before.
+
+    If `data` is a profile, a result, a page or a trace, it replaces only another of its kind.
+    """
     check_writable(path)
-    target = Path(path).expanduser()
-    if target.exists() and not target.is_file():  # a pipe or a device must not be replaced
-        target.write_bytes(data)
+    target = absolute(path)
+    if is_stream(target):
+        descriptor = _descriptor(target)
+        with open(descriptor or target, "wb", closefd=not descriptor) as stream:
+            stream.write(data)
         return
+    if kind := kind_of(bytes(data[:HEAD_BYTES])):
+        check_replaceable(path, kind)
     target = target.resolve()
     draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:

@@ -5,27 +5,87 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
+from pathlib import PurePath
 
-from evalkit.base.text import shortened
+from evalkit.base.text import HIDDEN, is_short_number, shortened
 
-_SECRET = r"(?:^|[-_.])(?:token|api[-_]?key|key|secret|password)"
-_HIDDEN = "HIDDEN"
+_NOTEBOOK = "a notebook"
+_WORD = r"[a-z]{1,20}(?:[A-Z][a-z]{2,20}){0,4}[0-9]{0,2}"
+_NAME = rf"{_WORD}(?:[-_.]{_WORD}){{0,7}}"
+_OPTION = re.compile(rf"-[A-Za-z]|--{_NAME}")
+_SETTING = re.compile(rf"((?:--|\+{{0,2}}){_NAME})=([^=].*)", re.DOTALL)
+# After these, even a short number, or what looks like an option, is the secret itself.
+_TAKES_A_SECRET = re.compile(r"(?i)(token|key|secret|pass|password|passwd|pwd|pin|auth)$")
+_PYTHON_TAKES_A_VALUE = re.compile(r"-[A-Za-z]*[XW]|--check-hash-based-pycs")
 
 
 @functools.cache
 def command() -> str:
-    """Reports are shared, so the values of options such as --token are left out."""
-    program, *arguments = sys.orig_argv or ["python"]
     if "ipykernel" in sys.modules:
-        return "a notebook"
-    shown = [Path(program).name]
-    for before, word in zip(["", *arguments], arguments, strict=False):
-        if before.startswith("-") and re.search(f"{_SECRET}$", before, re.IGNORECASE):
-            shown.append(_HIDDEN)
+        return _NOTEBOOK
+    return _harmless(sys.orig_argv or ["python"])
+
+
+def harmless_command(text: str) -> str:
+    """Only the program, the script's name, the names of options, and short numbers."""
+    if text in ("", _NOTEBOOK):
+        return text
+    try:
+        words = shlex.split(text)
+    except ValueError:  # it was cut off inside a quotation
+        words = re.split("['\"]", text)[0].split()[:-1]
+    return _harmless(words) if words else ""
+
+
+def _harmless(words: list[str]) -> str:
+    names = _names_of_code(words)
+    shown, before, has_options = [], "", True
+    for at, word in enumerate(words):
+        if at in names:
+            name = PurePath(word).name
+            shown.append(name if re.fullmatch(r"[\w.+-]+", name) else HIDDEN)
+            has_options = True
+        elif _OPTION.fullmatch(before) and _TAKES_A_SECRET.search(before):
+            shown.append(HIDDEN)
         else:
-            shown.append(re.sub(f"(?is)({_SECRET}=).*", rf"\1{_HIDDEN}", word))
-    return shortened(re.sub(r"(?<=://)[^/@\s]+@", f"{_HIDDEN}@", shlex.join(shown)), 1000)
+            shown.append(_argument(word, has_options))
+            has_options &= word != "--"
+        before = word
+    return shortened(" ".join(shown), 1000)
+
+
+def _argument(word: str, has_options: bool) -> str:
+    if word == "--" or is_short_number(word) or (has_options and _OPTION.fullmatch(word)):
+        return word
+    if setting := _SETTING.fullmatch(word):
+        name, value = setting.groups()
+        is_plain = is_short_number(value) and not _TAKES_A_SECRET.search(name)
+        return f"{name}={value if is_plain else HIDDEN}"
+    return HIDDEN
+
+
+def _names_of_code(words: list[str]) -> set[int]:
+    """Where the words name Python, its script or module, and the one that evalkit then runs."""
+    found, at, in_evalkit = {0}, 1, False
+    while at < len(words):
+        word = words[at]
+        if re.match(r"-[bBdEiIOPqsSuvx]*c|-$", word):  # the code itself follows
+            break
+        if module := re.fullmatch(r"-[bBdEiIOPqsSuvx]*m([\w.]*)", word):
+            at += not module[1]
+            found.add(at)
+            if in_evalkit or (module[1] or "".join(words[at : at + 1])) != "evalkit.profile":
+                break
+            in_evalkit = True
+        elif not word.startswith("-"):
+            found.add(at)
+            break
+        elif in_evalkit:
+            at += "=" not in word and word not in ("--", "--trials")
+        elif _PYTHON_TAKES_A_VALUE.fullmatch(word):
+            at += 1
+        at += 1
+    return found
 
 
 @functools.cache

@@ -6,6 +6,13 @@ import re
 _CONTROL = re.compile(
     "[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
+HIDDEN = "HIDDEN"  # stands for what may be a secret
+
+
+def is_short_number(text: str) -> bool:
+    """A long row of digits may be a key or an account's number."""
+    number = re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?", text)
+    return number is not None and len(number[1].replace(".", "").strip("0")) <= 5
 
 
 def visible(text: object) -> str:

@@ -12,7 +12,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from evalkit.base.text import shortened
-from evalkit.timing.record import IMPORTS, PROFILER, Frame, Record, Stack
+from evalkit.timing.record import FOLDERS_LEFT_OUT, IMPORTS, PROFILER, Frame, Record, Stack
 
 _ON_ANY_LINE = (IMPORTS.phase, PROFILER.phase)  # so they say nothing about what a line is for
 
@@ -25,7 +25,8 @@ class Hotspot(NamedTuple):
 
 
 def location(file: str, line: int) -> str:
-    return f"{shortened(PurePath(file).name if os.path.isabs(file) else file, 60)}:{line}"
+    has_folders = os.path.isabs(file) or file.startswith(FOLDERS_LEFT_OUT)
+    return f"{shortened(PurePath(file).name if has_folders else file, 60)}:{line}"
 
 
 def quoted(frame: Frame) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from evalkit.base.errors import InputError
+from evalkit.base.files import is_stream
 from evalkit.integrations.line_targets import mark
 from evalkit.integrations.saving import before_sigterm, saving_regularly
 from evalkit.recording.loop_log import TimeIsUp
@@ -84,7 +85,7 @@ def run(
         try:
             with session as profile:
                 undo.enter_context(before_sigterm(report_so_far))
-                if save_to is not None:
+                if save_to is not None and not is_stream(save_to):
                     undo.enter_context(saving_regularly(profile, save_to))
                 exec(compile(tree, file, "exec", dont_inherit=True), vars(main))
         except TimeIsUp:

@@ -7,6 +7,7 @@ import math
 import jinja2
 
 from evalkit.report.overview import page_of
+from evalkit.report.redaction import redacted
 from evalkit.report.table import Page
 from evalkit.report.timeline import Timeline, loop_window, timeline
 from evalkit.timing.record import Record
@@ -30,6 +31,7 @@ def render(page: Page, heading: str = "", timelines: dict[str, Timeline] | None 
 
 
 def fragment(record: Record, heading: str = "") -> str:
+    record = redacted(record)  # it is saved with the notebook
     page, drawn = page_of(record), timelines_of(record)
     notes = [it.note for it in drawn.values() if it.note][:1]
     return render(page._replace(footnotes=[*notes, *page.footnotes]), heading, drawn)

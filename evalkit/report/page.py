@@ -13,6 +13,7 @@ from evalkit.diagnosis.ranking import findings_of
 from evalkit.report import charts, html
 from evalkit.report.overview import machine_in_words, page_with
 from evalkit.report.per_batch import PerBatch, per_batch
+from evalkit.report.redaction import redacted
 from evalkit.report.table import Cell, Page, Table, scores_page
 from evalkit.timing.record import Record
 
@@ -21,7 +22,7 @@ _LAST_DATE = 2**35  # seconds since the epoch that every platform can show
 
 
 def report(record: Record, scores: Page | None = None, cases: Page | None = None) -> str:
-    run = Analysis(record)
+    run = Analysis(record := redacted(record))
     findings, batches = findings_of(run), per_batch(run.ledger)
     data = {
         "timeline": charts.timeline(record, batches),

@@ -3,11 +3,12 @@
 The text and HTML views load on first use, as rich and jinja2 are slow to import.
 """
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from evalkit.base.errors import InputError
-from evalkit.base.files import StrPath, write_atomically
+from evalkit.base.files import StrPath
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding
 from evalkit.diagnosis.forecast import forecast
@@ -16,6 +17,7 @@ from evalkit.diagnosis.ranking import findings_of
 from evalkit.diagnosis.verdict import verdict_of
 from evalkit.report import dataframes, plots, saving, trace
 from evalkit.report.diff import Diff
+from evalkit.report.redaction import redacted
 from evalkit.timing import storage
 from evalkit.timing.record import Record
 
@@ -28,7 +30,7 @@ class Profile:
     """Where the time of one run went. Show it in a notebook, or print it."""
 
     def __init__(self, record: Record | None = None) -> None:
-        self._finished = record
+        self._finished = record and _to_keep(record)
         self._record_so_far: Callable[[], Record] | None = None
 
     @property
@@ -122,7 +124,7 @@ class Profile:
 
     def save(self, path: StrPath) -> None:
         """Write versioned JSON, with the verdict and the findings on top."""
-        write_atomically(path, saving.encoded(self._record))
+        saving.write(path, self._record, saving.encoded(self._record))
 
     @classmethod
     def load(cls, path: StrPath) -> "Profile":
@@ -133,11 +135,11 @@ class Profile:
         """Write one self-contained page."""
         from evalkit.report import page
 
-        write_atomically(path, page.report(self._record).encode())
+        saving.write(path, self._record, page.report(self._record).encode())
 
     def to_trace(self, path: StrPath) -> None:
         """Write a Chrome trace, which Perfetto opens."""
-        write_atomically(path, trace.encode(self._record))
+        saving.write(path, self._record, trace.encode(self._record))
 
     def __repr__(self) -> str:
         from evalkit.report import text
@@ -157,6 +159,13 @@ class Profile:
         return html.fragment(self._finished) if self._finished else None
 
 
+def _to_keep(record: Record) -> Record:
+    """A notebook saves whatever it shows, tables and printed text too."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython.get_ipython() if ipython and hasattr(ipython, "get_ipython") else None
+    return redacted(record) if hasattr(shell, "kernel") else record
+
+
 def record_of(profile: Profile) -> Record:
     """For evalkit's other packages. A `Record` is not part of the public API."""
     return profile._record
@@ -170,4 +179,4 @@ def recording_profile(record_so_far: Callable[[], Record]) -> Profile:
 
 def finish(profile: Profile, record: Record) -> None:
     """Give a profile that was still recording its record."""
-    profile._finished, profile._record_so_far = record, None
+    profile._finished, profile._record_so_far = _to_keep(record), None

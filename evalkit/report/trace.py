@@ -4,10 +4,12 @@ from typing import Any
 
 import msgspec
 
+from evalkit.report.redaction import redacted
 from evalkit.timing.record import Record
 
 
 def encode(record: Record) -> bytes:
+    record = redacted(record)
     rows = record.spans.rows
     sampled = len(record.lanes)  # estimates overlap exact spans, so they get a track of their own
     names = [lane.name for lane in record.lanes]

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 STANDARD_PHASES = ("scorer-init", "data", "predict", "truth", "accumulate", "compute", "wait")
 UNACCOUNTED = "unaccounted"
 TRAINING = "training"
+FOLDERS_LEFT_OUT = "..."  # begins a path in a saved profile
 CALLER = 0  # the lane of the calling thread
 SAMPLE_SECONDS = 0.01  # between two looks at the calling thread's stack
 
@@ -297,3 +298,4 @@ class Record(Struct, frozen=True, kw_only=True):
     system_share: Amount = 0.0  # of the CPU time in `predict`, what the operating system took
     command: str = ""
     commit: str = ""
+    redacted: bool = False  # what may be a secret has been taken out

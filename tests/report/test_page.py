@@ -179,8 +179,7 @@ def test_a_report_has_its_command_and_commit_but_no_secret(tmp_path):
     run = json.loads(saved.read_text())["run"]
     assert run["commit"] == commit and commit in page.read_text()
     assert run["command"].endswith(
-        "job.py --hf_token HIDDEN --api-key=HIDDEN db.password=HIDDEN https://HIDDEN@host/x "
-        "--max_new_tokens 5"
+        " job.py --hf_token HIDDEN --api-key=HIDDEN db.password=HIDDEN HIDDEN --max_new_tokens 5"
     )
 
 

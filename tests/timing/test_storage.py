@@ -13,9 +13,9 @@ from evalkit.timing import storage
 SAVED = ROOT / "tests" / "fixtures" / "format-1.json"
 
 
-def test_a_profile_of_format_1_opens_whole(tmp_path):
+def test_a_profile_of_format_1_opens_whole():
     profile = Profile.load(SAVED)
-    profile.save(tmp_path / "again.json")
+    loaded = json.loads(storage.FORMAT.encode(profile._record))
 
     def within(old, new):
         if isinstance(old, dict):
@@ -25,7 +25,7 @@ def test_a_profile_of_format_1_opens_whole(tmp_path):
         return old == new
 
     saved = json.loads(SAVED.read_text())
-    assert within(saved["run"], json.loads((tmp_path / "again.json").read_text())["run"])
+    assert within(saved["run"], loaded["run"])
     assert all(
         value for key, value in saved["run"].items() if key != "ended_by"
     )  # it uses them all
@@ -89,7 +89,7 @@ def test_what_is_saved_is_never_past_the_limit(tmp_path, monkeypatch):
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
-    (path := tmp_path / "p.json").write_text("precious")
+    (path := tmp_path / "p.json").write_text(precious := SAVED.read_text())
 
     def full_disk(self, data):
         self.write_text("par")
@@ -98,7 +98,7 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
     monkeypatch.setattr(type(path), "write_bytes", full_disk)
     with pytest.raises(InputError, match="No space left"):
         Profile.load(SAVED).save(path)
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["precious"]
+    assert [file.read_text() for file in tmp_path.iterdir()] == [precious]
 
 
 @settings(max_examples=250)

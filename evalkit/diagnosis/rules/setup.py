@@ -68,12 +68,13 @@ def repeated_read(run: Analysis) -> Iterator[Finding]:
             times, again, wasted = _repeated_time(files, spent := sum(phases.values()))
             if run.matters(wasted):
                 name = shortened(PurePath(files[0].subject).name, 60)
+                example = f", such as {name}" if name else ""  # a saved profile has no name
                 yield found(
                     wasted,
                     (
                         f"{quoted(line)} opens a file {counted(times, 'time')}, "
                         f"in {seconds(spent)}.",
-                        f"Of those, {again:,} open one that was read before, such as {name}.",
+                        f"Of those, {again:,} open one that was read before{example}.",
                     ),
                     "Read each file once, and pass on what you need from it.",
                     at=line,

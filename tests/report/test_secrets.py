@@ -1,0 +1,212 @@
+"""Secrets are planted wherever a profile looks, and searched for in all that it writes."""
+
+import base64
+import json
+import random
+import re
+import shlex
+import string
+
+import msgspec
+import nbformat
+import pytest
+from helpers import ROOT, python, script
+from nbclient import NotebookClient
+
+from evalkit import Profile
+from evalkit.base.origin import harmless_command
+from evalkit.base.source import bare_line, bare_lines
+from evalkit.timing.record import Record
+
+SAVED = ROOT / "tests" / "fixtures" / "format-1.json"
+
+
+class Secrets:
+    """`plant` puts a new one in the place of each § and, in digits, of each ¶."""
+
+    def __init__(self, seed):
+        self.random, self.planted = random.Random(seed), []
+
+    def plant(self, text):
+        def new(mark):
+            letters = string.digits[1:] if mark[0] == "¶" else string.ascii_letters + string.digits
+            start = "" if mark[0] == "¶" else "K"
+            self.planted.append(start + "".join(self.random.choices(letters, k=14)))
+            return self.planted[-1]
+
+        return re.sub("[§¶]", new, text)
+
+    def found_in(self, text):
+        pictures = re.findall(r"base64,([\w+/=]+)", text)
+        text += "".join(base64.b64decode(it).decode(errors="replace") for it in pictures)
+        return [it for it in self.planted if it[1:11] in text]
+
+
+ARGUMENTS = [
+    *("-p§", "-p", "§", "--key=§", "--to", "-§", "--to", "--§", "¶", "--account", "¶", "-¶"),
+    *("https://me:§@h.invalid/d?sig=§", "a=x,token=§", "+token=§", "§==", "§=1", '{"k": "§"}'),
+    *("Authorization: Bearer §", "-m", "§", "§.py", "--", "-§"),
+]
+JOB = '''
+import threading, time, torch, evalkit
+def slow(*_, **__):
+    time.sleep(0.06)  # §
+class Data(torch.utils.data.Dataset):
+    def __len__(self): return 3
+    def __getitem__(self, at):
+        slow("§", {"key": b"§"})
+        return torch.ones(2)
+def helper():
+    with evalkit.timed.phase("get https://h.invalid/?sig=§"): pass
+def validate(token="§"):
+    """§
+    §=1
+    """
+    model = torch.nn.Linear(2, 2)
+    for batch in torch.utils.data.DataLoader(Data(), num_workers=1):
+        model(batch), slow(f"§{token!r}§", r'§\\'§', ¶, 0x¶)  # §
+        with open(NAME) as file: slow(file)
+        text = f"""§
+        §={slow()}
+        call(§) '{slow()}' §
+        §""" + str(slow("§"))
+        slow("§\\
+        §(1)", slow())
+    (thread := threading.Thread(target=helper, name="§")).start(), thread.join()
+open(NAME := "§.txt", "w").close()
+'''
+
+
+@pytest.mark.slow
+def test_no_output_of_a_script_has_a_secret(tmp_path):
+    secrets = Secrets(0)
+    (home := tmp_path / secrets.plant("§")).mkdir()
+    ending = """
+        with evalkit.profiling(lines=[Data]) as inner:
+            result = evalkit.evaluate(lambda x: slow("§") or x, [(torch.ones(1),) * 2] * 3, {})
+        result.save("result.json"), result.to_html("result.html")
+        open("views.html", "w").write(result._repr_html_() + inner._repr_html_())
+        validate()
+        raise KeyError("§")
+    """.replace("\n        ", "\n").replace("{})", '{"m": evalkit.metrics.Mean(max)})')
+    job = script(home, secrets.plant(JOB + ending))
+    outputs = ["--json", home / "p.json", "--html", "p.html", "--trace", "trace.json"]
+    done = python(
+        *("-X", secrets.plant("§"), "-m", "evalkit.profile", "--lines", "validate", *outputs, job),
+        *(*map(secrets.plant, ARGUMENTS), "--lr", "1e-3"),
+        cwd=home,
+        HOME=str(home),
+        HF_TOKEN=secrets.plant("§"),
+    )
+    assert done.stderr.splitlines()[-1].startswith("KeyError") and secrets.found_in(done.stdout)
+    written = [*home.glob("*.json"), *home.glob("*.html")]
+    assert len(written) == 6
+    for path in written:
+        assert not secrets.found_in(path.read_text()) and str(tmp_path) not in path.read_text()
+    saved = Profile.load(home / "p.json")
+    assert "with open(NAME) as file: slow(file)" in set(saved.hotspots().source)
+    assert '        text = "..."' in set(saved.lines().source)
+    assert any(it.kind == "file" for it in saved._record.repeats)
+    saved.save(home / "again.json")
+    assert (home / "again.json").read_text() == (home / "p.json").read_text()
+
+
+@pytest.mark.slow
+def test_no_output_of_a_notebook_has_a_secret(tmp_path):
+    secrets = Secrets(1)
+    cells = [
+        secrets.plant(JOB) + "%load_ext evalkit",
+        "%%evalkit it --lines validate\nvalidate()",
+        "print(it, it.findings, it.hotspots().to_string())\nit.lines()",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = json.dumps([cell.outputs for cell in notebook.cells])
+    assert "with open(NAME) as file" in outputs and not secrets.found_in(outputs)
+
+
+def test_an_older_file_is_saved_again_without_its_secrets(tmp_path):
+    secrets, document = Secrets(2), json.loads(SAVED.read_text())
+    run = document["run"]
+    lines = ['f("§")  # §', "§={f()}", '§(1)""", f())', "f('§", "§", "say § (twice)", '§(1)", f()']
+    for at, frame in enumerate(run["frames"]):
+        frame["source"] = secrets.plant(lines[at % len(lines)])
+        frame["file"] = secrets.plant("/home/§/") + frame["file"]
+    listing = ["def f():", ' x = """§', "§(1)", '§""" # §', ' f(f"{x["§"]}")', " f('§"]
+    for line, source in zip(run["lines"], listing, strict=False):
+        line["source"] = secrets.plant(source)
+    run["command"] = secrets.plant(shlex.join(["/§/python", "/§/job.py", *ARGUMENTS]) + " 'a §")
+    run["repeats"][0]["subject"] = secrets.plant("/data/§")
+    run["lanes"][1]["name"] = secrets.plant("§")
+    run["scoring"]["reason"] = secrets.plant("it is slow. 'process' failed: §")
+    run["trials"] = [{"kind": "gradients", "note": secrets.plant("the replay failed with E: §")}]
+    (tmp_path / "old").write_text(json.dumps(document))
+    profile = Profile.load(tmp_path / "old")
+    for write in (profile.save, profile.to_html, profile.to_trace):
+        write(path := tmp_path / write.__name__)
+        assert not secrets.found_in(path.read_text() + profile._repr_html_())
+    assert Profile.load(tmp_path / "save").seconds == profile.seconds
+
+
+@pytest.mark.parametrize(
+    ("command", "saved"),
+    [
+        (
+            "/a/python -u /a/v.py --lr 1e-3 -b 8 --fp16 x",
+            "python -u v.py --lr 1e-3 -b 8 --fp16 HIDDEN",
+        ),
+        ("python -m a.b n=100000 +k=v --pin 1234", "python -m a.b n=100000 +k=HIDDEN --pin HIDDEN"),
+        ("python -c code more", "python -c HIDDEN HIDDEN"),
+        ("python -uccode more", "python HIDDEN HIDDEN"),
+        ("python - word", "python HIDDEN HIDDEN"),
+        ("python v.py --token --word", "python v.py --token HIDDEN"),
+        (
+            "python -m evalkit.profile --json a --trials -m b -m c",
+            "python -m evalkit.profile --json HIDDEN --trials -m b -m HIDDEN",
+        ),
+    ],
+)
+def test_a_command_keeps_names_and_numbers(command, saved):
+    assert harmless_command(command) == harmless_command(saved) == saved
+
+
+def test_saved_advice_still_says_where_and_what(tmp_path):
+    (old := Profile.load(SAVED)).save(tmp_path / "p")
+    new = Profile.load(tmp_path / "p")
+    before, after = ([(it.kind, it.line, it.fix) for it in p.findings] for p in (old, new))
+    assert after == before and 'with open("...") as file:' in {
+        it.source for it in new._record.frames
+    }
+
+
+def test_code_stays_readable():
+    source = 'if x:\n\ty = f(b["k"], 0.5, """a\nb""", n=1_000)  # why\n'
+    assert bare_lines(source) == ("if x:", '\ty = f(b["..."], 0.5, "..."', ", n=1_000)", "")
+    assert bare_line("with open('a') as file:") == 'with open("...") as file:'
+
+
+def texts(kind, path=""):
+    """The paths to every field that holds text."""
+    if isinstance(kind, msgspec.inspect.StrType):
+        yield path
+    for field in getattr(kind, "fields", ()):
+        yield from texts(field.type, f"{path}.{field.name}".lstrip("."))
+    for name in ("item_type", "key_type", "value_type"):
+        yield from texts(getattr(kind, name), path) if hasattr(kind, name) else ()
+    for inner in getattr(kind, "types", ()):
+        yield from texts(inner, path)
+
+
+def test_every_text_of_a_record_has_been_thought_about():
+    """A new field needs a line in report/redaction.py, unless it is known to be harmless."""
+    of_a_frame = {"redacted": "file source module", "harmless": "function role submodule"}
+    redacted = """command commit ended_by lanes.name labels.phase labels.name samples.phase
+        lines.file lines.source repeats.subject trials.note feeds.name scoring.mergeable
+        scoring.in_order scoring.kinds scoring.reason scores"""
+    harmless = """machine.cpu machine.gpu machine.torch machine.python machine.features
+        model_calls.model model_calls.device model_calls.dtype model_calls.repeated trials.kind
+        lines.function scoring.strategy memory.growth.variable worker_samples.phase"""
+    names = " ".join(of_a_frame.values()).split()
+    frames = {f"{table}.{name}" for table in ("frames", "worker_frames") for name in names}
+    known = {*redacted.split(), *harmless.split(), *frames}
+    assert set(texts(msgspec.inspect.type_info(Record))) == known

@@ -205,7 +205,7 @@ def test_a_file_that_is_no_result_is_refused(tmp_path):
         path.write_text(damaged)
         with pytest.raises(InputError, match=reason):
             Result.load(path)
-    result.profile.save(path)
+    result.profile.save(path := tmp_path / "profile.json")
     with pytest.raises(InputError, match="is a profile"):
         Result.load(path)
 

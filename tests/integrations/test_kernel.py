@@ -125,18 +125,19 @@ def test_an_interrupt_ends_the_workers_and_the_kernel_goes_on(kernel, options):
 
 def test_the_magic_profiles_a_cell_and_traces_its_current_source(kernel):
     kernel.run("%load_ext evalkit")
-    kernel.run("def slow():\n    pass  # old")
+    kernel.run("def slow():\n    time.sleep(0.125)")
     shown = kernel.run("""
         %%evalkit mine --lines slow
         def slow():
-            time.sleep(0.2)  # new
+            time.sleep(0.25)
         slow()
         6 * 7
     """)
-    assert "# new" in shown and "# old" not in shown and "<table" in shown and shown.endswith("42")
+    assert "sleep(0.25)" in shown and "sleep(0.125)" not in shown
+    assert "<table" in shown and shown.endswith("42")
     assert "ipykernel_" not in shown
     assert kernel.run("print(mine.lines().line[0], mine.hotspots().file[0][:7])") == "3 Cell In"
-    assert "# new" in kernel.run("%%evalkit --lines slow\nslow()")
+    assert "sleep(0.25)" in kernel.run("%%evalkit --lines slow\nslow()")
     assert not kernel.run("%%evalkit\n6 * 7;  # hidden").endswith("42")
     failed = kernel.run("%%evalkit\n1 / 0")
     assert "until ZeroDivisionError ended it" in failed and "division by zero" in failed

@@ -1,10 +1,12 @@
 """How often intervals hold the true value, and what a part and its intervals cost.
 
 The data is simulated. A draw is a fresh set of samples from a population, whose score is the truth.
+`python parts.py speakers` measures only the intervals of samples that come in groups.
 """
 
 import math
 import multiprocessing
+import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import jiwer
@@ -15,7 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import evalkit
-from evalkit.metrics import AUROC, Classification, Dice, Mean
+from evalkit.metrics import AUROC, Apply, Classification, Dice, Mean
 
 DRAWS = 1000
 
@@ -74,6 +76,14 @@ CASES = {
     "a mean loss": (logits, 200, Mean(nn.functional.cross_entropy), None),
     "corpus WER": (transcripts, 200, WER, None),
 }
+# The option that names the speaker, whether the samples are shuffled, and the subset.
+SPEAKERS = {
+    "groups=, in order": ("groups", False, None),
+    "groups=, shuffled": ("groups", True, None),
+    "ids=, in order": ("ids", False, None),
+    "ids=, shuffled": ("ids", True, None),
+    "groups=, subset=0.25": ("groups", False, 0.25),
+}
 
 
 class Rows(TensorDataset):
@@ -81,8 +91,8 @@ class Rows(TensorDataset):
         return [it[indices] for it in self.tensors]
 
 
-def scored(pair, metric, **options):
-    loader = DataLoader(Rows(*map(torch.as_tensor, pair)), 4096, collate_fn=tuple)
+def scored(pair, metric, size=16, **options):
+    loader = DataLoader(Rows(*map(torch.as_tensor, pair)), size, collate_fn=tuple)
     return evalkit.evaluate(lambda it: it, loader, {"it": metric}, **options)
 
 
@@ -92,7 +102,7 @@ def coverage(name):
     def pick(tree):
         return tree["it"][key] if key else tree["it"]
 
-    truth = pick(scored(sample(random, 500_000), metric).metrics)
+    truth = pick(scored(sample(random, 500_000), metric, 4096).metrics)
     draws = (scored(sample(random, count), metric, intervals=True) for _ in range(DRAWS))
     given = [it for draw in draws if not math.isnan((it := pick(draw.intervals))[0])]
     what, warned = f"Intervals that hold: {name}", f"{count} samples; {DRAWS - len(given)} warned"
@@ -100,6 +110,34 @@ def coverage(name):
         held = 100 * np.mean([low <= truth <= high for low, high in given])
         return what, held, warned
     return what, None, warned
+
+
+def speakers(way):
+    """25 of 40 samples each, whose true accuracy and F1 are 0.8. No interval counts as a miss."""
+    (option, shuffled, subset), random, held = SPEAKERS[way], np.random.default_rng(0), []
+    both = {"mean": Mean(lambda x, y: (x == y).double()), "labels": Classification(2)}
+    options = {"truth": lambda it: it[1], option: lambda it: it[2], "subset": subset}
+    for _ in range(DRAWS):
+        who, truth = np.arange(1000) // 40, random.integers(2, size=1000)
+        wrong = random.random(1000) > random.beta(4, 1, 25)[who]
+        order = random.permutation(1000) if shuffled else slice(None)
+        columns = (it[order] for it in (truth ^ wrong, truth, who))
+        metric = Apply(lambda *it: it, both)
+        found = scored(columns, metric, 100, intervals=True, **options).intervals["it"]
+        pairs = found["mean"], found["labels"]["accuracy"], found["labels"]["f1"]
+        held.append([low <= 0.8 <= high for low, high in pairs])
+    names, shares = ("a Mean", "accuracy", "macro F1"), 100 * np.mean(held, 0)
+    return [
+        (f"Intervals that hold for 25 speakers: {name}", share, f"{way}; {DRAWS} draws")
+        for name, share in zip(names, shares, strict=True)
+    ]
+
+
+def report_held(what, held, detail):
+    if held is None:
+        report(what, "none given", detail=detail)
+    else:
+        report(what, held, "%", **{"least": 92} if held < 95 else {"most": 98}, detail=detail)
 
 
 def false_winners():
@@ -133,13 +171,13 @@ if __name__ == "__main__":
     with ProcessPoolExecutor(
         2, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)
     ) as pool:
+        for rows in pool.map(speakers, SPEAKERS):
+            for row in rows:
+                report_held(*row)
+        if sys.argv[1:] == ["speakers"]:
+            sys.exit()
         winners = pool.submit(false_winners)
-        for what, held, detail in pool.map(coverage, CASES):
-            if held is None:
-                report(what, "none given", detail=detail)
-            else:
-                report(
-                    what, held, "%", **{"least": 92} if held < 95 else {"most": 98}, detail=detail
-                )
+        for row in pool.map(coverage, CASES):
+            report_held(*row)
         report("`versus` names a winner of two equal models", winners.result(), "%", most=7)
     costs()

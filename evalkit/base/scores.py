@@ -3,7 +3,16 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class LeftOut(NamedTuple):
+    """A score without each block of samples."""
+
+    without: dict[int, dict[Any, float]]  # by block, the numbers in the score by their paths
+    trusted: frozenset[Any]  # the paths of those that all blocks together give again
+    # The batches whose samples stayed together. None if all did, in blocks of neighbours.
+    unsplit: frozenset[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -11,8 +20,8 @@ class Detailed:
     """A metric's score, on its way out of a pool with what intervals and cases are made from."""
 
     score: Any
-    left_out: dict[int, dict[Any, float]]  # by block, the numbers in the score without it
-    rows: dict[int, dict[tuple[str, str], Any]]  # by batch, and by metric and column
+    rows: dict[int, Any]  # by batch
+    left_out: LeftOut | None
 
 
 def numbers(scores: Mapping[Any, Any], joiner: str) -> Iterator[tuple[str, Any]]:

@@ -8,6 +8,7 @@ from typing import Any
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import EvalkitWarning, InputError
 from evalkit.base.progress import Progress
+from evalkit.base.random_state import fixed_seed
 from evalkit.distributed.launcher import Devices, resolve_devices
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.distributed.sharding import serial_length
@@ -16,7 +17,7 @@ from evalkit.experiments.batch_functions import Steps
 from evalkit.experiments.loop import Evaluation
 from evalkit.experiments.part import Part
 from evalkit.experiments.parts.drawing import Wanted, drawn
-from evalkit.experiments.rebatching import rebuilt
+from evalkit.experiments.rebatching import Rebatched, rebuilt
 from evalkit.experiments.result import Result
 from evalkit.experiments.settings import Settings, checked_settings
 from evalkit.pool.evaluator import AsyncEvaluator, pool_of
@@ -38,6 +39,7 @@ def evaluate(
     seed: int = 0,
     intervals: bool = False,
     ids: Callable[[Any], Any] | None = None,
+    groups: Callable[[Any], Any] | None = None,
     strategy: str = "serial",
     workers: int | None = None,
     prefetch: int = 0,
@@ -58,8 +60,10 @@ def evaluate(
         subset: Score only this share (a float) or number (an int) of the samples, drawn at random.
         time_limit: Score samples in a random order, for this many seconds.
         seed: For that draw.
-        intervals: Give each score a 95% interval. The samples are regrouped into random batches.
+        intervals: Give each score a 95% interval. The scores stay as they are.
         ids: `batch -> an id for each sample`. It turns on `result.cases`.
+        groups: `batch -> each sample's patient or speaker`, by default its id. Intervals and
+            `versus` treat a group as one draw. It turns on `intervals`.
         strategy, workers: As for `AsyncEvaluator`.
         prefetch: How many batches to load ahead, on a thread.
         to_device: Move each batch to the model's device.
@@ -101,14 +105,14 @@ def evaluate(
         on_ranks=distributed or devices is not None,
     )
     evaluation = dataclasses.replace(evaluation, distributed=distributed, presharded=presharded)
-    wanted = Wanted(subset, time_limit, seed, intervals, ids)
-    if wanted.needs_blocks or ids is not None:
+    wanted = Wanted(subset, time_limit, seed, intervals, ids, groups)
+    if wanted.needs_intervals or ids is not None:
         evaluation = _of_a_part(evaluation, batches, wanted)
     if distributed and Mailbox.root().rank:
         progress = False
     with history_check.checked(metrics), Progress("evaluate", None, "batch", progress) as bar:
-        if bar.visible and not presharded:  # `len` can be slow, or fail
-            bar.expect(serial_length(evaluation.batches))
+        if bar.visible and not presharded:
+            bar.expect(_length(evaluation.batches))
         report = bar.reach if bar.visible else None
         if devices is None:
             result = evaluation.run(report)
@@ -119,9 +123,18 @@ def evaluate(
     return result
 
 
+def _length(batches: Any) -> int | None:
+    """A sampler's `len` may draw its batches, which must not change those of the run."""
+    sampler = getattr(batches, "batch_sampler", None)
+    if isinstance(sampler, Rebatched) and not sampler.knows_its_length:
+        return None
+    with fixed_seed():
+        return serial_length(batches)
+
+
 def _of_a_part(whole: Evaluation, given: Any, wanted: Wanted) -> Evaluation:
-    ranks = "presharded" if whole.presharded else "shared" * whole.distributed
-    draw = drawn(given, whole.batches, whole.settings, wanted, whole.steps.count, ranks)
+    ranks = {"distributed": whole.distributed, "presharded": whole.presharded}
+    draw = drawn(given, whole.batches, whole.settings, wanted, whole.steps.count, **ranks)
     part = Part(wanted, draw)
     metrics = part.metrics(whole.metrics)
     return dataclasses.replace(whole, batches=draw.batches, metrics=metrics, part=part)

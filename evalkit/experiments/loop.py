@@ -13,8 +13,9 @@ from torch.utils.data import DataLoader
 from evalkit.base.errors import InputError
 from evalkit.base.interrupts import interruptible, uninterrupted
 from evalkit.base.loaders import unwrap
-from evalkit.base.random_state import RandomState
+from evalkit.base.random_state import RandomState, fixed_seed
 from evalkit.base.scores import headline
+from evalkit.batches.counting import count_samples
 from evalkit.batches.packing import copy_array, pack
 from evalkit.batches.transfer import move_batch, send_to_device
 from evalkit.distributed import replicas
@@ -30,6 +31,7 @@ from evalkit.experiments.interruption import hand_over, score_so_far
 from evalkit.experiments.lockstep import Lockstep
 from evalkit.experiments.part import Part
 from evalkit.experiments.parts.tally import Tally
+from evalkit.experiments.parts.wrappers import peeking
 from evalkit.experiments.result import Result
 from evalkit.experiments.settings import Call, Settings, applied
 from evalkit.feeding.prefetcher import Prefetcher
@@ -128,10 +130,12 @@ class Evaluation:
                 lockstep = Lockstep(model, device or CPU, owned)
             replicas.use_buffers_of_rank_zero(model, owned)
         moves = self.to_device and device is not None and device.type != "cpu"
-        feed = self._feed(self._source(lockstep), device if moves else None)
+        source = self._source(lockstep)
+        source = tally.places.watched(source) if tally else source
+        feed = self._feed(source, device if moves else None)
         owned.enter_context(contextlib.closing(feed))
-        if self.part and tally and limit is not None:
-            feed = tally.until(feed, limit, self.part.draw.stride)
+        if tally and limit is not None:
+            feed = tally.until(feed, limit)
         with applied(self.settings, model, device or CPU, self.steps.output) as call:
             if lockstep is not None:
                 call = lockstep.with_whole_outputs(call)
@@ -142,14 +146,16 @@ class Evaluation:
         if self.part is None:
             return None
         rounds = owned.enter_context(Rounds(Mailbox.next("tally"))) if self.distributed else None
-        return Tally(self.part.wanted.ids, rounds)
+        return Tally(self.part.wanted, self.part.draw, rounds)
 
     def _result(
         self, final: Snapshot, profile: Profile, metrics: MetricSet, tally: Tally | None, cut: bool
     ) -> Result:
         counts = final.samples, final.batches
         plain = Result(final.metrics, *counts, profile, metrics.exact, self.settings, not cut)
-        return self.part.result(plain, tally, cut) if self.part and tally else plain
+        if self.part is None or tally is None:
+            return plain
+        return self.part.result(plain, metrics.templates, tally, cut)
 
     def _started_pool(self, owned: contextlib.ExitStack) -> Pool:
         if isinstance(self.metrics, AsyncEvaluator):
@@ -159,7 +165,9 @@ class Evaluation:
             return pool
         options: Any = {"strategy": self.strategy, "workers": self.workers}
         if self.strategy == "auto" and not self.distributed:
-            options["choice"] = choice_for(self.model, self.metrics, self.batches, self.settings)
+            with fixed_seed():  # it asks for the loader's length, for which a sampler may draw
+                choice = choice_for(self.model, self.metrics, self.batches, self.settings)
+            options["choice"] = choice
         pool = Pool(self.metrics, distributed=self.distributed, **options)
         owned.push(lambda kind, error, traceback: pool.abort(error))
         pool.start()
@@ -230,13 +238,19 @@ class Evaluation:
                 target = steps.target(batch)
                 samples = steps.count(batch) if steps.count else None
                 entry = tally and tally.entry(batch, output, target, samples)
-            index = pool.update((output, target), {}, entry.samples if entry else samples, None)
+            args: tuple[Any, ...] = output, target
+            if entry and not isinstance(self.metrics, AsyncEvaluator):  # they are wrapped
+                args += ((entry.keys.tobytes(), entry.splits),)
+            if entry and samples is None:
+                samples = count_samples(output, target) if entry.ids is None else len(entry.ids)
+            index = pool.update(args, {}, samples, None)
             if tally and entry:
                 tally.entries[index] = entry
-            del output, target
+            del output, target, args
             if report is not None and time.monotonic() >= report_at:
                 report_at = time.monotonic() + _REPORT_EVERY
-                running = pool.peek()
+                with peeking():
+                    running = pool.peek()
                 report(max(done, running.batches), headline(running.metrics))
 
     def run_on_ranks(self, devices: list[torch.device], report: Report | None) -> Result:

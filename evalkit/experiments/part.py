@@ -6,23 +6,24 @@ from typing import Any
 
 from evalkit.base.errors import InputError
 from evalkit.base.scores import Detailed
-from evalkit.base.text import duration
+from evalkit.base.text import counted, duration
+from evalkit.batches.walking import Path
 from evalkit.diagnosis.ledger import Ledger
 from evalkit.experiments.parts import intervals
 from evalkit.experiments.parts.drawing import Draw, Wanted
-from evalkit.experiments.parts.evidence import blocks_of, cases_of
+from evalkit.experiments.parts.evidence import Samples, cases_of
 from evalkit.experiments.parts.jackknife import Estimate
-from evalkit.experiments.parts.score_trees import numbers_in
+from evalkit.experiments.parts.score_trees import is_single, name_of, numbers_in
 from evalkit.experiments.parts.tally import Tally
-from evalkit.experiments.parts.wrappers import wrapped
+from evalkit.experiments.parts.wrappers import Keyed, wrapped
 from evalkit.experiments.result import Result
+from evalkit.metrics.direction import direction_of
 from evalkit.pool.evaluator import AsyncEvaluator
 from evalkit.report.profile import Profile, record_of
 from evalkit.timing.phases import INTERVALS
 
-_FIRST_BATCHES = "These are the first batches and no random draw, so the score may be biased"
 _OWN_POOL = "An AsyncEvaluator keeps no blocks. Pass the metrics themselves, with strategy="
-_REGROUPED = "The samples were regrouped at random, for the intervals."
+_RANDOM_ORDER = "The samples were scored in a random order, for the time limit."
 _INTERRUPTED = "The run was interrupted"
 
 
@@ -34,49 +35,70 @@ class Part:
     def metrics(self, given: Any) -> Any:
         wanted = self.wanted
         if not isinstance(given, AsyncEvaluator):
-            blocks = self.draw.blocks if wanted.needs_blocks else None
-            return wrapped(given, blocks, wanted.ids is not None)
-        if wanted.intervals or wanted.ids:
+            return wrapped(given, wanted.needs_intervals)
+        if wanted.intervals or wanted.ids or wanted.groups:
             raise InputError(
-                "intervals= and ids= need the metrics themselves, and no AsyncEvaluator."
+                "intervals=, ids= and groups= need the metrics themselves, and no AsyncEvaluator."
             )
         return given
 
-    def result(self, plain: Result, tally: Tally, interrupted: bool) -> Result:
+    def result(
+        self, plain: Result, metrics: dict[str, Any], tally: Tally, interrupted: bool
+    ) -> Result:
         """`plain` has the wrappers' scores, of the batches that it counts."""
-        detailed = {name: it for name, it in plain.metrics.items() if isinstance(it, Detailed)}
-        scores = plain.metrics | {name: it.score for name, it in detailed.items()}
+        details: dict[Path, Detailed] = {}
+        scores = _unwrapped(plain.metrics, details)
+        result = replace(plain, metrics=scores, _directions=_directions(metrics, scores))
+        result = self._with_its_extent(result, interrupted)
         entries = dict(sorted(tally.entries.items())[: plain.batches])
-        result = self._with_its_extent(replace(plain, metrics=scores), tally, interrupted)
-        if self.wanted.needs_blocks:
-            why_not = _INTERRUPTED if interrupted else _OWN_POOL if not detailed else ""
-            if why_not := why_not or _FIRST_BATCHES * (not result.complete and not self.draw.unit):
-                blocks, found = None, dict.fromkeys(numbers_in(scores), Estimate(why_not=why_not))
+        samples = Samples(entries, self.draw.unit == "batches")
+        if self.wanted.needs_intervals:
+            if interrupted or not details:
+                none = Estimate(why_not=_INTERRUPTED if interrupted else _OWN_POOL)
+                found, blocks = dict.fromkeys(numbers_in(scores), none), None
             else:
-                blocks = blocks_of(self.draw, entries, detailed)
-                found = intervals.estimates(scores, blocks)
+                found, blocks = intervals.estimates(samples, details)
             shaped, notes = intervals.shaped_like(scores, found), intervals.reasons(found)
             result = replace(result, intervals=shaped, notes=notes, _blocks=blocks)
         if self.wanted.ids is not None:
-            cases, lacking = cases_of(self.draw, entries, detailed)
+            cases, lacking = cases_of(samples, details)
             result = replace(result, _cases=cases, notes=(*result.notes, *_no_column(lacking)))
         return result
 
-    def _with_its_extent(self, result: Result, tally: Tally, interrupted: bool) -> Result:
-        draw, done = self.draw, result.batches
-        if draw.plan is not None and draw.unit == "samples":
+    def _with_its_extent(self, result: Result, interrupted: bool) -> Result:
+        draw, done, total = self.draw, result.batches, self.draw.total
+        if draw.stream is not None and not interrupted:
+            done, total = draw.stream.taken, draw.stream.read
+        elif draw.plan is not None and draw.unit == "samples":
             done = sum(map(len, draw.plan[:done]))
-        # A stream's length is only a hint, so what counts there is whether it was cut short.
-        cut = tally.ran_out_of_time or (draw.first is not None and not draw.first.ran_out)
-        if not interrupted and (done == draw.total or (draw.plan is None and not cut)):
-            return replace(result, _about=_REGROUPED * (draw.unit == "samples"))
-        amount = f"{done:,}{f' of {draw.total:,}' if draw.total else ''} {draw.unit or 'batches'}"
-        how = f"drawn at random with seed {self.wanted.seed}" if draw.unit else "from the start"
-        about, whole = f"This is a part: {amount}, {'until Ctrl-C' if interrupted else how}.", None
-        if draw.total and 0 < done < draw.total:
+        if not interrupted and total in (None, done):
+            is_mixed = draw.unit == "samples" and self.wanted.time_limit is not None
+            return replace(result, _about=_RANDOM_ORDER if is_mixed else "")
+        amount = (
+            f"{done:,} of {total:,} {draw.unit}" if total else counted(done, "batch", "batches")
+        )
+        how = "until Ctrl-C" if interrupted else f"drawn at random with seed {self.wanted.seed}"
+        about, whole = f"This is a part: {amount}, {how}.", None
+        if draw.total and 0 < done < draw.total:  # of a stream, all was read
             whole = _projected(result.profile, draw.total / done)
             about += f" The whole would take about {duration(whole)}."
         return replace(result, complete=False, projected_seconds=whole, _about=about)
+
+
+def _unwrapped(score: Any, details: dict[Path, Detailed], path: Path = ()) -> Any:
+    """The plain scores. `details` gets the rest, by the path to each metric."""
+    if isinstance(score, Detailed):
+        details[path] = score
+        return score.score
+    if type(score) is not dict:
+        return score
+    return {key: _unwrapped(it, details, (*path, str(key))) for key, it in score.items()}
+
+
+def _directions(metrics: dict[str, Any], scores: dict[str, Any]) -> dict[str, int]:
+    given = {name: it.given if isinstance(it, Keyed) else it for name, it in metrics.items()}
+    paths = filter(is_single, numbers_in(scores))
+    return {name_of(it): sign for it in paths if (sign := direction_of(given[it[0]], it[1:]))}
 
 
 def _projected(profile: Profile, scale: float) -> float:

@@ -9,6 +9,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from evalkit.base.errors import InputError
 from evalkit.base.loaders import rewrapped, unwrap
+from evalkit.base.random_state import fixed_seed
 from evalkit.base.torch_private import loader_copy
 from evalkit.distributed.accelerate import unprepared
 from evalkit.distributed.indexed import without_repeating
@@ -74,11 +75,13 @@ def why_not(name: str, loader: Any) -> str:
     if not isinstance(loader.dataset, IterableDataset):
         return ""
     stream = "This loader reads an IterableDataset"
+    if name == "batch_size" and not loader.drop_last:
+        return ""
     return {
         "sort_by": f"{stream}, which has one order. Use a dataset with __getitem__.",
         "loader_workers": f"{stream}, which each worker might repeat. Set num_workers yourself.",
         "batch_size": f"{stream} with drop_last=True, so it would drop other samples. "
-        "Set drop_last=False." * loader.drop_last,
+        "Set drop_last=False.",
     }[name]
 
 
@@ -118,10 +121,16 @@ class Rebatched:
                 indices.sort(key=lambda index: key(self._dataset[index]), reverse=True)
         yield from chunks(indices, self.batch_size)
 
+    @property
+    def knows_its_length(self) -> bool:
+        """Without iterating the original, which might draw random numbers."""
+        return type(self._original) is BatchSampler
+
     def __len__(self) -> int:
         original = self._original
-        if type(original) is BatchSampler:  # iterating it might draw random numbers
-            samples = min(len(original.sampler), len(original) * original.batch_size)  # type: ignore[arg-type]
+        if self.knows_its_length:
+            samples = min(len(original.sampler), len(original) * original.batch_size)
         else:
-            samples = sum(map(len, original))
+            with fixed_seed():  # and on a copy, which may count its epochs
+                samples = sum(map(len, copy.copy(original)))
         return -(-samples // self.batch_size)

@@ -45,17 +45,20 @@ class Result:
     _about: str = ""  # which samples were scored
     _blocks: Blocks | None = field(default=None, compare=False)
     _cases: Cases | None = field(default=None, compare=False)
+    # By the name of a score: 1 if higher is better, and -1 if lower is.
+    _directions: dict[str, int] | None = field(default=None, compare=False)
 
     @property
     def cases(self) -> "DataFrame":
-        """A row for each sample, in the data's order: its `id`, and its values."""
+        """A row for each sample, in the data's order: its `id`, any `group`, and its values."""
         if (cases := self._cases) is None:
             raise InputError(
                 "This result has no cases. Pass evaluate() a function that gives a batch's ids, "
                 "as in ids=lambda batch: batch['name']."
             )
-        rows = list(zip(cases.ids, *cases.columns.values(), strict=True))
-        return frame(rows, ("id", *cases.columns))
+        names = {"id": cases.ids} | ({"group": cases.groups} if cases.groups else {})
+        rows = list(zip(*names.values(), *cases.columns.values(), strict=True))
+        return frame(rows, (*names, *cases.columns))
 
     def versus(self, other: "Result") -> Versus:
         """This result's scores minus the other's, paired by sample, with a verdict."""

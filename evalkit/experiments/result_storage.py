@@ -8,6 +8,7 @@ from evalkit.base.errors import InputError
 from evalkit.base.files import StrPath, write_atomically
 from evalkit.base.text import shortened
 from evalkit.experiments.parts.evidence import Blocks, Cases
+from evalkit.experiments.parts.score_trees import is_single, name_of, numbers_in
 from evalkit.experiments.saved_values import CannotSave, from_json, to_json
 from evalkit.experiments.settings import Settings, changes_in
 from evalkit.report import saving
@@ -32,6 +33,7 @@ class _Fields(msgspec.Struct):
     about: str
     blocks: Blocks | None
     cases: Cases | None
+    directions: dict[str, int] | None = None
 
 
 class _Saved(msgspec.Struct):
@@ -39,8 +41,16 @@ class _Saved(msgspec.Struct):
     profile: msgspec.Raw
 
 
-_PRIVATE = ("exact", "about", "blocks", "cases")
+_PRIVATE = ("exact", "about", "blocks", "cases", "directions")
 _NAMES = {name: f"_{name}" if name in _PRIVATE else name for name in _Fields.__struct_fields__}
+_FIRST_DIRECTIONS = {
+    "classification.Classification": 1,
+    "dice.Dice": 1,
+    "ranking.AUROC": 1,
+    "ranking.AveragePrecision": 1,
+    "retrieval.Retrieval": 1,
+    "surface.SurfaceDistance": -1,
+}
 _LEAST_ROOM = 1 / 16  # of a file's limits, for the profile
 
 
@@ -48,7 +58,7 @@ def save(result: Any, path: StrPath) -> None:
     fields = {name: getattr(result, own) for name, own in _NAMES.items()}
     changes = changes_in(result.settings)
     fields["settings"] = changes | ({"sort_by": True} if "sort_by" in changes else {})
-    fields["exact"] = sorted(fields["exact"])
+    fields["exact"], fields["directions"] = sorted(fields["exact"]), fields["directions"] or {}
     scores = {name: _encoded(it, name) for name, it in fields.pop("metrics").items()}
     rest = {name: _encoded(it, name) for name, it in fields.items()}
     escaped = {f"${name}" if name.startswith("$") else name: it for name, it in scores.items()}
@@ -62,10 +72,8 @@ def save(result: Any, path: StrPath) -> None:
 
 def _encoded(value: Any, name: str) -> msgspec.Raw:
     """It is also read back, so that no file is written that would not load."""
-    if isinstance(value, msgspec.Struct):
-        value = msgspec.structs.asdict(value)
     try:
-        data = msgspec.json.encode(to_json(value, (name,)))
+        data = msgspec.json.encode(to_json(_as_dict(value), (name,)))
         if storage.fullness(data) < 1:
             from_json(msgspec.json.decode(data))
     except CannotSave as error:
@@ -73,6 +81,15 @@ def _encoded(value: Any, name: str) -> msgspec.Raw:
     except storage.DAMAGED as error:
         raise _refusal((name,), f"would not load again ({error})") from None
     return msgspec.Raw(data)
+
+
+def _as_dict(value: Any) -> Any:
+    if not isinstance(value, Blocks | Cases):
+        return value
+    fields = msgspec.structs.asdict(value)
+    if isinstance(value, Blocks):
+        fields["others"] = list(map(_as_dict, value.others))
+    return fields
 
 
 def _refusal(steps: tuple[Any, ...], reason: str) -> InputError:
@@ -101,11 +118,25 @@ def _decoded(data: msgspec.Raw) -> dict[str, Any]:
     except TypeError as error:
         raise ValueError(error) from None
     found = {own: getattr(fields, name) for name, own in _NAMES.items()}
-    return found | {"settings": settings, "profile": Profile(storage.decode(saved.profile))}
+    record = storage.decode(saved.profile)
+    if fields.directions is None and record.scoring is not None:
+        found["_directions"] = _directions_by_kind(fields.metrics, record.scoring.kinds)
+    return found | {"settings": settings, "profile": Profile(record)}
+
+
+def _directions_by_kind(scores: dict[str, Any], kinds: dict[str, str]) -> dict[str, int]:
+    """The first files hold no directions, but their profile names each metric's class."""
+    found = {}
+    for path in filter(is_single, numbers_in(scores)):
+        for depth in range(1, len(path) + 1):
+            kind = kinds.get(".".join(path[:depth]), "").removeprefix("evalkit.metrics.")
+            if kind in _FIRST_DIRECTIONS:
+                found[name_of(path)] = _FIRST_DIRECTIONS[kind]
+    return found
 
 
 def _check(fields: _Fields) -> None:
-    if (blocks := fields.blocks) is not None:
+    for blocks in (fields.blocks, *fields.blocks.others) if fields.blocks else ():
         lengths = {len(blocks.sizes), len(blocks.checksums), *map(len, blocks.left_out)}
         if (
             len(lengths) > 1
@@ -114,7 +145,8 @@ def _check(fields: _Fields) -> None:
         ):
             raise ValueError("its blocks do not match")
     if (cases := fields.cases) is not None:
-        lengths = {len(cases.ids), *map(len, cases.columns.values())}
+        lengths = {len(cases.ids), len(cases.groups or cases.ids)}
+        lengths |= {*map(len, cases.columns.values()), *map(len, cases.weights.values())}
         if len(lengths) > 1 or not set(cases.means.values()) <= cases.columns.keys():
             raise ValueError("the columns of its cases do not match")
 

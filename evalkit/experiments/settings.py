@@ -11,6 +11,7 @@ import torch
 from evalkit.base.checks import one_of, whole_number
 from evalkit.base.errors import InputError
 from evalkit.models import speed_ups
+from evalkit.models.caches import restoring_caches
 
 Call = Callable[[Any, Any], Any]  # (model, inputs) -> output
 
@@ -24,6 +25,7 @@ class Settings:
         sort_by: `sample -> length`. The longest come first, and each sample is read once more.
         loader_workers: The copy's `num_workers`.
         precision: "bf16" or "fp16" for autocast, or "tf32". It changes the outputs slightly.
+            Tensors that the model caches under it are dropped afterwards.
         channels_last: Use that memory format for 2D and 3D convolutions.
         compile: Use `torch.compile`.
     """
@@ -84,6 +86,8 @@ def applied(settings: Settings, model: Any, device: torch.device, call: Call) ->
             undo.enter_context(speed_ups.channels_last(model))
         if settings.compile:
             undo.enter_context(speed_ups.compiled(model))
+        if settings.precision:
+            undo.enter_context(restoring_caches(model))
         around = undo.enter_context(speed_ups.lower_precision(settings.precision, device))
 
         def changed(model: Any, inputs: Any) -> Any:

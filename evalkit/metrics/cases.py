@@ -3,11 +3,34 @@
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 Given = list[tuple[object, dict[str, Any]]]  # a metric, and its columns; "" is its only one
 
 _given: ContextVar[Given | None] = ContextVar("given", default=None)
+
+
+class Rows(NamedTuple):
+    """What a metric gave for one batch."""
+
+    columns: dict[str, Any]
+    weights: Any = None  # of a Mean's rows
+
+    @property
+    def size(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def joined(self, size: int) -> "Rows":
+        """A Mean's rows as that many, each the mean of its neighbours, as of a sample's tokens."""
+        weights = self.weights.reshape(size, -1)
+        totals = torch.where(weights == 0, 0, self.columns[""].reshape(size, -1) * weights)
+        return Rows({"": totals.sum(1) / weights.sum(1)}, weights.sum(1))
+
+    def on_host(self) -> "Rows":
+        columns = {name: torch.as_tensor(it).cpu().numpy() for name, it in self.columns.items()}
+        return Rows(columns, None if self.weights is None else self.weights.cpu().numpy())
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
 """`subset`, `time_limit` and `intervals`."""
 
 import math
+import random
 import time
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -10,13 +12,14 @@ import torchmetrics
 from helpers import STRATEGIES
 from ignite.metrics import Accuracy
 from scipy import stats
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 import evalkit
 from evalkit import EvalkitWarning, InputError, Settings, evaluate
 from evalkit.experiments.parts import tally
 from evalkit.experiments.parts.jackknife import jackknife
-from evalkit.metrics import Apply, Classification, Mean, PerBatch
+from evalkit.metrics import AUROC, Apply, Classification, Mean, PerBatch
 
 pytestmark = pytest.mark.filterwarnings("ignore::evalkit.EvalkitWarning")
 
@@ -35,6 +38,14 @@ def guesses(count=600, classes=3):
     wrong = torch.rand(count, generator=random) < 0.1 + 0.6 * truth / classes
     scores = torch.nn.functional.one_hot((truth + wrong) % classes, classes).float()
     return DataLoader(list(zip(scores, truth, strict=True)), 50)
+
+
+def hits(scores, truth):
+    return (scores.argmax(1) == truth).double()
+
+
+def student(values):
+    return tuple(stats.ttest_1samp(np.asarray(values), 0).confidence_interval())
 
 
 def flat(batches):
@@ -96,6 +107,11 @@ def test_ranks_draw_the_same():
             evaluate(same, DataLoader(data, sampler=[rank.index]), SEEN, subset=1, distributed=True)
         return evaluate(same, split, SEEN, distributed=True, **options)
 
+    stream = DataLoader(Stream(), 4)
+    here, there = (
+        evaluate(same, stream, SEEN, subset=40, devices=it) for it in (None, ["cpu"] * 2)
+    )
+    assert here.metrics == there.metrics and "40 of 100 samples" in repr(there)
     on_two = evaluate(same, numbers(203), SEEN, devices=["cpu"] * 2, **options)
     for result in (on_two, *evalkit.launch(on_rank, devices=["cpu"] * 3)):
         assert result.metrics == serial.metrics and not result.complete
@@ -122,24 +138,56 @@ def test_a_time_limit_scores_the_start_of_the_same_draw(monkeypatch):
     assert evaluate(slow, numbers(100), SEEN, time_limit=1000).complete
 
 
-def test_a_stream_gives_its_first_batches_with_a_warning_and_no_interval():
-    with pytest.warns(EvalkitWarning, match="its first batches are scored"):
-        result = evaluate(same, DataLoader(Stream(), 2), SEEN, subset=50)
-    assert result.metrics["seen"] == list(range(50)) and not result.complete
-    assert math.isnan(result.intervals["mean"][0]) and "no random draw" in result.notes[0]
-    assert evaluate(same, DataLoader(Stream(), 2), SEEN, subset=500).complete
-    assert evaluate(same, DataLoader(Stream(), 2), SEEN, intervals=True).intervals["mean"][0] > 0
-    with pytest.raises(InputError, match="Pass a number of samples"):
-        evaluate(same, DataLoader(Stream(), 2), SEEN, subset=0.5)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_subset_of_a_stream_is_drawn_over_all_of_it(workers):
+    def model(inputs):
+        sizes.append(len(inputs))
+        return inputs
+
+    sizes, loader = [], DataLoader(Stream(), 16, num_workers=workers)
+    result = evaluate(model, loader, SEEN, subset=40)
+    seen, (low, high) = result.metrics["seen"], result.intervals["mean"]
+    assert sizes == [16, 16, 8] and len(set(seen)) == 40 and seen[0] < 10 and seen[-1] > 90
+    assert low < 49.5 < high and not result.complete and "40 of 100 samples" in repr(result)
+    assert evaluate(same, DataLoader(Stream(), 3), SEEN, subset=40).metrics["seen"] == seen
+    share = evaluate(same, loader, SEEN, subset=0.3).metrics["seen"]
+    assert 27 < len(share) < 33 and share[0] < 20 and share[-1] > 80
+    assert evaluate(same, loader, SEEN, subset=500).complete
+
+
+def test_a_generator_has_its_batches_drawn_even_if_it_refills_one_buffer():
+    def batches():
+        buffer = torch.empty(4)
+        for start in range(0, 400, 4):
+            yield buffer.copy_(torch.arange(start, start + 4)), buffer.long()
+
+    result = evaluate(same, batches(), SEEN, subset=80)
+    seen = result.metrics["seen"]
+    assert len({it // 4 for it in seen}) == 20 and seen[-1] > 300
+    assert result.metrics["mean"] == pytest.approx(np.mean(seen))
+
+
+def test_a_time_limit_cannot_draw_from_a_stream():
+    with pytest.raises(InputError, match="can only be read from its start"):
+        evaluate(same, DataLoader(Stream(), 2), SEEN, time_limit=1)
+
+
+def test_a_subset_keeps_the_batch_size_and_all_of_the_data_is_the_plain_run():
+    batches = {"it": PerBatch(lambda _, target: target.tolist())}
+    drawn = evaluate(same, numbers(1000, 100), batches, subset=0.25).metrics["it"]
+    assert list(map(len, drawn)) == [100, 100, 50]
+    loader = numbers(50, shuffle=True, drop_last=True)
+    for subset in (1.0, 50, 99):
+        plain = evaluate(same, loader, batches).metrics
+        assert evaluate(same, loader, batches, subset=subset).metrics == plain
 
 
 def test_a_list_of_batches_keeps_them_whole():
     result = evaluate(same, list(numbers(400, 4)), SEEN, subset=120)
     seen = result.metrics["seen"]
     assert len(seen) == 120 and len({it // 4 for it in seen}) == 30 and seen[-1] > 300
-    assert result.intervals["mean"][0] < result.metrics["mean"]
-    few = evaluate(same, list(numbers(400, 100)), SEEN, intervals=True)
-    assert "too few batches" in few.notes[0]
+    means = np.reshape(seen, (30, 4)).mean(1)  # the batches were drawn, and not their samples
+    assert result.intervals["mean"] == pytest.approx(student(means), rel=0.01)
 
 
 @pytest.mark.parametrize("bad", [0, -1, 1.5, 0.0, True, "10%", math.nan])
@@ -149,27 +197,135 @@ def test_a_bad_subset(bad):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_every_kind_of_metric_gets_the_same_interval_and_keeps_its_score(strategy):
+def test_built_in_metrics_get_intervals_from_four_batches_that_are_sorted_by_class(strategy):
     metrics = {
         "ours": Classification(3),
-        "merges": torchmetrics.Accuracy("multiclass", num_classes=3),
-        "in order": Accuracy(),
-        "nested": Apply(lambda *it: it, {"mean": Mean(lambda x, y: (x.argmax(1) == y).double())}),
+        "nested": Apply(lambda *it: it, {"mean": Mean(hits), "in order": Accuracy()}),
+        "auroc": Apply(lambda scores, truth: (scores[:, 1], truth == 1), AUROC()),
     }
-    result = evaluate(same, guesses(), metrics, intervals=True, strategy=strategy)
-    plain = evaluate(same, guesses(), metrics).metrics
-    assert result.complete and result.metrics["ours"] == plain["ours"]
-    assert result.metrics["in order"] == plain["in order"]
-    ours = result.intervals["ours"]
-    for theirs in (
-        *map(result.intervals.get, ("merges", "in order")),
-        result.intervals["nested"]["mean"],
-    ):
-        assert theirs == pytest.approx(ours["accuracy"], rel=1e-4)
-    exact = stats.binomtest(round(600 * plain["in order"]), 600).proportion_ci()
-    assert np.diff(ours["accuracy"]) == pytest.approx(exact.high - exact.low, rel=0.35)
-    assert all(low < high for low, high in ours["per_class"]["recall"])
-    assert np.isnan(ours["per_class"]["support"]).all() and not result.notes
+    loader = DataLoader(guesses().dataset, 150)
+    result = evaluate(same, loader, metrics, intervals=True, strategy=strategy)
+    ours, expected = result.intervals["ours"], student(hits(*default_collate(loader.dataset)))
+    assert ours["accuracy"] == pytest.approx(expected)
+    assert result.intervals["nested"]["mean"] == pytest.approx(expected)
+    for low, high in (ours["f1"], ours["iou"], result.intervals["auroc"]):
+        assert 0.04 < high - low < 0.13
+    assert np.isnan(ours["per_class"]["support"]).all()
+    assert len(result.notes) == 1 and "nested/in order. The metric has no merge" in result.notes[0]
+    again = evaluate(same, DataLoader(loader.dataset, 7, True), metrics, intervals=True, seed=1)
+    assert again.intervals["ours"]["f1"] == pytest.approx(ours["f1"])
+
+
+class Hits:
+    """A user's own, with several kinds of state."""
+
+    def reset(self):
+        self.right, self.by_class, self.values, self.total = 0, Counter(), [], None
+
+    def update(self, output, target):
+        self.right += int(hits(output, target).sum())
+        self.by_class.update(target.tolist())
+        self.values.append(hits(output, target))
+        self.total = len(target) + (torch.zeros(()) if self.total is None else self.total)
+
+    def merge(self, other):
+        self.right, self.by_class = self.right + other.right, self.by_class + other.by_class
+        self.values = self.values + other.values
+        if other.total is not None:
+            self.total = other.total + (0 if self.total is None else self.total)
+
+    def compute(self):
+        assert self.by_class.total() == self.total == sum(map(len, self.values))
+        return self.right / self.by_class.total()
+
+
+def by_batch():
+    return {
+        "mean": Mean(lambda *it: hits(*it).mean()),
+        "own": Hits(),
+        "sums": torchmetrics.Accuracy("multiclass", num_classes=3),
+        "lists": Apply(lambda *it: (hits(*it), it[1] * 0.0), torchmetrics.MeanAbsoluteError()),
+        "each": PerBatch(hits, lambda them: float(torch.cat(them).mean())),
+    }
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("size", [30, 5])
+def test_other_metrics_get_intervals_from_whole_batches(strategy, size):
+    rows = random.Random(0).sample(guesses().dataset, 600)
+    result = evaluate(same, DataLoader(rows, size), by_batch(), intervals=True, strategy=strategy)
+    each = hits(*default_collate(rows))
+    assert result.intervals.pop("mean") == pytest.approx(
+        student(each.view(-1, size).mean(1)), rel=0.01
+    )
+    runs = each.view(min(600 // size, 30), -1).mean(1)
+    for found in result.intervals.values():
+        assert found == pytest.approx(student(runs), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("size", "shuffle", "options", "reason"),
+    [
+        (150, True, {}, "too few batches"),
+        (50, False, {}, "those are ordered"),
+        (4, False, {}, "those are ordered"),
+        (20, True, {"groups": lambda batch: batch[1]}, "in several batches"),
+    ],
+)
+def test_whole_batches_give_no_interval_where_it_would_mislead(size, shuffle, options, reason):
+    loader = DataLoader(guesses().dataset, size, shuffle)
+    result = evaluate(same, loader, by_batch(), intervals=True, **options)
+    assert np.isnan(list(result.intervals.values())).all()
+    assert reason in result.notes[0] and 'reduction="none"' in result.notes[0]
+
+
+def test_batches_that_are_ordered_only_by_difficulty_give_no_interval():
+    loader = DataLoader([(float(it), 0) for it in range(600)], 6)
+    metrics = {"mean": Mean(lambda x, _: x.mean())}
+    metrics["own"] = PerBatch(lambda x, _: float(x.mean()), np.mean)
+    (note,) = evaluate(same, loader, metrics, intervals=True).notes
+    assert "mean, own" in note and "those are ordered" in note
+
+
+def test_tokens_that_are_picked_out_stay_with_their_batch():
+    def picked(output, target):
+        return output[target != 1], target[target != 1]
+
+    metrics = {"it": Apply(picked, {"labels": Classification(3), "mean": Mean(hits)})}
+    loader = DataLoader(random.Random(0).sample(guesses().dataset, 600), 20)
+    found = evaluate(same, loader, metrics, intervals=True).intervals["it"]
+    assert found["labels"]["accuracy"] == pytest.approx(found["mean"], abs=0.02)
+
+
+def speakers(random, shuffle):
+    """25 of 40 samples each. The true accuracy is 0.8."""
+    who, truth = np.arange(1000) // 40, random.integers(2, size=1000)
+    wrong = random.random(1000) > random.beta(4, 1, 25)[who]
+    order = random.permutation(1000) if shuffle else np.arange(1000)
+    columns = (torch.as_tensor(it[order]).split(250) for it in (truth ^ wrong, truth, who))
+    return list(zip(*columns, strict=True))
+
+
+@pytest.mark.parametrize(("option", "shuffle"), [("groups", True), ("ids", False)])
+def test_intervals_hold_with_many_samples_for_each_speaker(option, shuffle):
+    random, held = np.random.default_rng(0), Counter()
+    metrics = {"mean": Mean(lambda x, y: (x == y).double()), "labels": Classification(2)}
+    options = {"truth": lambda batch: batch[1], option: lambda batch: batch[2], "intervals": True}
+    for _ in range(50):
+        found = evaluate(same, speakers(random, shuffle), metrics, **options).intervals
+        for name, (low, high) in (("mean", found["mean"]), ("f1", found["labels"]["f1"])):
+            held[name] += low < 0.8 < high and high - low < 0.25
+    assert min(held.values()) >= 44
+
+
+def test_a_group_is_one_draw_in_a_subset_too():
+    loader = DataLoader([(float(it // 40), it // 40) for it in range(1000)], 64)
+    result = evaluate(same, loader, SEEN, subset=0.5, groups=lambda batch: batch[1])
+    assert result.intervals["mean"] == pytest.approx(student(np.arange(25)), rel=0.1)
+    few = evaluate(same, loader, {"it": SEEN["mean"]}, groups=lambda batch: batch[1] // 5)
+    assert "too few groups" in few.notes[0]
+    with pytest.raises(InputError, match="groups= gave 1 groups for a batch of 64"):
+        evaluate(same, loader, SEEN, groups=lambda batch: ["all"])
 
 
 def test_a_samples_tokens_stay_together_even_in_a_flat_output():
@@ -180,6 +336,29 @@ def test_a_samples_tokens_stay_together_even_in_a_flat_output():
     tokens = evaluate(same, numbers(200), {"mean": SEEN["mean"]}, intervals=True, **options)
     samples = evaluate(same, numbers(200), SEEN, intervals=True)
     assert tokens.intervals["mean"] == pytest.approx(samples.intervals["mean"])
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+def test_a_loss_for_each_token_counts_each_sample_by_its_tokens(flatten):
+    def loss(output, target):
+        if flatten:
+            return cross_entropy(output.flatten(0, 1), target.flatten(), reduction="none")
+        return cross_entropy(output.mT, target, reduction="none")
+
+    chance = torch.Generator().manual_seed(0)
+    lengths = torch.randint(1, 21, (400, 1), generator=chance)
+    logits = torch.randn(400, 20, 3, generator=chance) * lengths[..., None] / 5
+    truth = torch.where(torch.arange(20) < lengths, 0, -100)
+    loader = DataLoader(list(zip(logits, truth, range(400), strict=True)), 100)
+    options = {"truth": lambda batch: batch[1], "ids": lambda batch: batch[2]}
+    result = evaluate(same, loader, {"it": Mean(loss)}, intervals=True, **options)
+    totals, tokens = loss(logits, truth).view(400, 20).sum(1), lengths[:, 0]
+    score = totals.sum() / tokens.sum()
+    expected = student(score + (totals - score * tokens) / tokens.double().mean())
+    assert result.intervals["it"] == pytest.approx(expected, rel=1e-3)
+    np.testing.assert_allclose(result.cases.it, totals / tokens, rtol=1e-5)
+    flatter = evaluate(lambda it: it / 2, loader, {"it": Mean(loss)}, **options)
+    assert "is higher" in result.versus(flatter).verdict
 
 
 def test_with_one_sample_in_each_block_it_is_students_interval():
@@ -249,6 +428,6 @@ def test_the_cost_of_the_intervals_is_neither_the_metrics_nor_in_the_projection(
         return sum(values)
 
     metrics = {"it": PerBatch(lambda output, target: float(output.sum()), slowly)}
-    result = evaluate(same, numbers(200), metrics, subset=0.5)
+    result = evaluate(same, numbers(200, 5), metrics, subset=0.5)
     assert result.projected_seconds < result.profile.seconds["compute"] - 0.02 * 5
     assert "slow-compute" not in [finding.kind for finding in result.profile.findings]

@@ -1,11 +1,13 @@
 """`cases`, `versus`, and saved results."""
 
+import dataclasses
 import gzip
 import json
 import math
 
 import matplotlib.pyplot as plt
 import monai
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -128,21 +130,62 @@ def test_versus_by_block():
     assert a.versus(worse).table.low["dice"] > 0
 
 
-@pytest.mark.parametrize(("name", "said"), [("dice_loss", "is worse"), ("thing", "is higher")])
-def test_the_verdict_knows_which_way_is_better_or_does_not_say(name, said):
-    errors = {name: Mean(lambda x, y: (x != y).double())}
+@pytest.mark.parametrize(("declared", "said"), [(False, "is worse"), (None, "is higher")])
+def test_the_verdict_knows_which_way_is_better_or_does_not_say(declared, said):
+    errors = {"top_1_err": Mean(lambda x, y: (x != y).double(), higher_is_better=declared)}
     a, b = (evaluate(same, masks(40, it), errors, **IDS) for it in (0.4, 0.2))
     assert said in a.versus(b).verdict
+
+
+def test_versus_pairs_shuffled_runs_without_ids():
+    def run(noise, **options):
+        loader, metrics = masks(60, noise, **options), {"it": Classification(3)}
+        return evaluate(same, loader, metrics, truth=IDS["truth"], intervals=True)
+
+    expected = run(0.2).versus(run(0.3)).table
+    np.testing.assert_allclose(run(0.2, shuffle=True).versus(run(0.3)).table.low, expected.low)
+    assert expected.low["it/iou"] > 0
+
+
+@pytest.mark.parametrize("option", ["ids", "groups", "both"])
+def test_versus_pairs_whole_groups_in_any_order(option, tmp_path):
+    random = np.random.default_rng(0)
+    first, second = random.normal(size=(2, 25, 1)) + random.normal(size=(2, 25, 8))
+    options = {"groups" if option == "both" else option: lambda batch: batch[1] // 8}
+    options |= {"ids": lambda batch: batch[1]} if option == "both" else {}
+
+    def run(values, shuffle):
+        loader = DataLoader(list(zip(values.flat, range(200), strict=True)), 16, shuffle)
+        evaluate(same, loader, {"it": Mean(lambda x, _: x)}, **options).save(tmp_path / "it.json")
+        return Result.load(tmp_path / "it.json")
+
+    row = run(first, False).versus(run(second, True)).table.loc["it"]
+    expected = stats.ttest_rel(first.mean(1), second.mean(1)).confidence_interval()
+    assert (row.low, row.high) == pytest.approx(expected, abs=0.02)
+
+
+def test_a_score_of_whole_batches_is_paired_only_with_the_same_batches():
+    def run(shift, size):
+        values = np.random.default_rng(0).normal(size=200) * (1 + shift) + shift
+        loader = DataLoader([(it, 0) for it in values], size)
+        return evaluate(same, loader, {"it": Mean(lambda x, _: x.mean())}, intervals=True)
+
+    assert "is higher" in run(1, 10).versus(run(0, 10)).verdict
+    assert "with the same batches" in run(1, 10).versus(run(0, 20)).verdict
+    assert "too few batches" in run(1, 50).versus(run(0, 50)).verdict
 
 
 def test_a_difference_that_every_sample_shows_is_shown():
     def scored(shift):
         return evaluate(same, masks(), {"loss": Mean(lambda x, _: x * 0.0 + shift)}, **IDS)
 
-    assert "is better" in scored(1).versus(scored(2)).verdict
+    assert "is lower" in scored(1).versus(scored(2)).verdict
 
 
 def test_versus_refuses_other_samples_and_says_what_it_lacks():
+    def pairs(batch):
+        return [int(it) // 2 for it in batch[2]]
+
     half = dice_of(0.2, 1, subset=0.5)
     others = DataLoader([(x, y.flip(0) // 2) for x, y, _ in masks(60).dataset], 4)
     for a, b, reason in (
@@ -150,6 +193,7 @@ def test_versus_refuses_other_samples_and_says_what_it_lacks():
         (half, evaluate(same, others, {"dice": Dice(3)}, subset=0.5), "their targets differ"),
         (dice_of(0.2, 1, **IDS), dice_of(0.2, 1, subset=59, **IDS), "only one has the id"),
         (half, dice_of(0.2, 1), "intervals=True or with ids="),
+        (dice_of(0.2, 1, **IDS), dice_of(0.2, 1, groups=pairs, **IDS), "same groups="),
         (half, half.profile, "needs another result"),
     ):
         with pytest.raises(InputError, match=reason):
@@ -199,7 +243,7 @@ def test_a_file_that_is_no_result_is_refused(tmp_path):
         (text[:500], "cut short"),
         (text.replace('"version":1', '"version":2', 1), "newer result format 2"),
         (text.replace('"ids":["000",', '"ids":['), "columns of its cases"),
-        (text.replace('"sizes":[3,', '"sizes":['), "blocks do not match"),
+        (text.replace('"sizes":[', '"sizes":[3,', 1), "blocks do not match"),
         (text.replace('"settings":{}', '"settings":{"speed":1}'), "damaged"),
     ):
         path.write_text(damaged)
@@ -220,3 +264,24 @@ def test_format_1_opens_whole():
         loaded.intervals["dice"]["cases"][0]
     )
     assert "not shown to be better" in loaded.versus(loaded).verdict and loaded.profile.wall > 0
+
+
+def test_format_1_pairs_with_its_like_by_blocks_and_with_a_new_result_by_cases():
+    old = Result.load(ROOT / "tests" / "fixtures" / "result-1.json")
+    rows = [(it * 0.9, 0, name) for name, it in zip(old.cases.id, old.cases.dice, strict=True)]
+    metrics = {"dice": Apply(lambda *it: it, {"dice": Mean(lambda x, _: x)})}
+    new = evaluate(same, DataLoader(rows[::-1], 4), metrics, intervals=True, **IDS)
+    row = old.versus(new).table.loc["dice"]
+    expected = stats.ttest_1samp(old.cases.dice * 0.1, 0).confidence_interval()
+    assert (row.low, row.high) == pytest.approx(expected) and row.verdict == "better"
+    bare = dataclasses.replace(old, _cases=None)
+    with pytest.raises(InputError, match="from an earlier evalkit"):
+        bare.versus(new)
+    halved = [[it / 2 for it in each] for each in old._blocks.left_out]
+    worse = dataclasses.replace(
+        bare,
+        metrics={"dice": {"dice": old.metrics["dice"]["dice"] / 2}},
+        _blocks=msgspec.structs.replace(old._blocks, left_out=halved),
+    )
+    row = bare.versus(worse).table.loc["dice"]
+    assert (2 * row.low, 2 * row.high) == pytest.approx(old.intervals["dice"]["dice"], abs=1e-3)

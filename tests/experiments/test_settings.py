@@ -200,3 +200,50 @@ def test_tf32_needs_a_gpu_and_is_put_back():
         assert torch.backends.cuda.matmul.allow_tf32
     assert not torch.backends.cuda.matmul.allow_tf32
     assert torch.get_float32_matmul_precision() == "highest"
+
+
+class Table:
+    angles = None
+
+
+class Rotary(nn.Module):
+    """It keeps its table for the last length, in one of the usual places."""
+
+    def __init__(self, place):
+        super().__init__()
+        self.place, self.length, self.log = place, None, []
+        self.by_name, self.helper, self.pair, self.head = {}, Table(), [None], nn.LazyLinear(1)
+        self.register_buffer("buffer", None, persistent=False)
+
+    def holder(self):
+        return {
+            "attribute": (vars(self), "table"),
+            "buffer": (self._buffers, "buffer"),
+            "dict": (self.by_name, "table"),
+            "object": (vars(self.helper), "angles"),
+            "list": (self.pair, 0),
+        }[self.place]
+
+    def forward(self, x):
+        holder, key = self.holder()
+        if self.length != x.shape[1]:
+            self.length = x.shape[1]
+            holder[key] = (torch.arange(600.0, 600 + self.length)[:, None] @ torch.ones(1, 1)).cos()
+        self.log.append(self.head(x[:, :1]))
+        return holder[key][:, 0].expand_as(x)
+
+
+@pytest.mark.filterwarnings("ignore:Part of the profiler failed")
+@pytest.mark.parametrize("place", ["attribute", "buffer", "dict", "object", "list"])
+def test_what_a_model_caches_under_a_precision_lasts_for_that_call(place):
+    def table(length, **settings):
+        batches = [(torch.ones(1, length), torch.ones(1))]
+        metrics = {"it": evalkit.metrics.PerBatch(lambda output, _: output[0].tolist())}
+        return evaluate(model, batches, metrics, settings=Settings(**settings)).metrics["it"][0]
+
+    model, right = Rotary(place), torch.arange(600.0, 603).cos().tolist()
+    assert table(3, precision="bf16") != right and table(3) == right
+    holder, key = model.holder()
+    before = holder[key]
+    table(5, precision="bf16")
+    assert holder[key] is before and model.length == 3 and len(model.log) == 3

@@ -1,7 +1,8 @@
 """Scores of a random part of the data, their intervals, and a row for each sample.
 
-drawing ──► batches, each of one block ──► loop ──► wrappers: each metric's state by block,
-                                             │                and its rows by batch
-                                             └────► tally: sizes and ids by batch
-evidence ◄── both ──► jackknife ──► intervals, versus
+Only a subset or a time limit changes the batches. All else watches a plain run from the side.
+
+drawing ──► loop ──► tally: each sample's place, id and group
+              └────► wrappers: each metric's rows ──► states: a copy of it for each block
+evidence ◄── both ──► intervals, versus ──► jackknife
 """

@@ -1,7 +1,8 @@
-"""Which samples are scored, in which batches, and to which block each batch belongs."""
+"""Which samples a subset or a time limit scores, and in which batches."""
 
+import functools
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -16,14 +17,13 @@ from evalkit.base.random_state import fixed_seed
 from evalkit.base.torch_private import loader_copy
 from evalkit.batches.counting import count_samples
 from evalkit.distributed.gather_scatter import Rounds
-from evalkit.distributed.indexed import Indexed, warn
+from evalkit.distributed.indexed import Indexed
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.distributed.sharding import Source
+from evalkit.experiments.parts.streams import DrawnStream, has_samples
 from evalkit.experiments.rebatching import batch_size_of, chunks, with_loader
 from evalkit.experiments.settings import Settings
 
-BLOCKS = 20
-_IN_TURNS = bytes(range(BLOCKS))
 _SORTED_TOGETHER = 8  # batches, under a time limit
 
 
@@ -36,6 +36,7 @@ class Wanted:
     seed: int
     intervals: bool
     ids: Callable[[Any], Any] | None
+    groups: Callable[[Any], Any] | None
 
     def __post_init__(self) -> None:
         duration("time_limit", self.time_limit)
@@ -49,19 +50,24 @@ class Wanted:
             )
         if not isinstance(self.intervals, bool):
             raise InputError(f"intervals must be True or False, not {self.intervals!r}.")
-        if self.ids is not None and not callable(self.ids):
-            raise InputError(
-                "ids must be a function that gives a batch's ids, such as "
-                f"lambda batch: batch['name'], not a {type(self.ids).__name__}."
-            )
+        for name, function in (("ids", self.ids), ("groups", self.groups)):
+            if function is not None and not callable(function):
+                raise InputError(
+                    f"{name} must be a function that gives a batch's {name}, such as "
+                    f"lambda batch: batch['name'], not a {type(function).__name__}."
+                )
 
     @property
-    def is_limited(self) -> bool:
-        return self.subset is not None or self.time_limit is not None
+    def needs_intervals(self) -> bool:
+        return self.intervals or (self.subset, self.time_limit, self.groups) != (None, None, None)
 
-    @property
-    def needs_blocks(self) -> bool:
-        return self.is_limited or self.intervals
+    def takes_all(self, samples: int | None) -> bool:
+        """Whether nothing is left to draw, from data that has at most that many."""
+        if self.time_limit is not None:
+            return False
+        if isinstance(self.subset, Integral):
+            return samples is not None and int(self.subset) >= samples
+        return self.subset in (None, 1.0)
 
     def how_many(self, total: int, samples_each: int = 1) -> int:
         if self.subset is None:
@@ -74,35 +80,42 @@ class Wanted:
 @dataclass(frozen=True)
 class Draw:
     batches: Any
-    unit: str  # what was drawn: "samples", "batches", or "" for nothing
-    total: int | None  # of those, or of the batches
-    plan: list[list[Any]] | None = None  # for each batch, its samples' places in the data
-    blocks: bytes = _IN_TURNS  # of each batch; it repeats
+    unit: str = ""  # what was drawn: "samples", "batches", or nothing
+    total: int | None = None  # of those
+    plan: list[Any] | None = None  # what `source` loads for each batch
+    source: Indexed | None = None
     stride: int = 1  # a time limit may end the run after a multiple of this many batches
-    digest: int = 0  # of which samples are in which block
-    first: "First | None" = None
+    stream: DrawnStream | None = None
 
 
 def drawn(
-    given: Any, rebuilt: Any, settings: Settings, wanted: Wanted, count: Any, ranks: str
+    given: Any,
+    rebuilt: Any,
+    settings: Settings,
+    wanted: Wanted,
+    count: Any,
+    *,
+    distributed: bool,
+    presharded: bool,
 ) -> Draw:
-    """`rebuilt` is `given` under the settings. `ranks` is "", "shared" or "presharded"."""
-    source = Source(given, False).indexed
-    if source is not None and not wanted.needs_blocks:
-        source = Source(rebuilt, False).indexed
-    entries = None if source is None or ranks == "presharded" else _entries(source, bool(ranks))
-    if source is None or entries is None:
-        if wanted.is_limited and (source is not None or ranks == "presharded"):
-            raise InputError(
-                "subset= and time_limit= draw from all of the data, and here each rank has its "
-                "own. Give every rank the same loader, and it will be shared out."
-            )
+    """`rebuilt` is `given` under the settings."""
+    if wanted.takes_all(None):
+        return Draw(rebuilt)
+    whole = Source(given, presharded)
+    if (source := whole.indexed) is None and not whole.presharded:
         return _of_a_stream(rebuilt, wanted, count)
-    if not wanted.needs_blocks:
-        plan = [source.indices(entry) for entry in entries]
-        return Draw(_loading(rebuilt, entries), "", len(entries), plan)
-    sampler = getattr(source.loader, "batch_sampler", None)
-    if type(sampler) is BatchSampler or (sampler and (settings.batch_size or settings.sort_by)):
+    sampler: Any = getattr(whole.loader, "batch_sampler", None)
+    is_usual = type(sampler) is BatchSampler
+    is_alone = not (distributed or presharded)  # a rank's sampler may have only its own samples
+    if is_usual and is_alone and wanted.takes_all(length_of(sampler.sampler)):
+        return Draw(rebuilt)
+    entries = None if source is None or presharded else _entries(source, distributed)
+    if source is None or entries is None:
+        raise InputError(
+            "subset= and time_limit= draw from all of the data, and here each rank has its "
+            "own. Give every rank the same loader, and it will be shared out."
+        )
+    if is_usual or (sampler is not None and (settings.batch_size or settings.sort_by)):
         return _of_samples(source, entries, rebuilt, settings, wanted)
     return _of_batches(source, entries, rebuilt, wanted, count)
 
@@ -116,36 +129,28 @@ def _entries(source: Indexed, on_ranks: bool) -> list[Any] | None:
     if not on_ranks:
         return entries
     rounds, keys = Rounds(Mailbox.next("draw")), set(source.population(entries))
-    same = rounds.agree(_digest(sorted(map(repr, keys))), lambda every: len(set(every)) == 1)
+    digest = zlib.crc32(repr(sorted(map(repr, keys))).encode())
+    same = rounds.agree(digest, lambda every: len(set(every)) == 1)
     return rounds.broadcast(entries) if same else None
 
 
 def _of_samples(
     source: Indexed, entries: list[Any], rebuilt: Any, settings: Settings, wanted: Wanted
 ) -> Draw:
-    """The blocks depend only on the seed, so that runs with other settings can be paired."""
     assert source.loader is not None
     indices, dataset = [it for entry in entries for it in entry], source.loader.dataset
     places = _shuffled(indices, wanted.seed)[: wanted.how_many(len(indices))]
     size = settings.batch_size or batch_size_of(source.loader) or 1
     stride = _SORTED_TOGETHER if settings.sort_by and wanted.time_limit is not None else 1
-    if wanted.time_limit is None:
-        # In the loader's own order, as that may keep samples of one length together.
-        groups = [sorted(places[block::BLOCKS]) for block in range(BLOCKS)]
-    else:  # the run may end after any group
-        size = max(1, min(size, len(places) // (BLOCKS * stride)))
-        groups = chunks(places, size * stride)
-    plan, blocks, digest = [], [], 0
-    for at, group in enumerate(groups):
-        members = [indices[place] for place in group]
-        digest = _digest(sorted(map(repr, members)), digest)
+    # Without a time limit they keep the loader's order, which may keep like samples together.
+    runs = [sorted(places)] if wanted.time_limit is None else chunks(places, size * stride)
+    plan = []
+    for run in runs:
+        members = [indices[place] for place in run]
         if (key := settings.sort_by) is not None:
             members.sort(key=lambda index: key(dataset[index]), reverse=True)
-        batches = chunks(members, size)
-        plan += batches
-        blocks += [at % BLOCKS] * len(batches)
-    batches = _loading(rebuilt, plan)
-    return Draw(batches, "samples", len(indices), plan, bytes(blocks or [0]), stride, digest)
+        plan += chunks(members, size)
+    return Draw(_loading(rebuilt, plan), "samples", len(indices), plan, source, stride)
 
 
 def _of_batches(
@@ -157,50 +162,21 @@ def _of_batches(
         with fixed_seed():
             each = _size(next(iter(_loading(rebuilt, [entries[places[0]]]))), count)
     places = places[: wanted.how_many(len(entries), each)]
-    block_of = {place: at % BLOCKS for at, place in enumerate(places)}
-    places = sorted(places) if wanted.time_limit is None else places
-    chosen = [entries[place] for place in places]
-    plan, blocks = list(map(source.indices, chosen)), bytes(map(block_of.__getitem__, places))
-    digest = _digest([*sorted(zip(map(repr, plan), blocks, strict=True))])
-    return Draw(
-        _loading(rebuilt, chosen), "batches", len(entries), plan, blocks or b"\0", 1, digest
-    )
+    plan = [entries[it] for it in (sorted(places) if wanted.time_limit is None else places)]
+    return Draw(_loading(rebuilt, plan), "batches", len(entries), plan, source)
 
 
 def _of_a_stream(batches: Any, wanted: Wanted, count: Any) -> Draw:
-    total, first = length_of(batches), None
-    if wanted.is_limited:
-        warn(
-            "This source can only be read from its start, so its first batches are scored, and "
-            "the score may be biased. For a random draw, use a dataset with __getitem__."
+    if wanted.time_limit is not None:
+        raise InputError(
+            "time_limit= scores samples in a random order, and this source can only be read from "
+            "its start. Pass subset=, which draws over the whole stream, or use a dataset with "
+            "__getitem__."
         )
-    if isinstance(wanted.subset, Integral):
-        batches = first = First(batches, int(wanted.subset), lambda batch: _size(batch, count))
-    elif wanted.subset is not None:
-        if total is None:
-            raise InputError(
-                f"subset={wanted.subset} is a share, and this source has no length. Pass a number "
-                "of samples, such as subset=1000."
-            )
-        batches = first = First(batches, wanted.how_many(total), lambda batch: 1)
-    return Draw(batches, "", total, first=first)
-
-
-class First:
-    """A stream's batches, until their sizes add up to `enough`."""
-
-    def __init__(self, source: Any, enough: int, size: Callable[[Any], int]) -> None:
-        self._source, self._enough, self._size = source, enough, size
-        self.ran_out = False
-
-    def __iter__(self) -> Iterator[Any]:
-        left = self._enough
-        for batch in self._source:
-            left -= self._size(batch)
-            yield batch
-            if left <= 0:
-                return
-        self.ran_out = True
+    source, size = Source(batches, False).loader, functools.partial(_size, count=count)
+    stream = DrawnStream(source, wanted.subset, wanted.seed, size)
+    unit = "samples" if has_samples(source) else "batches"
+    return Draw(with_loader(batches, lambda _: stream, on_ranks=True), unit, stream=stream)
 
 
 def _size(batch: Any, count: Any) -> int:
@@ -228,7 +204,3 @@ def _loading(batches: Any, entries: list[Any]) -> Any:
         return loader_copy(loader, **{role: entries}, persistent_workers=False, in_order=True)
 
     return with_loader(batches, cut, on_ranks=True)
-
-
-def _digest(values: list[Any], start: int = 0) -> int:
-    return zlib.crc32(repr(values).encode(), start)

@@ -1,154 +1,165 @@
-"""Metrics wrapped so that they also give their rows, and their score without each block."""
+"""Metrics wrapped so that they also give their rows, and their score without each block.
+
+The metric inside gets the calls of a plain run: one `update` for each batch, and one `compute`.
+"""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
-from evalkit.base.errors import InputError
 from evalkit.base.scores import Detailed
-from evalkit.batches.cloning import clone
-from evalkit.batches.packing import Uncopyable, copy_array, pack
-from evalkit.experiments.parts.drawing import BLOCKS
-from evalkit.experiments.parts.score_trees import Numbers, numbers_in
-from evalkit.metrics import cases, contract
-from evalkit.metrics.composed import with_members
-from evalkit.pool.metric_set import MetricSet
+from evalkit.batches.packing import copy_array, pack
+from evalkit.experiments.parts.blocks import divides
+from evalkit.experiments.parts.states import Dealt, States, Watched
+from evalkit.metrics import AUROC, AveragePrecision, Classification, cases, contract, leaves
+from evalkit.pool.metric_set import MetricSet, is_builder
 from evalkit.timing.phases import INTERVALS
 
+_DEALT = (Classification, AUROC, AveragePrecision)
 
-def wrapped(metrics: Any, blocks: bytes | None, rows: bool) -> dict[str, Any]:
-    given = MetricSet.of(metrics).checked_for_merging()
+# Of the batch that is being scored: its samples' keys, and whether it can be taken apart.
+_keys: ContextVar[tuple[bytes, bool]] = ContextVar("keys")
+_peeking = ContextVar("peeking", default=False)
+
+
+def wrapped(metrics: Any, intervals: bool) -> Any:
+    def build() -> dict[str, Any]:
+        return {name: Keyed(it, intervals) for name, it in MetricSet.of(metrics).templates.items()}
+
+    return build if is_builder(metrics) else build()
+
+
+@contextlib.contextmanager
+def peeking() -> Iterator[None]:
+    """A running score needs no intervals."""
+    token = _peeking.set(True)
     try:
-        return {
-            name: (Whole if blocks is None else ByBlock if name in given.mergeable else Repeated)(
-                name, clone(metric), name in given.mergeable, blocks or b"", rows
-            )
-            for name, metric in given.templates.items()
-        }
-    except Uncopyable as error:
-        raise InputError(
-            f"Intervals and cases need copies of each metric, and one holds {error}. Make that "
-            "object inside update(), or score that metric in a run of its own."
-        ) from None
+        yield
+    finally:
+        _peeking.reset(token)
 
 
-class Whole:
-    """One state for all batches. It makes a copy of a batch for each metric that needs one."""
-
-    _needs_no_copy = True
-
-    def __init__(self, name: str, metric: Any, merges: bool, blocks: bytes, rows: bool) -> None:
-        self._name, self._inner, self._merges = name, metric, merges
-        self._blocks, self._wants_rows = blocks, rows
-        self.reset()
-
-    def reset(self) -> None:
-        self._inner.reset()
-        self._rows: dict[int, dict[tuple[str, str], Any]] = {}  # by batch
-        self._copies: dict[int, Any] = {}  # by block
+class _Wrapper:
+    _inner: Any
+    _is_used = False
 
     def _parts(self) -> list[Any]:
         return [self._inner]
+
+    def to(self, device: torch.device) -> None:
+        contract.move_to(self._inner, device)
+
+    @property
+    def merge(self) -> Any:
+        return self._merge_if_used if contract.can_merge(self._inner) else None
+
+    def _merge_if_used(self, other: Any) -> None:
+        """A pool tries merging empty copies, and must see no change but the metric's own."""
+        if other._is_used:
+            self._is_used = True
+            self._merge(other)
+
+    def _merge(self, other: Any) -> None:
+        self._inner.merge(other._inner)
+
+
+class Keyed(_Wrapper):
+    """Around a whole metric. The last argument of `update` is the value for `_keys`."""
+
+    _needs_no_copy = True  # it makes one if the metric needs it
+
+    def __init__(self, metric: Any, intervals: bool) -> None:
+        self.given = metric
+        self._inner = leaves.replaced(metric, lambda leaf: Leaf(leaf, intervals))
+
+    def reset(self) -> None:
+        self._inner.reset()
+
+    @property
+    def shrink(self) -> Any:
+        return _BesideTheKeys(shrink) if (shrink := contract.shrink_of(self._inner)) else None
+
+    def update(self, *args: Any) -> None:
+        self._is_used = True
+        token, args = _keys.set(args[-1]), args[:-1]
+        try:
+            if not contract.needs_no_copy(self.given):
+                args = pack(args).map(copy_array).unpack()
+            self._inner.update(*args)
+        finally:
+            _keys.reset(token)
+
+    def compute(self) -> Any:
+        return self._inner.compute()
+
+
+@dataclass(frozen=True)
+class _BesideTheKeys:
+    shrink: Callable[..., Any]
+
+    def __call__(self, *args: Any) -> tuple[Any, ...]:
+        return *self.shrink(*args[:-1]), args[-1]
+
+
+class Leaf(_Wrapper):
+    """Around each metric that is no `Apply`."""
+
+    def __init__(self, metric: Any, intervals: bool) -> None:
+        self._inner, self._intervals = metric, intervals
+        self._begin()
+
+    def _begin(self) -> None:
+        metric = self._inner
+        self._rows: dict[int, cases.Rows] = {}  # by batch
+        self._states: States | None = None
+        if self._intervals and contract.can_merge(metric) and not leaves.gives_only_means(metric):
+            self._states = (Dealt if type(metric) in _DEALT else Watched)(metric)
+
+    def reset(self) -> None:
+        self._inner.reset()
+        self._begin()
 
     @property
     def shrink(self) -> Any:
         return contract.shrink_of(self._inner)
 
     def to(self, device: torch.device) -> None:
-        for metric in (self._inner, *self._copies.values()):
-            contract.move_to(metric, device)
+        if self._states is not None:
+            self._states.to(device)
+        super().to(device)
 
     def update(self, *args: Any) -> None:
-        self._feed(self._inner, args, self._wants_rows)
-
-    def _feed(self, metric: Any, args: Any, wants_rows: bool) -> None:
-        if not contract.needs_no_copy(metric):
-            args = pack(args).map(copy_array).unpack()
-        if not wants_rows:
-            metric.update(*args)
+        self._is_used = True
+        index, (data, splits) = contract.current_index(0), _keys.get()
+        keys = np.frombuffer(data, np.int64)
+        if self._states is not None:
+            self._states.before_update(index, keys if splits else None, args)
+        if (rows := leaves.updated(self._inner, args)) is None:
             return
-        with cases.collected() as given:
-            metric.update(*args)
-        members = with_members(metric, self._name)  # an inner one comes later
-        paths = {id(part): path for path, it in members for part in contract.with_parts(it)}
-        self._rows[contract.current_index(0)] = {
-            (paths[id(owner)], column): values
-            for owner, columns in given
-            if id(owner) in paths
-            for column, values in columns.items()
-        }
+        # There may be a row for each token or pixel, which is too much to keep.
+        if rows.size == len(keys) or (
+            rows.weights is None and leaves.gives_only_means(self._inner)
+        ):
+            self._rows[index] = rows
+        elif rows.weights is not None:
+            self._rows[index] = rows.joined(len(keys) if splits and divides(keys, rows.size) else 1)
 
-    @property
-    def _block(self) -> int:
-        return self._blocks[contract.current_index(0) % len(self._blocks)]
-
-    @property
-    def merge(self) -> Any:
-        return self._merge if self._merges else None
-
-    def _merge(self, other: "Whole") -> None:
-        self._inner.merge(other._inner)
+    def _merge(self, other: Any) -> None:
+        if self._states is not None:
+            self._states.merge(other._states)
         self._rows |= other._rows
+        super()._merge(other)
 
     def compute(self) -> Detailed:
-        return self._detailed(self._inner.compute(), iter(()))
-
-    def _detailed(self, score: Any, without: Iterator[tuple[int, Any]]) -> Detailed:
-        left_out: dict[int, Numbers] = {}
-        with INTERVALS if self._blocks else contextlib.nullcontext():
-            for block, metric in without:
-                with contextlib.suppress(Exception):  # say for want of a class; it gets no interval
-                    left_out[block] = numbers_in(metric.compute())
-        rows = {
-            batch: {column: torch.as_tensor(it).cpu().numpy() for column, it in columns.items()}
-            for batch, columns in self._rows.items()
-        }
-        return Detailed(score, left_out, rows)
-
-
-class ByBlock(Whole):
-    """A state for each block. `_inner` stays empty, as the model for those."""
-
-    _needs_no_copy = True
-
-    def update(self, *args: Any) -> None:
-        if (block := self._block) not in self._copies:
-            self._copies[block] = clone(self._inner)
-        self._feed(self._copies[block], args, self._wants_rows)
-
-    def _merge(self, other: Whole) -> None:
-        self._rows |= other._rows
-        for block, state in other._copies.items():
-            if block not in self._copies:
-                self._copies[block] = clone(self._inner)
-            self._copies[block].merge(state)
-
-    def compute(self) -> Detailed:
-        blocks = sorted(self._copies) if len(self._copies) > 1 else []
-        without = ((block, self._merged(but=block)) for block in blocks)
-        return self._detailed(self._merged().compute(), without)
-
-    def _merged(self, but: int | None = None) -> Any:
-        whole = clone(self._inner)
-        for block in sorted(self._copies.keys() - {but}):
-            whole.merge(self._copies[block])
-        # The states may now be shared, and `compute` may change them.
-        return whole if contract.needs_no_copy(whole) else clone(whole)
-
-
-class Repeated(Whole):
-    """For a metric that cannot merge: a copy for each block, which gets all the other blocks."""
-
-    _needs_no_copy = True
-
-    def update(self, *args: Any) -> None:
-        self._copies = self._copies or {block: clone(self._inner) for block in range(BLOCKS)}
-        super().update(*args)
-        for block, metric in self._copies.items():
-            if block != self._block:
-                self._feed(metric, args, wants_rows=False)
-
-    def compute(self) -> Detailed:
-        return self._detailed(self._inner.compute(), iter(self._copies.items()))
+        rows = {index: it.on_host() for index, it in self._rows.items()}
+        if self._states is None or _peeking.get():
+            return Detailed(self._inner.compute(), rows, None)
+        with INTERVALS:
+            found = self._states.left_out()
+        score = self._inner.compute()  # last, as it may write a file
+        return Detailed(score, rows, self._states.checked(found, score))

@@ -75,17 +75,17 @@ class Pool:
         self._described: tuple[object, ...] = ()
 
     def _renew(self) -> None:
-        self._follower.renew(self._backend_for)
-        self._in_order = bool(self.metrics.in_order) and not self.ranks
-        self._all_shrink = all_shrink(self.metrics)
-        self._copies = not all(map(needs_no_copy, self.metrics.templates.values()))
-        self._keywords: set[str] = set()  # that some metric is known to take
+        self._follower.renew(self._prepared_for)
 
-    def _backend_for(self, metrics: MetricSet) -> Strategy:
+    def _prepared_for(self, metrics: MetricSet) -> Strategy:
         """Other metrics, or one that can no longer have several copies, need new workers."""
+        self._in_order = bool(metrics.in_order) and not self.ranks
+        self._all_shrink = all_shrink(metrics)
+        self._copies = not all(map(needs_no_copy, metrics.templates.values()))
+        self._keywords: set[str] = set()  # that some metric is known to take
+        self._running.names = tuple(metrics.templates)
         if metrics is not self.metrics:
             self.backend, self.metrics = self.backend.with_metrics(metrics), metrics
-            self._running.names = tuple(metrics.templates)
             self.backend.start()
         return self.backend
 

@@ -22,6 +22,16 @@ class BackgroundError(EvalkitError, RuntimeError):
     """A metric, a worker or a rank failed. `__cause__` is its own error, where that survived."""
 
 
+class BackgroundInputError(BackgroundError, InputError):
+    """What failed there was refused, so it is caught as an `InputError` too."""
+
+
+def background_error(message: str, cause: BaseException | None) -> BackgroundError:
+    error = (BackgroundInputError if isinstance(cause, InputError) else BackgroundError)(message)
+    error.__cause__ = cause
+    return error
+
+
 class EvalkitWarning(UserWarning):
     """The run goes on, but not as you may expect."""
 

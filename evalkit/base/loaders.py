@@ -1,17 +1,46 @@
 """What can be assumed about a source of batches, which is little."""
 
+import copy
+import random
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Sampler
+
+from evalkit.base.random_state import fixed_seed
+
 T = TypeVar("T")
+
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 def length_of(source: Any) -> int | None:
-    """What `len` says, or None if it fails. It is a hint: a stream may be longer or shorter."""
+    """What `len` says, or None if it fails. It is a hint: a stream may be longer or shorter.
+
+    Some samplers draw their batches to count them, which must not change the batches to come.
+    """
     try:
-        return len(source)
+        with fixed_seed():
+            return len(double_of(source) if isinstance(source, DataLoader | Sampler) else source)
     except Exception:  # samplers and streams raise anything from TypeError to RuntimeError
         return None
+
+
+def double_of(original: Any) -> Any:
+    """Of a loader or a sampler. It shares the data, and not what a draw would change."""
+    if not hasattr(original, "__dict__") or hasattr(original, "__del__"):
+        return original
+    double = copy.copy(original)
+    for name, value in vars(original).items():
+        if name in ("sampler", "batch_sampler"):
+            vars(double)[name] = double_of(value)
+        elif isinstance(value, _GENERATORS):
+            vars(double)[name] = copy.deepcopy(value)
+        elif type(value) is list and not type(original).__module__.startswith("torch."):
+            vars(double)[name] = value[:]
+    return double
 
 
 class LoaderWrapper(Generic[T]):

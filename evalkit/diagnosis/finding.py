@@ -28,9 +28,6 @@ class Finding:
     _advice: str = field(default="", repr=False)
     _estimate: str = field(default="", repr=False)  # the sentence that a trial makes untrue
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"evidence": {}, **state})  # an earlier release's pickle has none
-
 
 def found(
     seconds: float,

@@ -11,7 +11,7 @@ from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from evalkit.base.errors import EvalkitWarning
-from evalkit.base.loaders import length_of
+from evalkit.base.loaders import double_of, length_of
 from evalkit.base.torch_private import loader_copy, loader_iterator_class
 from evalkit.batches.fingerprints import fingerprint
 
@@ -151,7 +151,7 @@ class IndexedLoader(Indexed):
         return outer
 
     def __len__(self) -> int:
-        return len(self._serial_sampler())
+        return len(double_of(self._serial_sampler()))
 
     def plan(self) -> list[Any]:
         # A DataLoader draws its workers' seed first, so a shuffle matches the serial one after it.

@@ -14,7 +14,7 @@ from evalkit.base.progress import Progress
 from evalkit.base.scores import headline
 from evalkit.batches.packing import copy_array, pack
 from evalkit.diagnosis.forecast import is_serial
-from evalkit.experiments import history_check
+from evalkit.experiments import histories
 from evalkit.experiments.agreement import FLOAT32, Difference, without_timings, worst_difference
 from evalkit.experiments.evaluation import evaluate
 from evalkit.experiments.result import Result
@@ -80,7 +80,7 @@ def compare_strategies(
     names = [strategies] if isinstance(strategies, str) else strategies or known.fixed_strategies()
 
     def run(strategy: str) -> Result:
-        with history_check.ignored():
+        with histories.ignored():
             return evaluate(model, batches, metrics, strategy=strategy, progress=False, **options)
 
     variants = {

@@ -8,16 +8,16 @@ from typing import Any
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import EvalkitWarning, InputError
 from evalkit.base.progress import Progress
-from evalkit.base.random_state import fixed_seed
 from evalkit.distributed.launcher import Devices, resolve_devices
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.distributed.sharding import serial_length
-from evalkit.experiments import history_check
+from evalkit.experiments import histories
 from evalkit.experiments.batch_functions import Steps
 from evalkit.experiments.loop import Evaluation
 from evalkit.experiments.part import Part
 from evalkit.experiments.parts.drawing import Wanted, drawn
-from evalkit.experiments.rebatching import Rebatched, rebuilt
+from evalkit.experiments.parts.wrappers import IN_THE_WRAPPER
+from evalkit.experiments.rebatching import rebuilt
 from evalkit.experiments.result import Result
 from evalkit.experiments.settings import Settings, checked_settings
 from evalkit.pool.evaluator import AsyncEvaluator, pool_of
@@ -110,9 +110,13 @@ def evaluate(
         evaluation = _of_a_part(evaluation, batches, wanted)
     if distributed and Mailbox.root().rank:
         progress = False
-    with history_check.checked(metrics), Progress("evaluate", None, "batch", progress) as bar:
+    with (
+        histories.lent(metrics, IN_THE_WRAPPER if evaluation.part else ()) as history,
+        Progress("evaluate", None, "batch", progress) as bar,
+    ):
+        evaluation = dataclasses.replace(evaluation, history=history)
         if bar.visible and not presharded:
-            bar.expect(_length(evaluation.batches))
+            bar.expect(serial_length(evaluation.batches))
         report = bar.reach if bar.visible else None
         if devices is None:
             result = evaluation.run(report)
@@ -121,15 +125,6 @@ def evaluate(
     for note in result.notes:
         warnings.warn(note, EvalkitWarning, stacklevel=2)
     return result
-
-
-def _length(batches: Any) -> int | None:
-    """A sampler's `len` may draw its batches, which must not change those of the run."""
-    sampler = getattr(batches, "batch_sampler", None)
-    if isinstance(sampler, Rebatched) and not sampler.knows_its_length:
-        return None
-    with fixed_seed():
-        return serial_length(batches)
 
 
 def _of_a_part(whole: Evaluation, given: Any, wanted: Wanted) -> Evaluation:

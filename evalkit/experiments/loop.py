@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from evalkit.base.errors import InputError
+from evalkit.base.errors import BackgroundError, InputError
 from evalkit.base.interrupts import interruptible, uninterrupted
 from evalkit.base.loaders import unwrap
-from evalkit.base.random_state import RandomState, fixed_seed
+from evalkit.base.random_state import RandomState
 from evalkit.base.scores import headline
 from evalkit.batches.counting import count_samples
 from evalkit.batches.packing import copy_array, pack
@@ -46,7 +46,9 @@ from evalkit.models.eval_mode import (
 )
 from evalkit.pool.core import Pool
 from evalkit.pool.evaluator import AsyncEvaluator, pool_of
+from evalkit.pool.history import History
 from evalkit.pool.metric_set import Metrics, MetricSet
+from evalkit.pool.partial_result import sendable
 from evalkit.pool.peeking import Snapshot
 from evalkit.pool.strategies.serial import CPU
 from evalkit.recording.across_ranks import with_every_rank
@@ -80,6 +82,7 @@ class Evaluation:
     sets_eval_mode: bool = True  # False where a framework's hooks have chosen the modes
     device: torch.device | None = None  # for a model that has no tensors to say where it is
     part: Part | None = None  # `batches` and `metrics` already are as it needs them
+    history: dict[str, History] | None = None  # of the metrics; a run brings it up to date
 
     @uninterrupted()
     def run(self, report: Report | None, merge_profiles: bool = True) -> Result:
@@ -165,10 +168,8 @@ class Evaluation:
             return pool
         options: Any = {"strategy": self.strategy, "workers": self.workers}
         if self.strategy == "auto" and not self.distributed:
-            with fixed_seed():  # it asks for the loader's length, for which a sampler may draw
-                choice = choice_for(self.model, self.metrics, self.batches, self.settings)
-            options["choice"] = choice
-        pool = Pool(self.metrics, distributed=self.distributed, **options)
+            options["choice"] = choice_for(self.model, self.metrics, self.batches, self.settings)
+        pool = Pool(self.metrics, distributed=self.distributed, history=self.history, **options)
         owned.push(lambda kind, error, traceback: pool.abort(error))
         pool.start()
         return pool
@@ -269,7 +270,7 @@ class Evaluation:
                 self, model=model, metrics=metrics.templates, distributed=True
             )
 
-            def on_rank(rank: Rank) -> tuple[Result | None, Record]:
+            def on_rank(rank: Rank) -> tuple[Any, Record]:
                 if isinstance(shared.model, torch.nn.Module):
                     shared.model.to(rank.device)
                 if rank.index == 0:
@@ -278,21 +279,26 @@ class Evaluation:
                 own = dataclasses.replace(shared, device=rank.device)
                 with autocasting(autocasts):
                     result = own.run(tell, merge_profiles=False)
+                if rank.index:
+                    return None, record_of(result.profile)
                 scores = dataclasses.replace(result, profile=Profile())
-                return None if rank.index else scores, record_of(result.profile)
+                return (scores, sendable(own.history or {})), record_of(result.profile)
 
             what = "The model, the batches or a metric"
             try:
                 results = run_ranks(on_rank, what, devices, lambda news: report and report(*news))
-            except InputError as error:
+            except BackgroundError:
+                raise
+            except InputError as error:  # they cannot be sent
                 error.add_note(
                     "You can also build them on each rank, in a function that you pass to "
                     "evalkit.launch(), and there call evaluate(..., distributed=True)."
                 )
                 raise
-            final = results[0][0]
+            final, history = results[0][0]
+            if self.history is not None:
+                self.history.update(history)
             for recorder in Active.recorders:
                 recorder.scores = results[0][1].scores
                 recorder.ranks += [(index, record) for index, (_, record) in enumerate(results)]
-        assert final is not None
         return dataclasses.replace(final, profile=profile, settings=self.settings)

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from evalkit.base.errors import InputError
-from evalkit.base.loaders import rewrapped, unwrap
+from evalkit.base.loaders import double_of, rewrapped, unwrap
 from evalkit.base.random_state import fixed_seed
 from evalkit.base.torch_private import loader_copy
 from evalkit.distributed.accelerate import unprepared
@@ -121,16 +121,11 @@ class Rebatched:
                 indices.sort(key=lambda index: key(self._dataset[index]), reverse=True)
         yield from chunks(indices, self.batch_size)
 
-    @property
-    def knows_its_length(self) -> bool:
-        """Without iterating the original, which might draw random numbers."""
-        return type(self._original) is BatchSampler
-
     def __len__(self) -> int:
-        original = self._original
-        if self.knows_its_length:
+        original = double_of(self._original)
+        if type(original) is BatchSampler:
             samples = min(len(original.sampler), len(original) * original.batch_size)
         else:
-            with fixed_seed():  # and on a copy, which may count its epochs
-                samples = sum(map(len, copy.copy(original)))
+            with fixed_seed():
+                samples = sum(map(len, original))
         return -(-samples // self.batch_size)

@@ -23,7 +23,7 @@ from evalkit.metrics.contract import (
     shrink_of,
     takes,
 )
-from evalkit.metrics.denominators import Term, Watcher
+from evalkit.metrics.denominators import Watcher
 from evalkit.metrics.inputs import as_tensor
 from evalkit.metrics.sums import Sum
 from evalkit.metrics.weighing import UNCOUNTED, Seen, Weighing, weighted
@@ -231,14 +231,6 @@ class Mean:
     def reset(self) -> None:
         self._total, self._weights = Sum(), Sum()  # with `weight`
         self._weighing = Weighing()  # without
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_weighing" not in state:  # an earlier release's pickle, which counted by samples
-            self._weighing = Weighing()
-            if self._weight is None and (samples := int(self._weights.read())):
-                mean = Term(float(self._total.read()) / samples)
-                self._weighing.add(Seen((mean,), samples, None, {}))
 
     def _accepts(self, keyword: str) -> bool:
         return takes(self._inner, keyword)

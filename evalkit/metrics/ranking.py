@@ -43,9 +43,6 @@ class _Ranking:
         self._widths: set[int] = set()  # how many labels a sample had, if that was not said
         self._strays = Strays()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_widths": set(), "_strays": Strays(), **state})  # an earlier release's
-
     def update(self, output: Any, target: Any) -> None:
         output, target = inputs.as_pair(output, target)
         if (layout := self._by_class or self._layout_of(output, target)) is not None:

@@ -16,6 +16,7 @@ from evalkit.batches.packing import Packed, pack, pack_plain
 from evalkit.batches.transfer import off_host
 from evalkit.metrics.contract import accepts, needs_no_copy
 from evalkit.pool.follower import Follower
+from evalkit.pool.history import History
 from evalkit.pool.messages import Batch, BatchInterrupted, Purpose
 from evalkit.pool.metric_set import Metrics, MetricSet
 from evalkit.pool.peeking import RunningScore, Snapshot
@@ -46,7 +47,9 @@ class Pool:
         on_batch: Callable[[int, dict[str, Any]], object] | None = None,
         stall_after: float | None = 60.0,
         choice: Choice | None = None,
+        history: dict[str, History] | None = None,
     ) -> None:
+        """The metrics go on from `history`, and their last `compute` brings it up to date."""
         self.strategy = checked_strategy(strategy, workers)
         if on_batch is not None and not callable(on_batch):
             raise InputError(f"on_batch must be a function of (index, values), not {on_batch!r}.")
@@ -55,7 +58,9 @@ class Pool:
         if not distributed:
             options = dataclasses.replace(options, choice=choice or Choice())
         with timed.scorer_init:
-            self._follower = Follower(metrics, merges=distributed or self.strategy.has_workers)
+            merges = distributed or self.strategy.has_workers
+            self._follower = Follower(metrics, {} if history is None else history, merges=merges)
+        self._has_heirs = history is not None
         self.metrics = self._follower.metrics
         self.ranks = AcrossRanks(self.metrics, options, self.strategy) if distributed else None
         self.backend: Strategy = self.ranks or self.strategy(self.metrics, options)
@@ -201,7 +206,7 @@ class Pool:
         self._poll()
         if self._follower.is_due or purpose == "compute":
             self._renew()
-        if self._follower.has_heirs and purpose == "last":
+        if self._has_heirs and purpose == "last":
             purpose = "hand on"
         try:
             part = self.backend.collect(purpose).finished(purpose)

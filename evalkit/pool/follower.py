@@ -1,9 +1,7 @@
 """Keeps a pool's copies up to date with the user's metrics, and holds what they remember."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from evalkit.batches.fingerprints import checksum
@@ -16,28 +14,6 @@ from evalkit.pool.strategies.strategy import Strategy
 from evalkit.timing.phases import timed
 
 
-@dataclass
-class Lent:
-    """The history of some metrics, for one pool to go on from and to bring up to date."""
-
-    metrics: Metrics
-    history: dict[str, History]
-    was_used: bool = False
-
-
-_lent: ContextVar[Lent | None] = ContextVar("lent", default=None)
-
-
-@contextlib.contextmanager
-def lending(lent: Lent) -> Iterator[None]:
-    """To the first pool that this block creates for those very metrics."""
-    token = _lent.set(lent)
-    try:
-        yield
-    finally:
-        _lent.reset(token)
-
-
 class Follower:
     """It outlasts any worker, so a failure loses no history.
 
@@ -45,17 +21,14 @@ class Follower:
     the copies must be taken after that.
     """
 
-    def __init__(self, given: Metrics, *, merges: bool) -> None:
-        """`merges` says whether a mergeable metric may have several copies."""
+    def __init__(self, given: Metrics, history: dict[str, History], *, merges: bool) -> None:
+        """`history` is kept up to date. With `merges`, a metric may have several copies."""
         self.metrics, self._merges = MetricSet.of(given), merges
         self._given: Any = {} if self.metrics.built else given
         self._members = self._members_now()
         self._signatures: dict[str, object] = {}
-        self._history: dict[str, History] = {}
+        self._history = history
         self._interim: dict[str, History] = {}
-        self.has_heirs = False  # whether the history is wanted after the last epoch too
-        if (lent := _lent.get()) is not None and lent.metrics is given and not lent.was_used:
-            self._history, self.has_heirs, lent.was_used = lent.history, True, True
         self._merged: set[str] = set()  # whose history the scorers have yet to hear of
         self._unsettled: set[str] = set()  # changed within an epoch, when a scorer may decline
         self._resets, self._is_unused = 0, True
@@ -107,7 +80,8 @@ class Follower:
         if replaced := {name for name in old | new if old.get(name) is not new.get(name)}:
             metrics = MetricSet.of(self._given)
             self.metrics = replace(metrics, single=self.metrics.single - replaced)
-            self._history = {k: it for k, it in self._history.items() if k not in replaced}
+            for name in replaced:
+                self._history.pop(name, None)
             self._merged -= replaced
             self._members, self._signatures = new, {}
 

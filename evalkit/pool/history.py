@@ -7,8 +7,8 @@ gives both, attribute by attribute and item by item. If both changed a value, th
     taken = outline(copy)                   # of a new copy, before it is used
     ...                                     # the copy is reset, updated and computed
     newer = clone(users_metric)             # or as it arrives from another process
-    newer_taken = outline(newer)            # first, since the next line changes `newer`
-    copy, taken = carried_over(taken, copy, newer), newer_taken
+    history, taken = changes(taken, copy), outline(newer)
+    copy = with_history(newer, history)
     copy.reset()
 
 Functions and classes are always the newer copy's, with their closures and globals.
@@ -53,17 +53,6 @@ History: TypeAlias = list[Change]
 _ABSENT = Outline("absent")
 
 
-def carried_over(taken: Any, used: Any, now: Any) -> Any:
-    """The metric to use next, which has yet to be reset.
-
-    Args:
-        taken: The user's metric as it was last taken: an unused copy, or the `outline` of one.
-        used: The copy that has been used since. It is used up.
-        now: A new copy of the user's metric. It is changed and returned.
-    """
-    return with_history(now, changes(taken if type(taken) is Outline else outline(taken), used))
-
-
 def outline(value: Any) -> Any:
     return _Reader().outline(value)
 
@@ -81,6 +70,20 @@ def with_history(metric: Any, history: History, *, overrule: bool = False) -> An
         if holder is not None:
             _put(holder, change.path[-1][1], change.value)
     return metric
+
+
+def attribute_of(holder: type, name: str) -> Path:
+    return (((holder.__qualname__, None), _Attribute(name)),)
+
+
+def to_inside(history: History, path: Path) -> History:
+    """A metric's history, as that of a wrapper which has the metric at `path`."""
+    return [it._replace(path=path + it.path) for it in history]
+
+
+def from_inside(history: History, path: Path) -> History:
+    end = len(path)
+    return [it._replace(path=it.path[end:]) for it in history if it.path[:end] == path]
 
 
 def overlap(first: Iterable[Path], second: Iterable[Path]) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 
-from evalkit.base.errors import BackgroundError
+from evalkit.base.errors import BackgroundError, InputError
 from evalkit.batches.packing import Packed
 from evalkit.pool.history import History, Outline
 
@@ -63,6 +63,10 @@ class MetricFailed(BackgroundError):
     """A metric's `update` raised."""
 
     metric = ""
+
+
+class BatchRefused(MetricFailed, InputError):
+    """It raised an `InputError`."""
 
 
 class BatchInterrupted(BackgroundError):

@@ -7,12 +7,22 @@ from typing import Any
 
 import torch
 
+from evalkit.base.errors import InputError
 from evalkit.batches.cloning import clone
 from evalkit.batches.packing import Packed, Uncopyable, copy_array, pack
 from evalkit.metrics import contract
 from evalkit.metrics.composed import time_members
 from evalkit.pool.history import History, Outline, Path, changes, outline, overlap, with_history
-from evalkit.pool.messages import Batch, Message, MetricFailed, Purpose, Report, Resume, Take
+from evalkit.pool.messages import (
+    Batch,
+    BatchRefused,
+    Message,
+    MetricFailed,
+    Purpose,
+    Report,
+    Resume,
+    Take,
+)
 from evalkit.pool.partial_result import (
     PartialResult,
     changes_between,
@@ -158,7 +168,8 @@ class Scorer:
                         value = metric.update(*args, **kwargs)
                 except (Exception, SystemExit) as error:
                     context = f"The metric {name!r} failed on batch {batch.number}"
-                    failed = MetricFailed(Failure.of(error).message(context))
+                    kind = BatchRefused if isinstance(error, InputError) else MetricFailed
+                    failed = kind(Failure.of(error).message(context))
                     failed.metric = name
                     raise failed from error
                 if value is not None and value is not metric:

@@ -1,6 +1,6 @@
 """Two profiles, phase by phase."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from evalkit.base.text import counted, seconds, shortened, visible
 from evalkit.diagnosis.ledger import OUTSIDE_THE_LOOP, Ledger
@@ -48,12 +48,6 @@ class Diff(Shown):
         both = (sum(it[0] for it in each), sum(it[1] for it in each)) if each else None
         total = _Row(before.wall, after.wall, before.wall + extra, both)
         self._rows = {**self._phases, _TOTAL: total}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_sizes" not in state:  # an earlier release's rows are pairs of seconds
-            for name in ("_phases", "_rows"):
-                state[name] = {key: _Row(old, new, old) for key, (old, new) in state[name].items()}
-        vars(self).update({"_sizes": None, "_counts": "", **state})
 
     @property
     def table(self) -> "DataFrame":

@@ -4,7 +4,7 @@ import contextlib
 import traceback
 from dataclasses import dataclass
 
-from evalkit.base.errors import BackgroundError
+from evalkit.base.errors import BackgroundError, background_error
 from evalkit.workers import pickling
 
 _MAX_PICKLE = 4 << 20
@@ -52,9 +52,7 @@ class Failure:
         return f"{context}: {self.summary}\n\n{self.trace}"
 
     def error(self, context: str) -> BackgroundError:
-        error = BackgroundError(self.message(context))
-        error.__cause__ = self.original()
-        return error
+        return background_error(self.message(context), self.original())
 
 
 def describe(error: BaseException) -> str:

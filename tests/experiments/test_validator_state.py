@@ -1,5 +1,6 @@
 """A background score is the foreground's, with all that it can reach as it is at `submit`."""
 
+import contextlib
 import os
 import random
 import threading
@@ -9,6 +10,7 @@ import numpy as np
 import pandas
 import pytest
 import torch
+import torchmetrics
 from pytest import approx
 from torch import nn
 from torch.utils.data import DataLoader
@@ -217,3 +219,52 @@ def test_a_devices_checksum_shows_a_swap_and_a_sign(dtype):
     swapped = values[[4, 1, 2, 3, 0, *range(5, 2001)]]
     sums = [checksum(it.view(torch.uint8)) for it in (values, values.clone(), swapped, -values)]
     assert sums[0] == sums[1] and len(set(sums)) == 3
+
+
+class Highest:
+    best = 0.0
+
+    def reset(self):
+        self.total = 0.0
+
+    def update(self, output, target):
+        self.total += float(output.sum())
+
+    def compute(self):
+        self.best = max(self.best, self.total)
+        return self.best
+
+
+class MergingHighest(Highest):
+    def merge(self, other):
+        self.total += other.total
+
+
+@pytest.mark.parametrize("how", ["dict", "builder", "thread"])
+def test_a_metric_remembers_from_one_validation_to_the_next(how):
+    def build():
+        extremes = torchmetrics.MinMaxMetric(torchmetrics.MeanAbsoluteError())
+        return {"ordered": Highest(), "merged": MergingHighest(), "library": extremes}
+
+    model, own, batches = (
+        nn.Linear(1, 1, False),
+        build(),
+        [(torch.ones(1, 1), torch.zeros(1, 1))] * 2,
+    )
+    metrics, expected = build if how == "builder" else build(), []
+    strategy = {"strategy": "thread", "workers": 2} if how == "thread" else {}
+    with validating(model, batches, metrics, max_pending=3, **strategy) as validator:
+        for step, weight in enumerate([2.0, 1.0, 4.0, 3.0, 0.5]):
+            model.weight.data.fill_(weight)
+            if step == 4 and how != "builder":
+                metrics["ordered"], own["ordered"] = Highest(), Highest()
+            model.lock = threading.Lock() if step == 2 else None  # that one is in the foreground
+            with pytest.warns(EvalkitWarning) if step == 2 else contextlib.nullcontext():
+                validator.submit(step)
+            for metric in own.values():
+                metric.reset()
+                for inputs, target in batches:
+                    metric.update(model(inputs).detach(), target)
+            expected.append({name: metric.compute() for name, metric in own.items()})
+        found = [result.metrics for result in validator.wait()]
+    assert found == expected

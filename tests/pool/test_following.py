@@ -281,14 +281,40 @@ def test_a_metric_remembers_from_one_evaluate_to_the_next(strategy):
     assert through_evaluate([1, 2]) == {"merged": 5, "ordered": 3}
 
 
-def test_evaluate_keeps_a_library_metrics_history_or_refuses_where_it_would_be_lost():
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"intervals": True},
+        {"ids": lambda batch: [int(batch[0])], "strategy": "process", "workers": 2},
+        {"intervals": True, "strategy": "thread", "workers": 2},
+        {"devices": ["cpu", "cpu"]},
+        {"devices": ["cpu", "cpu"], "intervals": True},
+    ],
+)
+def test_no_option_makes_a_metric_forget(options):
+    def scores(values, **options):
+        batches = [(torch.tensor([it]),) for it in values]
+        return evalkit.evaluate(abs, batches, metrics, truth=lambda _: None, **options).metrics
+
+    metrics = {"merged": Best(), "ordered": Best(), "inside": Apply(as_they_are, {"m": Best()})}
+    metrics["ordered"].merge = None
+    for values, best, given in [([1, 2], 3, {}), ([0, 1], 3, options), ([4, 5], 9, options)]:
+        assert scores(values, **given) == {"merged": best, "ordered": best, "inside": {"m": best}}
+    assert scores([1, 2]) == {"merged": 9, "ordered": 9, "inside": {"m": 9}}
+
+
+def as_they_are(output, target):
+    return output, target
+
+
+def test_evaluate_keeps_a_library_metrics_history():
     metrics = {"m": tm.MinMaxMetric(tm.MeanAbsoluteError())}
     first, second, third = ([(torch.tensor([it]), torch.zeros(1))] for it in (0.75, 0.5, 1.0))
     assert evalkit.compare_strategies(abs, third, metrics, strategies="thread").table.agrees.all()
     evalkit.evaluate(abs, first, metrics)
     assert evalkit.evaluate(abs, second, metrics).metrics["m"]["max"] == 0.75
-    with pytest.raises(evalkit.InputError, match="remembers earlier epochs"):
-        evalkit.evaluate(abs, second, metrics, ids=lambda _: [0])
+    assert evalkit.evaluate(abs, third, metrics, intervals=True).metrics["m"]["min"] == 0.5
+    assert evalkit.evaluate(abs, second, metrics).metrics["m"]["max"] == 1.0
 
 
 def test_workers_stay_and_a_large_array_is_sent_only_when_it_has_changed(monkeypatch):
@@ -309,3 +335,11 @@ def test_workers_stay_and_a_large_array_is_sent_only_when_it_has_changed(monkeyp
             megabytes.append(sum(sent) >> 20)
         assert megabytes == [0, 0, 2, 0, 2, 0, 2, 0] and workers_alive() == workers
         assert os.fstat(pool._pool.backend._shelf._file.fileno()).st_size <= 6 << 20
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_metrics_refusal_is_an_input_error_under_any_strategy(strategy):
+    batches = [(torch.tensor([0, 1]), torch.tensor([-1, 1]))]
+    with pytest.raises(evalkit.InputError, match="-1") as caught:
+        evalkit.evaluate(abs, batches, {"m": evalkit.metrics.Classification(2)}, strategy=strategy)
+    assert isinstance(caught.value, BackgroundError)

@@ -15,13 +15,17 @@ import torchmetrics
 
 from evalkit.batches.cloning import clone
 from evalkit.batches.fingerprints import checksum
-from evalkit.pool.history import carried_over, changes, outline, with_history
+from evalkit.pool.history import changes, outline, with_history
 
 
 @dataclasses.dataclass(slots=True)
 class Slots:
     ours: object = 0
     theirs: object = 0
+
+
+def carried_over(taken, used, newer):
+    return with_history(newer, changes(outline(taken), used))
 
 
 class Plain:

@@ -17,6 +17,7 @@ from evalkit.batches.packing import copy_array, pack
 from evalkit.experiments.parts.blocks import divides
 from evalkit.experiments.parts.states import Dealt, States, Watched
 from evalkit.metrics import AUROC, AveragePrecision, Classification, cases, contract, leaves
+from evalkit.pool.history import attribute_of
 from evalkit.pool.metric_set import MetricSet, is_builder
 from evalkit.timing.phases import INTERVALS
 
@@ -96,6 +97,9 @@ class Keyed(_Wrapper):
 
     def compute(self) -> Any:
         return self._inner.compute()
+
+
+IN_THE_WRAPPER = attribute_of(Keyed, "given")
 
 
 @dataclass(frozen=True)

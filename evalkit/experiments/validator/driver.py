@@ -11,6 +11,7 @@ from torch.nn import Module
 from evalkit.base.errors import BackgroundError
 from evalkit.base.interrupts import Lock, uninterrupted
 from evalkit.experiments.result import Result
+from evalkit.experiments.validator.epochs import Memory, members_of
 from evalkit.experiments.validator.process import Reply, Request, serve
 from evalkit.experiments.validator.snapshot import Task, Weights, kept, pickled
 from evalkit.experiments.validator.store import Store, Stored
@@ -31,6 +32,7 @@ class Job(NamedTuple):
     arrays: list[Stored]
     weights: Weights
     settings: Settings
+    members: dict[str, Any]  # the user's metrics
 
 
 Deliver = Callable[[Job, Result | BackgroundError], None]
@@ -44,7 +46,7 @@ class Driver:
         self._for_gpu = task.device.type != "cpu"
         # This pickle is never sent. It finds what cannot go, and which libraries to import ahead.
         self._first_message = pickled(task)[0]._replace(data=pickling.dumps(None))
-        self._store = Store()
+        self._store, self.memory = Store(), Memory()
         self.output, self.progress = ChildOutput(), Signal()
         self._jobs: deque[Job] = deque()  # the first is the one that is running
         self._lock, self._work = Lock(), Signal()
@@ -62,10 +64,12 @@ class Driver:
     def pending(self) -> int:
         return len(self._jobs)
 
-    def submit(self, step: Any, model: Module, moment: bytes, arrays: list[Bytes]) -> None:
+    def submit(self, step: Any, task: Task, moment: bytes, arrays: list[Bytes]) -> None:
         settings = Settings.capture(serve, self._threads)
+        members = members_of(task.evaluation.metrics)
         with uninterrupted():  # a Ctrl-C must not leave the store with half of a copy
-            self._jobs.append(Job(step, moment, *kept(self._store, model, arrays), settings))
+            stored, weights = kept(self._store, task.as_given, arrays)
+            self._jobs.append(Job(step, moment, stored, weights, settings, members))
             self._work.send()
 
     def weights_of(self, model: Module) -> Weights:
@@ -140,8 +144,14 @@ class Driver:
         arrays = self._store.places(job.arrays)
         child, recorders = self._running_child(), Active.recorders
         child.send_setup()
-        child.send(pickling.dumps(Request(job.moment, arrays, job.settings, bool(recorders))))
+        request = Request(
+            job.moment, arrays, self.memory.of(job.members), job.settings, bool(recorders)
+        )
+        child.send(pickling.dumps(request))
         reply: Reply = child.receive()
         for recorder in recorders:
             recorder.absorb(LANE, reply.spans)
-        return reply.outcome
+        if isinstance(reply.outcome, Failure):
+            return reply.outcome
+        result, self.memory.histories = reply.outcome
+        return result

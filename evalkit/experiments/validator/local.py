@@ -8,7 +8,7 @@ from typing import Any
 from evalkit.base.errors import BackgroundError, EvalkitWarning, InputError
 from evalkit.experiments.result import Result
 from evalkit.experiments.validator.driver import Driver, Job
-from evalkit.experiments.validator.epochs import Epochs
+from evalkit.experiments.validator.epochs import members_of, validate
 from evalkit.experiments.validator.result import StepResult
 from evalkit.experiments.validator.snapshot import Task, pickled
 from evalkit.timing.phases import Wait
@@ -22,7 +22,6 @@ class Local:
         self._max_pending = max_pending
         self._outcomes: deque[StepResult | BackgroundError] = deque()
         self._driver: Driver | None = None
-        self._here = Epochs()
 
     def start(self, task: Task, threads: int) -> None:
         self._driver = Driver(task, threads, self._deliver)
@@ -58,12 +57,12 @@ class Local:
                 warnings.warn(message, EvalkitWarning, stacklevel=6)
                 weights = driver.weights_of(task.as_given)
             else:
-                driver.submit(step, task.as_given, moment.data, arrays)
+                driver.submit(step, task, moment.data, arrays)
                 return
         self._wait_for_at_most(0)
-        self._outcomes.append(
-            StepResult.of(self._here.run(task.evaluation, task.around), step, weights)
-        )
+        before = driver.memory.of(members_of(task.evaluation.metrics))
+        result, driver.memory.histories = validate(task.evaluation, task.around, before)
+        self._outcomes.append(StepResult.of(result, step, weights))
 
     def finished(self) -> list[StepResult]:
         """A failure is raised once the results before it have been given."""

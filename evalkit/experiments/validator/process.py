@@ -4,7 +4,7 @@ import gc
 from typing import Any, NamedTuple
 
 from evalkit.experiments.result import Result
-from evalkit.experiments.validator.epochs import Epochs
+from evalkit.experiments.validator.epochs import Histories, validate
 from evalkit.experiments.validator.snapshot import Moment
 from evalkit.experiments.validator.store import opened
 from evalkit.timing.phases import Phase
@@ -21,26 +21,27 @@ _LOADING = Phase("scorer-init", "loading weights")
 class Request(NamedTuple):
     moment: bytes
     arrays: list[Any]  # the store's places of those that its pickle lacks
+    histories: Histories
     settings: Settings
     record_spans: bool
 
 
 class Reply(NamedTuple):
-    outcome: Result | Failure
+    outcome: tuple[Result, Histories] | Failure
     spans: list[Portable]
 
 
 def serve(owner: Owner) -> None:
     owner.receive()  # nothing, since each request brings all that it needs
     lower_priority()
-    recorder, epochs, settings = Recorder(), Epochs(), None
+    recorder, settings = Recorder(), None
     while True:
         request: Request = owner.receive()
         Active.become((recorder,) if request.record_spans else ())
         try:
             if request.settings != settings:
                 (settings := request.settings).apply()
-            outcome: Result | Failure = _validate(request, owner.descriptors, epochs)
+            outcome: Any = _validate(request, owner.descriptors)
         except (Exception, SystemExit) as error:
             outcome = Failure.of(error)
         owner.reply(Reply(outcome, recorder.drain()))
@@ -48,8 +49,8 @@ def serve(owner: Owner) -> None:
         gc.collect()  # or two copies of the model could be on the device
 
 
-def _validate(request: Request, descriptors: list[int], epochs: Epochs) -> Result:
+def _validate(request: Request, descriptors: list[int]) -> tuple[Result, Histories]:
     with _LOADING:
         moment: Moment = pickling.loads(request.moment, opened(request.arrays, descriptors))
     with moment.relived():
-        return epochs.run(moment.evaluation, moment.around)
+        return validate(moment.evaluation, moment.around, request.histories)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -21,8 +20,12 @@ from evalkit.workers.apart import Apart, Bytes
 
 _CPU = torch.device("cpu")
 
-
 Around = Callable[[], contextlib.AbstractContextManager[dict[str, Any]]]
+
+
+@contextlib.contextmanager
+def _nothing_more() -> Iterator[dict[str, Any]]:
+    yield {}
 
 
 class Task(NamedTuple):
@@ -32,7 +35,7 @@ class Task(NamedTuple):
     as_given: Module  # with its wrappers, so that it can load the weights' keys
     device: torch.device
     substitutes: Mapping[int, Any]  # what goes to the other process for an object, by its id
-    around: Around = functools.partial(contextlib.nullcontext, {})  # its dict joins the scores
+    around: Around = _nothing_more  # its dict joins the scores
 
 
 class Moment(NamedTuple):

@@ -64,13 +64,8 @@ class AsyncMetrics(ProfileValidation):
         self._mixed_results: list[tuple[dict[str, Any], set[str]]] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_pools": [], "_takeover": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """An earlier release's pickle lacks some attributes."""
-        later = {"_names": ScoreNames(state["_templates"]), "_prog_bar": False, "_takeover": None}
-        self.__dict__.update({**later, **state, "_pools": [], "_timer": EpochTimer()})
-        self._mixed_results = []
+        state = super().__getstate__()
+        return dict(state, _pools=[], _takeover=None, _timer=EpochTimer(), _mixed_results=[])
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)

@@ -104,6 +104,3 @@ def _alone() -> Iterator[None]:
             _inside.discard(threading.get_ident())
             if not _inside:
                 _patches.close()
-
-
-Replayed = InOrder  # its name in an earlier release's pickles

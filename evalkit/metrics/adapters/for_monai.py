@@ -73,6 +73,3 @@ class Mergeable(InOrder):
         ]
         self._inner._buffers = columns or None
         return super().compute()
-
-
-Replayed, Spread = InOrder, Mergeable  # their names in an earlier release's pickles

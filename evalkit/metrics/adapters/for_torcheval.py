@@ -55,6 +55,3 @@ class Mergeable(InOrder):
         elif other._updates:
             self._inner = copy.deepcopy(other._inner)
         self._updates += other._updates
-
-
-Replayed, Spread = InOrder, Mergeable  # their names in an earlier release's pickles

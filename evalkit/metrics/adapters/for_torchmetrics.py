@@ -118,9 +118,6 @@ class Mergeable(InOrder):
         super().__init__(metric)
         self._added: list[tuple[int, list[list[Any]]]] = []
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_added": [], **state})  # which an earlier release's pickle lacks
-
     def reset(self) -> None:
         super().reset()
         self._added = []
@@ -193,6 +190,3 @@ def take_state(metric: Any, twin: Any) -> None:
                 ):
                     setattr(ours, name, value)
             ours.to(ours.device)
-
-
-Replayed, Spread = InOrder, Mergeable  # their names in an earlier release's pickles

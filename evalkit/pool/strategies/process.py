@@ -7,7 +7,7 @@ import threading
 import warnings
 from typing import IO, Any
 
-from evalkit.base.errors import BackgroundError, EvalkitWarning
+from evalkit.base.errors import BackgroundError, EvalkitWarning, background_error
 from evalkit.base.file_descriptors import nameless_file, require_descriptors
 from evalkit.base.interrupts import Lock
 from evalkit.batches.arena import Arena
@@ -161,7 +161,7 @@ class _Worker:
         if tracer is not None:
             tracer.absorb(reply.lines)
         if reply.error is not None:
-            raise BackgroundError(reply.error[0]) from reply.error[1].original()
+            raise background_error(reply.error[0], reply.error[1].original())
         return reply.value
 
     def _current(self) -> int | None:

@@ -99,6 +99,7 @@ class Pool:
     ) -> int:
         """Gives the batch's index."""
         self._poll()
+        self._follower.before_batch(self._updates)
         if self._follower.is_due:
             self._renew()
         if samples is None:

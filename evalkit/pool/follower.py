@@ -33,12 +33,22 @@ class Follower:
         self._unsettled: set[str] = set()  # changed within an epoch, when a scorer may decline
         self._resets, self._is_unused = 0, True
         self.is_due = True
+        self._moves = False  # whether a metric changes from batch to batch
         self._changed()
         if merges:
             self.metrics = self.metrics.checked_for_merging(history=self._history)
 
     def reset(self) -> None:
         self._resets, self.is_due = self._resets + 1, True
+
+    def before_batch(self, batches: int) -> None:
+        """One that has changed by an epoch's second batch is then taken anew for each.
+
+        A model's own loss does, if it reads what `forward` has left on the model.
+        """
+        if batches == 1:
+            self._moves = self._signatures_now() != self._signatures
+        self.is_due |= self._moves
 
     def note(self, part: PartialResult) -> None:
         """Keep what a `compute` has left."""
@@ -85,12 +95,14 @@ class Follower:
             self._merged -= replaced
             self._members, self._signatures = new, {}
 
+    def _signatures_now(self) -> dict[str, object]:
+        if self.metrics.built and not self._merges:  # they are used themselves
+            return {}
+        return {name: _signature(it) for name, it in self.metrics.templates.items()}
+
     def _changed(self) -> frozenset[str]:
         """The metrics that are not as they were at the last call."""
-        if self.metrics.built and not self._merges:  # they are used themselves
-            return frozenset()
-        before = self._signatures
-        self._signatures = {name: _signature(it) for name, it in self.metrics.templates.items()}
+        before, self._signatures = self._signatures, self._signatures_now()
         return frozenset(name for name, it in self._signatures.items() if before.get(name) != it)
 
 

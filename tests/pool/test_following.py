@@ -343,3 +343,41 @@ def test_a_metrics_refusal_is_an_input_error_under_any_strategy(strategy):
     with pytest.raises(evalkit.InputError, match="-1") as caught:
         evalkit.evaluate(abs, batches, {"m": evalkit.metrics.Classification(2)}, strategy=strategy)
     assert isinstance(caught.value, BackgroundError)
+
+
+class Variational(torch.nn.Module):
+    penalty = None
+
+    def forward(self, inputs):
+        self.penalty = inputs.square().mean()
+        return inputs
+
+    def loss(self, output, target):
+        return torch.nn.functional.mse_loss(output, target) + self.penalty
+
+
+class Penalties(Total):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def update(self, output, target):
+        self.total += float(self.model.penalty)
+
+
+@pytest.mark.parametrize("intervals", [False, True])
+@pytest.mark.parametrize("strategy", [*STRATEGIES, "auto"])
+@pytest.mark.filterwarnings("ignore:No interval")
+def test_a_metric_sees_what_each_forward_leaves_on_the_model(strategy, intervals):
+    model, values = Variational(), [1.0, 2.0, 2.0, 3.0, 5.0]
+    batches = [(torch.full([2], it), torch.zeros(2)) for it in values]
+    metrics = {"loss": Mean(model.loss), "merged": Penalties(model), "ordered": Penalties(model)}
+    metrics["ordered"].merge, squares = None, sum(it * it for it in values)
+    options = {"strategy": strategy, "workers": 2, "intervals": intervals}
+    for _ in range(2):
+        scores = evalkit.evaluate(model, batches, metrics, **options).metrics
+        assert scores == {
+            "loss": pytest.approx(squares / 2.5),
+            "merged": squares,
+            "ordered": squares,
+        }

@@ -124,7 +124,8 @@ class Rebatched:
     def __len__(self) -> int:
         original = double_of(self._original)
         if type(original) is BatchSampler:
-            samples = min(len(original.sampler), len(original) * original.batch_size)
+            sampler: Any = original.sampler
+            samples = min(len(sampler), len(original) * original.batch_size)
         else:
             with fixed_seed():
                 samples = sum(map(len, original))

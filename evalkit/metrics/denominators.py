@@ -4,7 +4,7 @@ A batch's mean over tokens must count by its tokens, or the score depends on the
 steps that are known to keep a mean a mean are followed. Whatever else the function does is opaque.
 """
 
-import weakref
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,8 +12,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from evalkit.base.errors import InputError
-from evalkit.batches.walking import leaves
 from evalkit.metrics import losses
+from evalkit.metrics.origins import Notes, Origins
 from evalkit.metrics.sums import Sum
 
 Number = Any  # a float, or else a 0-d tensor on a device, where reading it would sync
@@ -31,6 +31,7 @@ class Term(NamedTuple):
 
 class _Mean(NamedTuple):
     terms: tuple[Term, ...]
+    size: Number = None  # the mask's sum, if it is the mean of a mask
 
 
 class _Total(NamedTuple):
@@ -42,7 +43,10 @@ class _Unreduced(NamedTuple):
     counted: torch.Tensor  # where the loss is of a label that is not ignored
 
 
-_GIVEN = "given"  # a tensor of the batch, or a mask that is made from one
+class _Shares(NamedTuple):
+    """Values that were each divided by the sum or the mean of a mask."""
+
+    of: _Total | _Mean
 
 
 def number(tensor: torch.Tensor) -> Number:
@@ -54,14 +58,13 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self.tokens: Number = 0  # all that masks, weights and ignore_index have let through
         self._samples = samples
-        self._marks: dict[int, tuple[Callable[[], Any], Any]] = {}  # by id: what has it, its mark
+        self._origins, self._marks = Origins(batch), Notes()
         self._selected: set[int] = set()  # how many rows each mask of the batch picked
-        for _, leaf in leaves(batch, width=64):
-            self._mark(leaf, _GIVEN)
+        self._read: list[tuple[float, _Total]] = []  # the sums that became Python's numbers
 
     def terms(self, result: Any, values: torch.Tensor) -> tuple[Term, ...]:
         """What the function's `result` stands for. `values` is that as a tensor."""
-        mark = self._mark_of(result)
+        mark = self._marks[result]
         if isinstance(mark, _Mean):
             return mark.terms
         if isinstance(mark, _Total) and mark.is_loss:
@@ -75,12 +78,12 @@ class Watcher(TorchFunctionMode):
             return (Term(number(values.sum() / count), number(count), True, left_out),)
         mean, rows = number(values.mean()), len(values) if values.ndim else None
         if values.numel() == 1 and not (rows and (self._samples == 1 or rows in self._selected)):
-            return (Term(mean, is_opaque=True),)
+            return (self._quotient(result) or Term(mean, is_opaque=True),)
         return (self._over(values, mean, is_own=rows != self._samples),)
 
     def counted(self, result: Any) -> torch.Tensor | None:
         """If `result` is a loss for each label, where those are not ignored."""
-        mark = self._mark_of(result)
+        mark = self._marks[result]
         return mark.counted if isinstance(mark, _Unreduced) else None
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -91,31 +94,39 @@ class Watcher(TorchFunctionMode):
         try:
             self._follow(function, name.strip("_"), args, kwargs, result)
         except Exception:  # as inside vmap, where no value can be read
-            self._mark(result, None)
+            self._marks[result] = None
         return result
 
     def _follow(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        self._origins.follow(name, args, kwargs, result)
         if name == "pack_padded_sequence":
             self._selected.add(len(result[0]))
+        elif name in ("nonzero", "argwhere", "where") and len(args) == 1:
+            if self._origins.can_select(args[0]):
+                self._selected.add(len(result[0] if isinstance(result, tuple) else result))
         elif name in ("item", "float", "int") and _is_constant(result):
-            if isinstance(mark := self._mark_of(args[0]), _Mean | _Total):
-                self._marks[id(result)] = lambda: result, mark
-        elif name != "get" and isinstance(result, torch.Tensor):
+            if isinstance(mark := self._marks[args[0]], _Mean | _Total):
+                self._marks[result] = mark
+            if isinstance(mark, _Total):
+                self._read.append((result, mark))
+        elif name == "get":
+            if function == torch.Tensor.data.__get__:
+                self._marks[result] = self._marks[args[0]]
+        elif isinstance(result, torch.Tensor):
             if function in losses.FUNCTIONS:
-                self._mark(result, self._loss(function, args, kwargs, result))
+                self._marks[result] = self._loss(function, args, kwargs, result)
             else:  # an operation in place gives its operand, whose mark this replaces
                 step = None if {"alpha", "rounding_mode"} & kwargs.keys() else _STEPS.get(name)
-                self._mark(result, step(self, result, *args) if step else None)
+                self._marks[result] = step(self, result, *args) if step else None
 
-    def _mark(self, tensor: Any, mark: Any) -> None:
-        if mark is None:
-            self._marks.pop(id(tensor), None)
-        elif isinstance(tensor, torch.Tensor):
-            self._marks[id(tensor)] = weakref.ref(tensor), mark
-
-    def _mark_of(self, value: Any) -> Any:
-        owner, mark = self._marks.get(id(value), (None, None))
-        return mark if owner is not None and owner() is value else None
+    def _quotient(self, result: Any) -> Term | None:
+        """Python's own division is not seen, but its value shows what was divided by what."""
+        counts = [*self._selected, *(it for it, mark in self._read if mark.size is not None)]
+        for count in reversed(counts) if _is_constant(result) else ():
+            sums = (it * scale for it, _ in self._read for scale in (1, 100))  # or in percent
+            if count and any(math.isclose(result * count, it, rel_tol=1e-6) for it in sums):
+                return Term(result, count, True)
+        return None
 
     def _mean(self, term: Term) -> _Mean:
         if term.is_own:
@@ -153,7 +164,7 @@ class Watcher(TorchFunctionMode):
     # Each step gets the result of a call and its arguments, and gives the result's mark.
 
     def _same(self, result: torch.Tensor, source: Any, *_: Any) -> Any:
-        mark = self._mark_of(source)
+        mark = self._marks[source]
         if not isinstance(mark, _Unreduced):
             return mark
         counted = mark.counted
@@ -161,40 +172,58 @@ class Watcher(TorchFunctionMode):
             _Unreduced(counted.reshape(result.shape)) if counted.numel() == result.numel() else None
         )
 
-    def _compared(self, result: torch.Tensor, *operands: Any) -> Any:
-        """Comparing labels with labels gives pairs of samples, and no mask over tokens."""
-        return _GIVEN if [self._mark_of(it) for it in operands].count(_GIVEN) == 1 else None
-
-    def _both(self, result: torch.Tensor, *masks: Any) -> Any:
-        return _GIVEN if all(self._mark_of(it) is _GIVEN for it in masks) else None
-
-    def _picked(self, result: torch.Tensor, source: Any, index: Any = None, *_: Any) -> Any:
+    def _picked(self, result: torch.Tensor, _: Any, index: Any = None) -> None:
         mask = index[0] if isinstance(index, tuple) and index else index
-        if result.ndim and self._mark_of(mask) is _GIVEN and mask.dtype == torch.bool:
+        if result.ndim and self._origins.can_select(mask) and mask.dtype == torch.bool:
             self._selected.add(len(result))
-        return _GIVEN if self._mark_of(source) is _GIVEN else None
+
+    def _filled(self, result: torch.Tensor, *operands: Any) -> Any:
+        """Shares stay shares where some are set to 0, or all are multiplied by a loss."""
+        marks = (self._marks[it] for it in operands)
+        return next((it for it in marks if isinstance(it, _Shares)), None)
 
     def _summed(self, result: torch.Tensor, source: Any, *_: Any) -> Any:
-        mark = self._mark_of(source)
+        mark = self._marks[source]
         if result.ndim or isinstance(mark, _Mean | _Total):
             return mark if isinstance(mark, _Mean | _Total) else None
-        return _Total(size=number(result) if mark is _GIVEN else None)
+        if isinstance(mark, _Shares) and isinstance(mark.of, _Total):
+            return self._mean(Term(number(result), mark.of.size, True))
+        size = number(result) if self._origins.can_count(source) else None
+        return _Total(isinstance(mark, _Unreduced), size)
 
     def _averaged(self, result: torch.Tensor, source: Any, *_: Any) -> Any:
-        if isinstance(mark := self._mark_of(source), _Mean | _Total):
+        if isinstance(mark := self._marks[source], _Mean | _Total):
             return mark
         if result.ndim or not source.ndim or len(source) not in (self._samples, *self._selected):
             return None  # such as a mean over classes, which says nothing of the batch's weight
-        return self._mean(self._over(source, number(result)))
+        value = number(result)
+        if isinstance(mark, _Shares) and isinstance(mark.of, _Mean):
+            return self._mean(Term(value, mark.of.size, True))
+        size = value * source.numel() if self._origins.can_count(source) else None
+        return self._mean(self._over(source, value))._replace(size=size)
 
-    def _clamped(self, result: torch.Tensor, source: Any, *_: Any) -> Any:
+    def _averaged_but_nan(self, result: torch.Tensor, source: Any, *_: Any) -> Any:
+        if self._averaged(result, source) is None:
+            return None
+        return self._mean(Term(number(result), number((source == source).sum()), True))
+
+    def _clamped(self, result: torch.Tensor, source: Any, *limits: Any) -> Any:
         """A count is kept from 0."""
-        mark = self._mark_of(source)
-        return mark if isinstance(mark, _Total) and mark.size is not None else None
+        mark = self._marks[source]
+        is_count = isinstance(mark, _Total) and mark.size is not None
+        return mark if is_count and all(map(self._origins.is_foreign, limits)) else None
 
-    def _scaled(self, source: Any, factor: Any) -> Any:
-        mark = self._mark_of(source)
-        if not _is_constant(factor) or self._mark_of(factor) is not None or mark is _GIVEN:
+    def _constant(self, value: Any) -> Number | None:
+        """Its value, if it is one number that has nothing to do with the batch."""
+        if self._marks[value] is not None or not self._origins.is_foreign(value):
+            return None
+        if isinstance(value, torch.Tensor) and value.numel() == 1:
+            return number(value)
+        return value if _is_constant(value) else None
+
+    def _scaled(self, source: Any, factor: Number | None) -> Any:
+        mark = self._marks[source]
+        if factor is None:
             return None
         if isinstance(mark, _Mean):
             return _Mean(tuple(it._replace(value=it.value * factor) for it in mark.terms))
@@ -203,28 +232,36 @@ class Watcher(TorchFunctionMode):
         return mark
 
     def _multiplied(self, result: torch.Tensor, first: Any, second: Any) -> Any:
-        if self._mark_of(first) is _GIVEN and _is_constant(second):
-            return _GIVEN
-        return self._scaled(first, second) or self._scaled(second, first)
+        for source, factor in ((first, second), (second, first)):
+            if self._marks[source] and (mark := self._scaled(source, self._constant(factor))):
+                return mark
+        return self._filled(result, first, second)
 
     def _negated(self, result: torch.Tensor, source: Any) -> Any:
         return self._scaled(source, -1)
 
     def _divided(self, result: torch.Tensor, top: Any, bottom: Any) -> Any:
-        if isinstance(self._mark_of(top), _Total):
-            mark = self._mark_of(bottom)
-            if isinstance(mark, _Total) and mark.size is not None:
-                return self._mean(Term(number(result), mark.size, True))
-            if _is_constant(bottom) and bottom == self._samples:
-                return self._mean(Term(number(result)))
-            # It may have been divided by a count that was not seen, and so be no sum any more.
-            return _Total() if _is_constant(bottom) else None
-        return self._scaled(top, 1 / bottom) if _is_constant(bottom) and bottom else None
+        above, below = self._marks[top], self._marks[bottom]
+        if isinstance(below, _Total | _Mean) and below.size is not None:
+            if type(above) is type(below):
+                return self._mean(Term(number(result), below.size, True))
+            if result.ndim:
+                return _Shares(below)
+        if not isinstance(above, _Total):
+            divisor = self._constant(bottom) if above else None
+            return None if divisor is None else self._scaled(top, _inverse(divisor))
+        if not _is_constant(bottom):
+            return None
+        if bottom in (self._samples, *self._selected):
+            return self._mean(Term(number(result), bottom, bottom in self._selected))
+        return _Total()  # it may have been divided by a count that was not seen, and be no sum
 
     def _added(self, result: torch.Tensor, first: Any, second: Any, sign: int = 1) -> Any:
-        marks = self._mark_of(first), self._mark_of(second)
+        marks = self._marks[first], self._marks[second]
         if _is_constant(second) and marks[1] is None and not isinstance(marks[0], _Mean):
-            return _GIVEN if marks[0] is _GIVEN else self._clamped(result, first)
+            return self._clamped(result, first)
+        if all(isinstance(it, _Total) for it in marks):
+            return _Total(is_loss=any(it.is_loss for it in marks))
         if result.numel() != 1 or not any(isinstance(it, _Mean) for it in marks):
             return None
         if isinstance(marks[1], _Mean) and not isinstance(marks[0], _Mean) and result is first:
@@ -239,9 +276,13 @@ class Watcher(TorchFunctionMode):
         return self._added(result, first, second, -1)
 
     def _subtracted_from(self, result: torch.Tensor, second: Any, first: Any) -> Any:
-        if self._mark_of(second) is _GIVEN and _is_constant(first):
-            return _GIVEN
+        if _is_constant(first) and (mark := self._clamped(result, second)):
+            return mark._replace(size=number(result))  # all positions, less the padding
         return self._added(result, first, second, -1)
+
+
+def _inverse(value: Number) -> Number:
+    return 1 / value if isinstance(value, torch.Tensor) or value else math.nan
 
 
 def _is_constant(value: Any) -> bool:
@@ -261,12 +302,12 @@ _STEPS: dict[str, Callable[..., Any]] = {
         ("to type type_as float double half bfloat16 long int bool cpu cuda", Watcher._same),
         ("detach clone contiguous view view_as reshape flatten squeeze unsqueeze", Watcher._same),
         ("expand expand_as", Watcher._same),
-        ("ne eq gt ge lt le invert logical_not isfinite isnan", Watcher._compared),
-        ("and iand logical_and", Watcher._both),
-        ("getitem masked_select narrow transpose permute movedim t repeat", Watcher._picked),
-        ("clamp clamp_min clip", Watcher._clamped),
-        ("sum count_nonzero", Watcher._summed),
+        ("getitem masked_select", Watcher._picked),
+        ("where nan_to_num masked_fill", Watcher._filled),
+        ("clamp clamp_min clip max maximum", Watcher._clamped),
+        ("sum nansum count_nonzero", Watcher._summed),
         ("mean", Watcher._averaged),
+        ("nanmean", Watcher._averaged_but_nan),
         ("mul rmul", Watcher._multiplied),
         ("neg", Watcher._negated),
         ("div truediv", Watcher._divided),

@@ -87,6 +87,49 @@ def test_a_value_for_each_token_leaves_the_ignored_ones_out(fn, size):
     assert score(fn, sentences(size)) == approx(score(FOLLOWED["a lambda"], sentences(23)))
 
 
+def gaps(o, t):
+    return (o[..., 0] - t).abs()
+
+
+def hits(o, t):
+    return (o.argmax(-1) == t) & (t != 0)
+
+
+def over(values, mask):
+    return (values * mask).sum() / mask.sum()
+
+
+def divided_first(o, t):
+    mask = (t != 0).float()
+    mask /= mask.mean()
+    return (gaps(o, t) * mask).nan_to_num().mean()
+
+
+BY_HAND = {
+    "class weights": lambda o, t: over(each(o, t), WEIGHTS[t]),
+    "signs": lambda o, t: over(each(o, t), t.sign()),
+    "a product": lambda o, t: gaps(o, t)[(t > 0) * (t < 9)].mean(),
+    "neither": lambda o, t: over(gaps(o, t), ~((t == 0) | (t > 9))),
+    "where": lambda o, t: over(gaps(o, t), torch.where(t**2 > 0, 1.0, 0.0)),
+    "indices": lambda o, t: gaps(o, t)[torch.where(t > 0)].mean(),
+    "in two steps": lambda o, t: (gaps(o, t) * (t > 0)).sum() / (t > 0).sum(1).data.sum(),
+    "all but padding": lambda o, t: hits(o, t).sum() / (t.numel() - (t == 0).sum()),
+    "in Python": lambda o, t: 100 * hits(o, t).sum().item() / max(1, (t != 0).sum().item()),
+    "a length": lambda o, t: hits(o, t).sum() / len(t[t != 0]),
+    "two means": lambda o, t: (gaps(o, t) * (t > 0)).mean() / (t > 0).float().mean(),
+    "divided first": divided_first,
+    "nan": lambda o, t: gaps(o, t.float().masked_fill(t == 0, torch.nan)).nanmean(),
+    "a learned scale": lambda o, t: F.cross_entropy(o.mT, t, ignore_index=0) / WEIGHTS.exp()[0],
+}
+
+
+@pytest.mark.parametrize("name", BY_HAND)
+def test_a_mask_counts_however_it_is_made(name):
+    right = float(BY_HAND[name](*next(sentences(23, 0, 12))))
+    for size in (1, 2, 5):
+        assert score(BY_HAND[name], sentences(size, 0, 12)) == approx(right, rel=1e-5)
+
+
 def test_cases_get_each_samples_own_mean():
     with cases.collected() as given:
         Mean(each).update(*next(sentences(23)))
@@ -125,6 +168,7 @@ def test_a_loss_that_the_model_worked_out_asks_for_its_weight(size, width):
         (lambda o, t: F.mse_loss(o[..., 0], t.float()), None, "mask the padding"),
         (lambda o, t: (o.argmax(-1) == t).float(), None, "mask the padding"),
         (lambda o, t: F.cross_entropy(o.mT, t, reduction="sum"), 12, "summed loss"),
+        (lambda o, t: each(o, t).sum() - 0.5 * o.square().sum(), 12, "summed loss"),
     ],
 )
 def test_what_would_depend_on_the_batch_size_is_refused(fn, width, reason):
@@ -150,6 +194,11 @@ def pairs(o, t):
         lambda o, t: F.mse_loss(o, t).sqrt(),
         lambda o, t: torch.stack([F.l1_loss(o, t), F.mse_loss(o, t)]).mean(),
         lambda o, t: 2 * (o * t).sum() / (o.sum() + t.sum()),
+        lambda o, t: ((o > 0.5) & (t > 0.5)).sum() / ((o > 0.5) | (t > 0.5)).sum(),
+        lambda o, t: 2 * (o * t).sum().item() / (o.sum().item() + t.sum().item()),
+        lambda o, t: over((o * t).sum((0, 2)), 1 / t.sum((0, 2))),
+        lambda o, t: over(pairs(o, t), t[:, 0, :1] - t[:, 0, 0] > 0),
+        lambda o, t: over(pairs(o, t), pairs(t, t) > 4),
         lambda o, t: (o * t).sum((0, 2)).square().mean(),
         lambda o, t: sum(map(F.cross_entropy, o.mT, t.argmax(1))) / len(o),
         lambda o, t: torch.vmap(F.mse_loss)(o, t).mean(),

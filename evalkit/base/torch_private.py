@@ -150,6 +150,13 @@ def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
+def compiled_from(function: Any) -> Any:
+    """What torch.compile was given, or None if this is not its wrapper."""
+    home = getattr(function, "__globals__", {}).get("__name__")  # `wraps` copies the attribute too
+    is_wrapper = home == "torch._dynamo.eval_frame"
+    return getattr(function, "_torchdynamo_orig_callable", None) if is_wrapper else None
+
+
 @_guarded
 def swap_buffer(module: Module, name: str, value: torch.Tensor) -> None:
     """Replace a buffer without running the hooks that an assignment would."""

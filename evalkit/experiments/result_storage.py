@@ -9,7 +9,7 @@ from evalkit.base.files import StrPath, write_atomically
 from evalkit.base.text import shortened
 from evalkit.experiments.parts.evidence import Blocks, Cases
 from evalkit.experiments.parts.score_trees import is_single, name_of, numbers_in
-from evalkit.experiments.saved_values import CannotSave, from_json, to_json
+from evalkit.experiments.saved_values import CannotSave, Scores, from_json, to_json
 from evalkit.experiments.settings import Settings, changes_in
 from evalkit.report import saving
 from evalkit.report.profile import Profile, record_of
@@ -121,7 +121,11 @@ def _decoded(data: msgspec.Raw) -> dict[str, Any]:
     record = storage.decode(saved.profile)
     if fields.directions is None and record.scoring is not None:
         found["_directions"] = _directions_by_kind(fields.metrics, record.scoring.kinds)
-    return found | {"settings": settings, "profile": Profile(record)}
+    return found | {
+        "metrics": Scores(fields.metrics),
+        "settings": settings,
+        "profile": Profile(record),
+    }
 
 
 def _directions_by_kind(scores: dict[str, Any], kinds: dict[str, str]) -> dict[str, int]:

@@ -55,6 +55,16 @@ class Fields(dict[str, Any]):
             raise AttributeError(name) from None
 
 
+class Scores(dict[str, Any]):
+    """Those of a file. Tables print in full, as lists do, so that "..." never looks like a loss."""
+
+    def __repr__(self) -> str:
+        if (pandas := sys.modules.get("pandas")) is None:
+            return super().__repr__()
+        with pandas.option_context("display.max_rows", None, "display.max_columns", None):
+            return super().__repr__()
+
+
 class Named(tuple[Any, ...]):
     """Stands for a named tuple, whose class is not in the file."""
 

@@ -110,7 +110,7 @@ class Watcher(TorchFunctionMode):
             if isinstance(mark, _Total):
                 self._read.append((result, mark))
         elif name == "get":
-            if function == torch.Tensor.data.__get__:
+            if function.__self__ is torch.Tensor.data:
                 self._marks[result] = self._marks[args[0]]
         elif isinstance(result, torch.Tensor):
             if function in losses.FUNCTIONS:

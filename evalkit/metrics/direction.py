@@ -37,10 +37,10 @@ def direction_of(metric: Any, path: tuple[str, ...] = ()) -> int:
     if isinstance(metric, PerBatch) and metric._reduce not in _KEEP_THE_DIRECTION:
         return 0
     if isinstance(metric, Mean | PerBatch):
-        fn = losses.without_partial(metric._inner)
-        return direction_of(fn, path) or (-1 if losses.is_loss(fn) else 0)
-    is_wrapper = isinstance(metric, Apply) or _is_adapter(metric)
-    return direction_of(metric._inner, path) if is_wrapper else 0
+        return direction_of(losses.without_partial(metric._inner), path)
+    if isinstance(metric, Apply) or _is_adapter(metric):
+        return direction_of(metric._inner, path)
+    return -1 if losses.is_loss(losses.without_partial(metric)) else 0
 
 
 def _is_adapter(metric: Any) -> bool:

@@ -162,6 +162,11 @@ def _from_scores(
         scores = scores.squeeze(1) if one_channel and scores.shape != target.shape else scores
         wide = scores if scores.element_size() >= 4 else scores.float()
         return torch.where(scores.isnan(), NAN_LABEL, (wide > threshold).int())
+    if threshold is not None and scores.shape[1:2] == (2,):
+        raise InputError(
+            "The output has a score for each of two classes, and threshold is for one. Pass class "
+            "1's alone, as in output.softmax(1)[:, 1], or leave threshold out to take the higher."
+        )
     if classes == 2 and (
         one_channel or (scores.shape == target.shape and scores.shape[1:2] != (2,))
     ):

@@ -44,7 +44,7 @@ class _Ranking:
         self._strays = Strays()
 
     def update(self, output: Any, target: Any) -> None:
-        output, target = inputs.as_pair(output, target)
+        output, target = torch.atleast_1d(*inputs.as_pair(output, target))
         if (layout := self._by_class or self._layout_of(output, target)) is not None:
             self._unsplit.append(layout.kept(output, target, self._strays))
             return

@@ -23,7 +23,9 @@ class Inputs:
     def __init__(self, module: Module) -> None:
         self.model = type(module).__name__
         weights = [
-            it for it in itertools.islice(module.parameters(), 200) if it.is_floating_point()
+            it
+            for it in itertools.islice(module.parameters(), 200)
+            if it.is_floating_point() and not torch.nn.parameter.is_lazy(it)
         ]
         largest = max(weights, key=torch.Tensor.numel, default=None)
         self.device = largest.device.type if largest is not None else ""

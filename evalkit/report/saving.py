@@ -58,10 +58,15 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 
 def _saw_validation(record: Record) -> bool:
-    if record.passes or (record.batches and len(record.batches.rows)):
+    batches = len(record.batches.rows) if record.batches else 0
+    if record.ended_by:  # it may have failed as it began, or have only tried the model out
+        return batches > 1 or bool(record.scores)
+    if record.passes or batches:
         return True
-    # A model call that is in no pass has failed, or was a step of training.
+    # A model call that is in no pass has failed or was a step of training, unless it is compiled.
+    trains = any(it.phase == TRAINING for it in record.labels)
+    sources = ("explicit",) if trains else ("explicit", "sampled")
     return any(
-        it.phase not in _NO_VALIDATION and (it.source == "explicit" or it.phase != "predict")
+        it.phase not in _NO_VALIDATION and (it.source in sources or it.phase != "predict")
         for it in record.labels
     )

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from evalkit.batches.packing import dense, is_plain, outside_inference
-from evalkit.workers.unpickling import plain_tensor
+from evalkit.workers.unpickling import plain_tensor, same
 
 SMALL = 4096  # bytes; a smaller array on the CPU stays in the pickle
 
@@ -41,7 +41,7 @@ class Apart:
 
     def reduce(self, value: Any) -> tuple[Any, ...] | None:
         if id(value) in self._substitutes:
-            return _same, (self._substitutes[id(value)],)
+            return same, (self._substitutes[id(value)],)
         if type(value) is torch.device and value.type not in ("cpu", "meta"):
             return torch.device, (str(self._device),)
         if type(value) is torch.Tensor and is_plain(value) and value.numel():
@@ -67,10 +67,6 @@ class Apart:
         learns = tensor.requires_grad and tensor.is_leaf
         device = "cpu" if flat.is_cpu else str(self._device)
         return _tensor, (buffer, values.dtype, tuple(values.shape), order, device, learns)
-
-
-def _same(value: Any) -> Any:
-    return value
 
 
 def _place_in_its_file(array: Any) -> tuple[Any, ...] | None:

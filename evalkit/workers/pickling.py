@@ -16,7 +16,7 @@ import pickle
 import sys
 import uuid
 import weakref
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -28,9 +28,9 @@ from torch.utils.data import DataLoader
 from evalkit.base import torch_private
 from evalkit.base.errors import InputError
 from evalkit.base.interrupts import Lock
-from evalkit.base.libraries import PRELOADABLE, is_installed, within
+from evalkit.base.libraries import PRELOADABLE, within
 from evalkit.batches.packing import Uncopyable, dense, is_plain, reduce_subclass
-from evalkit.workers import tensor_file, unpickling
+from evalkit.workers import patched, tensor_file, unpickling
 from evalkit.workers.apart import Apart
 from evalkit.workers.tensor_file import TensorFile
 
@@ -57,8 +57,8 @@ def for_child(value: object, what: str, instead: str = _WITH_THREADS, **options:
     """Pickle `value` for a child process, or say which part of `what` cannot go."""
     with _lock:
         try:
-            return _Pickler(to_child=True, user_modules=True, **options).run(value)
-        except Uncopyable:  # perhaps a global of the user's module, which importing would rebuild
+            return _with_user_modules(value, options)
+        except Uncopyable:  # perhaps a class's attribute, which importing would rebuild
             pass
         try:
             return _Pickler(to_child=True, **options).run(value)
@@ -69,14 +69,41 @@ def for_child(value: object, what: str, instead: str = _WITH_THREADS, **options:
             ) from error.__cause__
 
 
+def _with_user_modules(value: object, options: dict[str, Any]) -> Pickled:
+    """The child imports a global that cannot be pickled. The others go as they are now."""
+    pickler = _Pickler(to_child=True, user_modules=True, **options)
+    imported: dict[int, tuple[str, str]] = {}
+    while True:
+        try:
+            return pickler.run(value)
+        except Uncopyable:
+            if not (more := dict(_stuck_globals(pickler.user_modules, imported))):
+                raise
+        imported |= more
+        pickler = _Importing(imported, **options)
+
+
+def _stuck_globals(modules: list[ModuleType], known: Container[int]) -> Iterator[Any]:
+    for module in modules:
+        for name, value in list(vars(module).items()):
+            is_code = isinstance(value, ModuleType | type | FunctionType) or name.startswith("__")
+            if not is_code and id(value) not in known:
+                try:
+                    _Pickler(to_child=True, apart=Apart(torch.device("cpu"))).run(value)
+                except Uncopyable:
+                    yield id(value), (module.__name__, name)
+
+
 def dumps(value: object, apart: Apart | None = None) -> bytes:
     """Pickle `value` for the owner of this process, or for another rank."""
     return _Pickler(to_child=False, apart=apart).run(value).data
 
 
 def loads(data: bytes | bytearray, arrays: Iterable[Any] = ()) -> Any:
-    unpickler = pickle.Unpickler(io.BytesIO(data), buffers=arrays)
+    unpickler = _Unpickler(io.BytesIO(data), buffers=arrays)
     value = unpickler.load()
+    while patches := unpickler.load():
+        patched.apply(*patches)
     for token, definition in unpickler.load():
         if token not in _by_token:
             _by_token[token], _token_of[definition] = definition, token
@@ -99,8 +126,9 @@ def _known_or_loads(token: str, data: bytes) -> Any:
     return _by_token.get(token) or loads(data)
 
 
-def _is_users_file(file: str) -> bool:
-    return file.endswith(".py") and not is_installed(file)
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, place: tuple[str, str]) -> Any:
+        return getattr(importlib.import_module(place[0]), place[1])
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -110,13 +138,16 @@ class _Pickler(cloudpickle.Pickler):
         user_modules: bool = False,
         apart: Apart | None = None,
         shares: bool = False,
+        patches: bool = True,
     ) -> None:
         self._apart, self._tensors = apart, TensorFile() if shares else None
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=5, buffer_callback=apart and apart.stays_inside)
         if apart is not None:
             apart.arrays.clear()  # of an attempt that failed
-        self._to_child, self._user_modules = to_child, user_modules
+        self._to_child, self._sends_user_modules = to_child, user_modules
+        self._patches = patched.Patches() if to_child and patches else None
+        self.user_modules: list[ModuleType] = []
         self._libraries: set[str] = set()
         self._definitions: list[tuple[str, Any]] = []
         self._registered = contextlib.ExitStack()
@@ -126,6 +157,9 @@ class _Pickler(cloudpickle.Pickler):
         with self._registered:
             try:
                 self.dump(value)
+                while self._patches and (patches := self._patches.taken()):
+                    self.dump(patches)  # which may lead to more
+                self.dump(None)
                 self.dump(self._definitions[:])  # the memo makes these the same objects
             except Exception as error:
                 raise Uncopyable(self._last) from error
@@ -142,6 +176,8 @@ class _Pickler(cloudpickle.Pickler):
                 return type(value), (value.requires_grad,)
             return reduce_subclass(value) or self._reduce_tensor(value)
         if isinstance(value, CodeType):  # cloudpickle would drop its file's name
+            if self._patches and self._sends_user_modules:
+                self._patches.look_at_imports(value)
             file = value.co_filename
             cell = None if os.path.exists(file) else linecache.getlines(file)
             return unpickling.code_object, (marshal.dumps(value), cell)
@@ -159,6 +195,10 @@ class _Pickler(cloudpickle.Pickler):
             if value.__module__ == "__main__" and unpickling.named(value.__qualname__) is value:
                 return unpickling.named, (value.__qualname__,)
         reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and (eager := torch_private.compiled_from(value)):
+            return unpickling.same, (eager,)
+        if self._patches and reduced is NotImplemented:
+            self._patches.look_at(value)
         if self._to_child and reduced is not NotImplemented and value.__module__ != "builtins":
             token = _token_of.setdefault(value, uuid.uuid4().hex)
             _by_token[token] = value
@@ -192,10 +232,12 @@ class _Pickler(cloudpickle.Pickler):
         if within(name, PRELOADABLE):
             self._libraries.add(name)
         elif (
-            self._user_modules
-            and _is_users_file(getattr(module, "__file__", None) or "")
+            self._sends_user_modules
+            and module is not None
+            and patched.is_users(module)
             and name not in cloudpickle.list_registry_pickle_by_value()
         ):
+            self.user_modules.append(module)
             cloudpickle.register_pickle_by_value(module)
             self._registered.callback(cloudpickle.unregister_pickle_by_value, module)
 
@@ -219,3 +261,14 @@ class _Pickler(cloudpickle.Pickler):
             pickle.PickleBuffer(flat.view(torch.uint8).numpy().data) if len(flat) else bytearray()
         )
         return unpickling.plain_tensor, (data, tensor.dtype, tuple(tensor.shape))
+
+
+class _Importing(_Pickler):
+    """It is slower, as pickle asks it about every object."""
+
+    def __init__(self, imported: dict[int, tuple[str, str]], **options: Any) -> None:
+        self._imported = imported
+        super().__init__(to_child=True, user_modules=True, **options)
+
+    def persistent_id(self, value: Any) -> tuple[str, str] | None:
+        return self._imported.get(id(value))

@@ -13,6 +13,10 @@ import torch
 from evalkit.batches.packing import outside_inference
 
 
+def same(value: Any) -> Any:
+    return value
+
+
 def named(name: str) -> Any:
     found: Any = sys.modules["__main__"]
     for part in name.split("."):

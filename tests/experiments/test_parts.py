@@ -167,6 +167,15 @@ def test_a_generator_has_its_batches_drawn_even_if_it_refills_one_buffer():
     assert result.metrics["mean"] == pytest.approx(np.mean(seen))
 
 
+def test_a_share_of_a_short_stream_is_at_least_one_batch():
+    batches = [(torch.ones(2), torch.full([2], it)) for it in range(3)]
+    first = {"it": PerBatch(lambda _, target: target[0].item(), tuple)}
+    drawn = {
+        evaluate(same, iter(batches), first, subset=0.01, seed=it).metrics["it"] for it in range(20)
+    }
+    assert drawn == {(0,), (1,), (2,)}
+
+
 def test_a_time_limit_cannot_draw_from_a_stream():
     with pytest.raises(InputError, match="can only be read from its start"):
         evaluate(same, DataLoader(Stream(), 2), SEEN, time_limit=1)

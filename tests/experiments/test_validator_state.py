@@ -1,8 +1,11 @@
 """A background score is the foreground's, with all that it can reach as it is at `submit`."""
 
 import contextlib
+import functools
+import importlib
 import os
 import random
+import sys
 import threading
 import types
 
@@ -268,3 +271,49 @@ def test_a_metric_remembers_from_one_validation_to_the_next(how):
             expected.append({name: metric.compute() for name, metric in own.items()})
         found = [result.metrics for result in validator.wait()]
     assert found == expected
+
+
+def scores_after(model, *changes):
+    """In the background and in the foreground, after each change."""
+    pairs = []
+    with validating(model, BATCHES, LOSS) as validator:
+        for change in changes:
+            change()
+            validator.submit(0)
+            pairs.append((validator.wait()[0].metrics, evaluate(model, BATCHES, LOSS).metrics))
+    assert len({own["loss"] for _, own in pairs}) == len(changes)
+    return zip(*pairs, strict=True)
+
+
+def test_a_library_that_is_patched_and_mended(monkeypatch):
+    relu = nn.functional.relu
+    ours, own = scores_after(
+        nn.Sequential(nn.Linear(4, 4), nn.ReLU()),
+        lambda: monkeypatch.setattr(nn.functional, "relu", lambda x, inplace: relu(x) + 1),
+        lambda: monkeypatch.setattr(nn.ReLU, "forward", lambda self, x: x - 3),
+        monkeypatch.undo,
+    )
+    assert ours == own
+
+
+@pytest.mark.parametrize("reading", ["return x * config.gain", "from config import gain"])
+def test_a_module_of_settings_that_holds_a_lock(tmp_path, monkeypatch, reading):
+    (tmp_path / "config.py").write_text("import threading\nlock = threading.Lock()\ngain = 1\n")
+    source = "import torch, config\nclass Net(torch.nn.Module):\n def forward(self, x):\n"
+    (tmp_path / "net.py").write_text(f"{source}  {reading}\n  return x * gain\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        net = importlib.import_module("net")
+        changes = [functools.partial(setattr, net.config, "gain", it) for it in (2, 3)]
+        ours, own = scores_after(net.Net(), *changes)
+    finally:
+        del sys.modules["net"], sys.modules["config"]
+    assert ours == own
+
+
+def test_compiled_functions_and_methods():
+    model, act = nn.Linear(4, 4), torch.compile(lambda x: x.sin(), backend="eager")
+    model.forward = torch.compile(model.forward, backend="eager")
+    model.register_forward_hook(lambda _, __, output: act(output))
+    ours, own = scores_after(model, model.reset_parameters)
+    assert ours == own

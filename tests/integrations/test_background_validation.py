@@ -277,6 +277,19 @@ def test_ignite_keeps_its_best_weights_when_it_resumes(tmp_path):
         run(8)
 
 
+def test_ignite_resumes_in_a_handler_and_writes_over_no_other_runs_weights(tmp_path):
+    def run(first, last):
+        trainer, model = ignite_trainer()
+        model.weight.data += 2 * first
+        attach_background(trainer, model, *JOB, monitor="loss", path=tmp_path / "best.pt")
+        counters = {"epoch": first, "iteration": 2 * first}
+        trainer.add_event_handler(Events.STARTED, lambda: vars(trainer.state).update(counters))
+        trainer.run([0, 0], max_epochs=last)
+        return weights_in(tmp_path, "best.pt"), weights_in(tmp_path, "best-*.pt")
+
+    assert [run(0, 1), run(2, 3), run(4, 5)] == [([2], []), ([6], [2]), ([6], [2])]
+
+
 def test_ignite_moves_an_earlier_runs_best_aside(tmp_path):
     for epochs in (3, 2, 1):
         trainer, model = ignite_trainer()

@@ -223,3 +223,70 @@ def test_a_part_of_the_trainer_that_stays_behind_is_named():
 
     with pytest.raises(BackgroundError, match=r"trainer.strategy stays in the training process"):
         fit(Asking(), True)
+
+
+def test_an_end_hook_that_needs_no_batches_runs():
+    class Annealed(Plain):
+        def on_validation_start(self):
+            self.gain = len(self.trainer.val_dataloaders) / self.trainer.num_val_batches[0]
+
+    class Cooling(Plain):
+        def on_validation_epoch_end(self):
+            self.gain *= 0.5
+            self.net.bias.data += 1
+
+    for kind in (Annealed, Cooling):
+        assert_agree(kind)
+
+
+def test_a_module_that_is_compiled_as_a_whole():
+    losses, _ = fit(torch.compile(Plain(), backend="eager"), True)
+    assert losses == pytest.approx(fit(Plain(), False)[0])
+
+
+def trainer_in(folder, *callbacks, **options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return lightning.Trainer(
+        default_root_dir=folder, callbacks=list(callbacks), accelerator="cpu", **quiet, **options
+    )
+
+
+def in_the_background(**options):
+    return BackgroundValidation(LOADER, {"loss": Mean(mse_loss)}, threads=1, **options)
+
+
+@pytest.mark.parametrize("when", [{"check_val_every_n_epoch": 2}, {"val_check_interval": 0.5}])
+def test_checkpoints_to_resume_from_are_written_as_after_lightnings_validation(tmp_path, when):
+    def run(folder, *callbacks, resume=None, **options):
+        every = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path / folder, save_top_k=-1)
+        trainer = trainer_in(tmp_path, every, *callbacks, max_epochs=4, **when, **options)
+        trainer.fit(module := Plain(), Data(), ckpt_path=resume)
+        return sorted(it.name for it in (tmp_path / folder).iterdir()), module.net.weight.tolist()
+
+    own = run("own")
+    assert run("ours", in_the_background(), limit_val_batches=0) == own
+    saved = tmp_path / "ours" / "epoch=1-step=12.ckpt"
+    assert run("on", in_the_background(), resume=saved, limit_val_batches=0)[1] == own[1]
+
+
+def test_the_best_checkpoint_is_of_its_own_moment_whatever_a_hook_makes_of_it(tmp_path):
+    class Worsening(Plain):
+        test_step = Plain.validation_step
+
+        def on_train_epoch_start(self):
+            self.gain = 1.0 + 3 * self.current_epoch
+
+        def on_save_checkpoint(self, saved):
+            saved["gain"] = self.gain
+            saved["state_dict"] = {key[4:]: it for key, it in saved["state_dict"].items()}
+
+        def on_load_checkpoint(self, saved):
+            self.gain = saved["gain"]
+            saved["state_dict"] = {f"net.{key}": it for key, it in saved["state_dict"].items()}
+
+    latest = lightning.pytorch.callbacks.ModelCheckpoint(monitor="step", mode="max")
+    callbacks = (ours := in_the_background(monitor="loss")), latest
+    trainer_in(tmp_path, *callbacks, max_epochs=3, limit_val_batches=0).fit(Worsening(), Data())
+    tested = trainer_in(tmp_path, *callbacks).test(Worsening(), LOADER, "best", verbose=False)
+    assert "step=18" not in ours.best_model_path
+    assert tested[0]["loss"] == pytest.approx(ours.best_model_score)

@@ -324,3 +324,16 @@ def test_under_ddp_rank_zero_has_every_lane_and_the_scores_stay(tmp_path):
     """
     ran = python(script(tmp_path, job), cwd=tmp_path)
     assert ran.returncode == 0, ran.stderr
+
+
+def test_a_step_that_calls_its_own_module_leaves_its_metrics_in_the_background():
+    class Calling(Module):
+        def forward(self, inputs):
+            return self.net(inputs)
+
+        def validation_step(self, batch):
+            self.where.update(self(batch[0]), batch[1])
+
+    trainer = lightning.Trainer(callbacks=[AsyncMetrics()], logger=False, accelerator="cpu")
+    trainer.validate(module := Calling(None), loader(), verbose=False)
+    assert module.where.thread.startswith("evalkit")

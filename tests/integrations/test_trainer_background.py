@@ -145,6 +145,17 @@ def test_a_callback_that_swaps_weights_back_too_late_is_refused(tmp_path):
         trainer.train()
 
 
+def test_a_callback_that_saves_when_a_score_comes_is_refused(tmp_path):
+    class Saving(hf.TrainerCallback):
+        def on_evaluate(self, args, state, control, **_):
+            control.should_save = True
+
+    options = {**STEPS, "save_strategy": "no"}
+    attach(trainer := classifier(tmp_path, callbacks=[Saving()], **options), **LATE)
+    with pytest.raises(InputError, match="asks to save in on_evaluate"):
+        trainer.train()
+
+
 def test_training_is_what_it_would_be_with_no_evaluation(tmp_path):
     (plain := classifier(tmp_path, max_steps=16)).train()
     attach(trainer := classifier(tmp_path, **STEPS), **LATE)

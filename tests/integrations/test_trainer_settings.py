@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 from trainers import classifier, history, language_model, sentences, translator
 
-from evalkit import Settings
+from evalkit import InputError, Settings
 from evalkit.integrations.transformers import attach
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -78,3 +78,16 @@ def test_also_in_the_background(tmp_path):
     trainer.train()
     attachment.close()
     assert history(trainer)[0]["eval_loss"] == pytest.approx(trainer.evaluate()["eval_loss"], 1e-5)
+
+
+def test_a_term_that_few_samples_bring_into_the_loss_is_refused(tmp_path):
+    rows = [{**row, "labels": int(at == 1)} for at, row in enumerate(sentences(11, 2))]
+
+    class OnPositives(hf.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **_):
+            outputs = model(**inputs)
+            return outputs.loss + inputs["labels"].max(), outputs
+
+    attach(trainer := classifier(tmp_path, kind=OnPositives, eval_dataset=rows), settings=SORTED)
+    with pytest.raises(InputError, match="which samples share a batch"):
+        trainer.evaluate()

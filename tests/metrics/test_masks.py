@@ -209,3 +209,8 @@ def test_a_list_keeps_the_spacing_and_a_batch_that_lost_it_is_refused():
     assert score(lambda: SurfaceDistance(2), lists)["hausdorff"] == (9 + 1.5) / 2
     with pytest.raises(InputError, match=r"monai\.data\.DataLoader"):
         score(lambda: SurfaceDistance(2), map(torch.stack, zip(*scans(6), strict=True)))
+
+
+def test_a_threshold_is_not_ignored_for_two_columns_of_scores():
+    with pytest.raises(InputError, match=r"softmax\(1\)\[:, 1\]"):
+        Classification(2, threshold=0.9).update(torch.rand(5, 2), torch.ones(5).long())

@@ -12,7 +12,7 @@ import pytest
 import torch
 from helpers import ROOT, python, script
 
-from evalkit import InputError, Profile, Result, profiling
+from evalkit import InputError, Profile, Result, profiling, timed
 
 SAVED = ROOT / "tests" / "fixtures" / "format-1.json"
 RESULT = Result.load(SAVED.with_name("result-1.json"))
@@ -76,6 +76,15 @@ def test_a_run_without_validation_replaces_only_its_like(tmp_path):
         with pytest.raises(InputError, match="saw no validation"):
             getattr(failed, method)(path)
         assert path.read_bytes() == before
+
+
+def test_a_run_that_fails_after_trying_its_model_out_replaces_nothing(tmp_path):
+    with pytest.raises(OSError), profiling() as failed, torch.no_grad():
+        torch.nn.Linear(2, 2).eval()(torch.ones(1, 2))
+        with timed.phase("load"):
+            torch.load(tmp_path / "missing.pt")
+    with pytest.raises(InputError, match="saw no validation"):
+        failed.save(shutil.copy(SAVED, tmp_path / "base.json"))
 
 
 @pytest.mark.parametrize("rest", [["config.yaml"], ["--epochs", "1"], []])

@@ -48,11 +48,17 @@ class DrawnStream:
         if isinstance(self._subset, Integral):
             yield from self._reservoir(items, size, chance)
             return
+        spare = []
         for item, is_drawn in zip(items, _draws(float(self._subset), chance), strict=False):
             self.read += 1
             if is_drawn:
                 self.taken += 1
                 yield _copied(item)
+            elif not self.taken and not chance.randrange(self.read):
+                spare = [_copied(item)]
+        if not self.taken:  # the stream was shorter than one draw
+            self.taken = len(spare)
+            yield from spare
 
     def _reservoir(
         self, items: Iterable[Any], size: Callable[[Any], int], chance: random.Random

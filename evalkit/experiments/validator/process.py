@@ -9,7 +9,7 @@ from evalkit.experiments.validator.snapshot import Moment
 from evalkit.experiments.validator.store import opened
 from evalkit.timing.phases import Phase
 from evalkit.timing.recorder import Active, Portable, Recorder
-from evalkit.workers import pickling
+from evalkit.workers import patched, pickling
 from evalkit.workers.child import Owner
 from evalkit.workers.failure import Failure
 from evalkit.workers.settings import Settings
@@ -51,6 +51,7 @@ def serve(owner: Owner) -> None:
 
 def _validate(request: Request, descriptors: list[int]) -> tuple[Result, Histories]:
     with _LOADING:
+        patched.undo()
         moment: Moment = pickling.loads(request.moment, opened(request.arrays, descriptors))
     with moment.relived():
         return validate(moment.evaluation, moment.around, request.histories)

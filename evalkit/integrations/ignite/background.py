@@ -73,12 +73,13 @@ class Background:
         self.evaluator = Engine(lambda engine, batch: None)  # it never runs, and only has handlers
         self.weights = _Scored()
         self._trainer, self._best, self._job, self._options = trainer, best, job, options
-        self._file = BestFile(best)
+        self._file, self._is_new = BestFile(best), True
         self._validator: BackgroundValidator | None = None
         self._epochs: dict[int, int] = {}  # of the iterations that are pending
         self._timings = Timings()
         self._held = contextlib.ExitStack()
         trainer.add_event_handler(Events.STARTED, self._began)
+        trainer.add_event_handler(Events.EPOCH_STARTED, self._began_an_epoch)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._report)
         trainer.add_event_handler(event, self._submit)
         trainer.add_event_handler(Events.EXCEPTION_RAISED, self._failed)
@@ -90,8 +91,14 @@ class Background:
         return self._best.score
 
     def _began(self) -> None:
-        self._file.begin(resumes=bool(self._trainer.state.iteration))
+        self._is_new = True
         self._started()
+
+    def _began_an_epoch(self) -> None:
+        """By the first, a handler may have loaded the run that it resumes."""
+        if self._is_new:
+            self._is_new = False
+            self._file.begin(resumes=bool(self._trainer.state.iteration))
 
     def _started(self) -> BackgroundValidator:
         if self._validator is None:

@@ -16,11 +16,11 @@ from evalkit.integrations.best_so_far import BestSoFar, unused
 class BestFile:
     def __init__(self, best: BestSoFar) -> None:
         self._best = best
-        self._is_this_runs = False  # whatever is at the path
+        self._is_this_runs = False  # what is at the path; a resumed run cannot be sure of that
 
     def begin(self, resumes: bool) -> None:
         """A resumed run reads the note, so that it cannot write worse weights over the best."""
-        best, self._is_this_runs = self._best, resumes
+        best, self._is_this_runs = self._best, resumes and self._is_this_runs
         if not resumes:
             best.forget()
         elif best.score is None and os.path.exists(best.path):

@@ -13,16 +13,17 @@ import torch
 
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import EvalkitWarning, InputError
+from evalkit.batches.packing import Packed
 from evalkit.distributed.sharded_models import refuse_sharded
 from evalkit.experiments.validator.snapshot import Task
 from evalkit.experiments.validator.validator import Validator, split_options, task_of
 from evalkit.integrations.best_so_far import BestSoFar, mode_for
 from evalkit.integrations.lightning import schedule
 from evalkit.integrations.lightning.batch_hooks import with_batch_hooks
-from evalkit.integrations.lightning.best_checkpoint import BestCheckpoint
+from evalkit.integrations.lightning.best_checkpoint import BestCheckpoint, teach_trainers_the_best
 from evalkit.integrations.lightning.classes import Callback
 from evalkit.integrations.lightning.stand_in import keeping_its_trainer, stand_in
-from evalkit.integrations.lightning.validation_hooks import validating
+from evalkit.integrations.lightning.validation_hooks import save_and_stop, validating
 from evalkit.integrations.score_names import ScoreNames
 from evalkit.integrations.timings import Timings
 from evalkit.pool.metric_set import Metrics, MetricSet, is_builder
@@ -66,10 +67,11 @@ class BackgroundValidation(Callback):
         self._loader, self._options = loader, options
         self._validator: Validator | None = None
         self._submitted = 0  # the last step
-        self._epochs: deque[int] = deque()  # of the validations that are pending
+        self._pending: deque[tuple[int, Packed | None]] = deque()  # their epochs and checkpoints
         self._stoppers: list[Any] = []
         self._timings = Timings()
         self._held = contextlib.ExitStack()
+        teach_trainers_the_best(BackgroundValidation)
 
     @property
     def best_model_path(self) -> str:
@@ -90,7 +92,8 @@ class BackgroundValidation(Callback):
         self._checkpoint.load(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_validator": None, "_stoppers": [], "_held": contextlib.ExitStack()}
+        idle: dict[str, Any] = {"_validator": None, "_stoppers": [], "_pending": deque()}
+        return {**vars(self), **idle, "_held": contextlib.ExitStack()}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         refuse_sharded(pl_module, "BackgroundValidation")
@@ -103,10 +106,12 @@ class BackgroundValidation(Callback):
                 stacklevel=1,
             )
         self._timings.training_began()
+        teach_trainers_the_best(BackgroundValidation)  # a spawned rank has only a copy of this
         self._checkpoint.begin(trainer)
-        self._submitted, self._epochs = trainer.global_step, deque()
+        self._submitted, self._pending = trainer.global_step, deque()
         own, options = split_options({"distributed": trainer.world_size > 1, **self._options})
-        validator = Validator(lambda: self._task(trainer, options), **own)
+        with keeping_its_trainer(pl_module):
+            validator = Validator(lambda: self._task(trainer, options), **own)
         self._validator = self._held.enter_context(validator)
         self._held.enter_context(schedule.after_each_batch(trainer, self._after_batch))
 
@@ -181,15 +186,17 @@ class BackgroundValidation(Callback):
     def _submit(self, trainer: Any) -> None:
         assert self._validator is not None
         self._submitted = trainer.global_step
-        with self._timings.pausing(), validating(trainer):
+        with self._timings.pausing(), validating(trainer, self._loader):
             with keeping_its_trainer(trainer.lightning_module):
-                if self._validator.submit(trainer.global_step):
-                    self._epochs.append(trainer.current_epoch)
+                is_taken = self._validator.submit(trainer.global_step)
+            if is_taken:
+                self._pending.append((trainer.current_epoch, self._checkpoint.outline(trainer)))
+        save_and_stop(trainer, self._loader)
 
     def _report(self, trainer: Any, may_stop: bool = True) -> None:
         assert self._validator is not None
         for result in self._validator.finished():
-            self.scores, epoch = result.metrics, self._epochs.popleft()
+            self.scores, (epoch, outline) = result.metrics, self._pending.popleft()
             scores = {name: float(it) for name, it in self._names.numbers(result.metrics).items()}
             self._check_monitors(trainer, scores)
             trainer.callback_metrics.update({name: torch.tensor(it) for name, it in scores.items()})
@@ -198,7 +205,7 @@ class BackgroundValidation(Callback):
                 logger.log_metrics({**scores, **timings, "epoch": epoch}, step=result.step)
                 logger.save()
             if self._best.is_beaten_by(scores, result.step):
-                self._checkpoint.save(trainer, result, epoch)
+                self._checkpoint.save(trainer, result, outline)
             if self._best.monitor is not None:
                 trainer.progress_bar_metrics[self._best.monitor] = scores[self._best.monitor]
             if may_stop:

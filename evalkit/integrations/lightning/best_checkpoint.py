@@ -5,15 +5,21 @@ import functools
 import json
 import os
 import uuid
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import fsspec
+import torch
 
+from evalkit.batches.packing import Packed, copy_array, is_plain, pack
 from evalkit.experiments.validator.result import StepResult
 from evalkit.integrations.best_so_far import BestSoFar, unused
+from evalkit.integrations.lightning.classes import CheckpointConnector
 
 _KEYS = ("score", "step", "path", "since")
+
+
+class _Key(NamedTuple):
+    name: str  # in the module's `state_dict`
 
 
 class BestCheckpoint:
@@ -59,20 +65,26 @@ class BestCheckpoint:
         state = trainer.strategy.broadcast(self.state())  # only rank 0 need see the files
         self._note = state.pop("note")
         vars(self._best).update(state)
-        connector = trainer._checkpoint_connector  # for good, as tests come after `fit`
-        parse = functools.partial(type(connector)._parse_ckpt_path, connector)
-        connector._parse_ckpt_path = functools.partial(self._parse, trainer, parse)
 
-    def save(self, trainer: Any, result: StepResult, epoch: int) -> None:
-        """The optimiser has moved on, so its state is left out."""
+    def outline(self, trainer: Any) -> Packed | None:
+        """This moment's checkpoint, in case its score is the best. It has no optimiser's state.
+
+        Its weights are only named, since the score brings them. Hooks may have moved them about.
+        """
+        if self._best.monitor is None or not trainer.is_global_zero:
+            return None
+        weights = trainer.lightning_module.state_dict()
+        keys = {_place_of(it): _Key(key) for key, it in weights.items()}
+        checkpoint = pack(trainer._checkpoint_connector.dump_checkpoint(weights_only=True))
+        return checkpoint.map(lambda it: keys.get(_place_of(it)) or copy_array(it))
+
+    def save(self, trainer: Any, result: StepResult, outline: Packed | None) -> None:
         path = unused(os.path.join(self._folder, f"best-step={result.step}.ckpt"), _exists)
         self._best.path = path = trainer.strategy.broadcast(path)
-        if result.weights is None or not trainer.is_global_zero:
+        if (weights := result.weights) is None or outline is None:
             return
-        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=True)
-        state_dict = checkpoint["state_dict"]  # `on_save_checkpoint` may have dropped some keys
-        state_dict.update({key: it for key, it in result.weights.items() if key in state_dict})
-        checkpoint |= {"epoch": epoch, "global_step": result.step}
+        leaves = [weights[it.name] if isinstance(it, _Key) else it for it in outline.leaves]
+        checkpoint = outline._replace(leaves=leaves).unpack()
         trainer.strategy.save_checkpoint(checkpoint, path)
         with fsspec.open(self._note, "w") as file:
             json.dump(self.state(), file)
@@ -83,20 +95,42 @@ class BestCheckpoint:
     def end(self, trainer: Any) -> None:
         """A spawned rank ends with `fit`, and Lightning hands this one path back to its parent."""
         is_spawned = hasattr(trainer.strategy.launcher, "_start_method")
-        if is_spawned and trainer.checkpoint_callback and self._is_the_best_for(trainer):
-            trainer.checkpoint_callback.best_model_path = self._best.path
+        carrier = trainer.checkpoint_callback
+        if is_spawned and carrier and self._best.path and not _has_its_own_best(trainer):
+            carrier.best_model_path = self._best.path
 
-    def _parse(
-        self, trainer: Any, parse: Callable[..., Any], stage: Any, path: Any, **models: bool
-    ) -> Any:
-        """Lightning would take "best" from a ModelCheckpoint that only keeps the last weights."""
+
+@functools.cache
+def teach_trainers_the_best(kind: Any) -> None:
+    """Lightning would take "best" from a ModelCheckpoint that only keeps the last weights.
+
+    It asks before any hook has run, perhaps of a new Trainer, so its class is changed for good.
+    A Trainer without a callback of this `kind` is as it was.
+    """
+    original = CheckpointConnector._parse_ckpt_path
+
+    def parse(connector: Any, stage: Any, path: Any, **models: bool) -> Any:
         by_default = path is None and models["model_connected"] and not models["model_provided"]
-        if (path == "best" or by_default) and stage != "fit" and self._is_the_best_for(trainer):
-            return self._best.path
-        return parse(stage, path, **models)
+        if (path == "best" or by_default) and stage != "fit":
+            trainer = connector.trainer
+            ours = (it.best_model_path for it in trainer.callbacks if isinstance(it, kind))
+            if not _has_its_own_best(trainer) and (best := next(filter(None, ours), None)):
+                return best
+        return original(connector, stage, path, **models)
 
-    def _is_the_best_for(self, trainer: Any) -> bool:
-        return bool(self._best.path) and not getattr(trainer.checkpoint_callback, "monitor", None)
+    CheckpointConnector._parse_ckpt_path = parse
+
+
+def _has_its_own_best(trainer: Any) -> bool:
+    """One that monitors a counter only keeps the latest few."""
+    monitor = getattr(trainer.checkpoint_callback, "monitor", None)
+    return monitor not in (None, "step", "global_step", "epoch")
+
+
+def _place_of(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and is_plain(value):
+        return value.data_ptr(), value.device, value.dtype, value.shape, value.stride()
+    return id(value)
 
 
 def _exists(path: str) -> bool:

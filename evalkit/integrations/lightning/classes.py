@@ -7,20 +7,36 @@ from evalkit.base.libraries import within
 
 if TYPE_CHECKING or "lightning" in sys.modules or "pytorch_lightning" not in sys.modules:
     from lightning.pytorch import Callback, LightningModule
-    from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
+    from lightning.pytorch.callbacks import (
+        Checkpoint,
+        EarlyStopping,
+        ProgressBar,
+        ThroughputMonitor,
+    )
+    from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
     from lightning.pytorch.utilities import CombinedLoader
 else:  # a Trainer only takes callbacks from its own package
     from pytorch_lightning import Callback, LightningModule
-    from pytorch_lightning.callbacks import Checkpoint, EarlyStopping, ProgressBar
+    from pytorch_lightning.callbacks import (
+        Checkpoint,
+        EarlyStopping,
+        ProgressBar,
+        ThroughputMonitor,
+    )
+    from pytorch_lightning.trainer.connectors.checkpoint_connector import _CheckpointConnector
     from pytorch_lightning.utilities import CombinedLoader
+
+CheckpointConnector = _CheckpointConnector
 
 __all__ = [
     "Callback",
     "Checkpoint",
+    "CheckpointConnector",
     "CombinedLoader",
     "EarlyStopping",
     "LightningModule",
     "ProgressBar",
+    "ThroughputMonitor",
     "has_own",
 ]
 

@@ -77,5 +77,6 @@ def keeping_its_trainer(module: Any) -> Iterator[None]:
 
 def _state(module: Any) -> dict[str, Any]:
     own = {name: vars(module)[name] for name in ("_trainer", "__getstate__")}
+    own["_compiler_ctx"] = None  # of `fit(torch.compile(module))`
     kind: Any = type(module)
     return kind.__getstate__(module) | own

@@ -4,19 +4,27 @@ So a copy that is taken between them has what they set up, such as averaged weig
 """
 
 import contextlib
+import inspect
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from types import CodeType, SimpleNamespace
 from typing import Any
 
+import torch
+
 from evalkit.base.errors import EvalkitWarning, InputError
+from evalkit.base.loaders import length_of
 from evalkit.base.patches import set_to
 from evalkit.integrations.lightning.classes import (
     Checkpoint,
     EarlyStopping,
     ProgressBar,
+    ThroughputMonitor,
     has_own,
 )
 from evalkit.integrations.swaps import glance_at
+from evalkit.metrics.adapters import library_of
 from evalkit.models.eval_mode import restoring
 
 _STARTS = ("on_validation_start", "on_validation_epoch_start")
@@ -29,20 +37,22 @@ def callbacks_of(trainer: Any) -> list[Any]:
     return [
         it
         for it in trainer.callbacks
-        if not isinstance(it, Checkpoint | EarlyStopping | ProgressBar)
+        if not isinstance(it, Checkpoint | EarlyStopping | ProgressBar | ThroughputMonitor)
         and not any(kind.__module__.startswith("evalkit.") for kind in type(it).__mro__)
     ]
 
 
 @contextlib.contextmanager
-def validating(trainer: Any) -> Iterator[None]:
+def validating(trainer: Any, loader: Any) -> Iterator[None]:
     module = trainer.lightning_module
     owners = [(it, (trainer, module)) for it in callbacks_of(trainer)] + [(module, ())]
     restores_itself = has_own(module, "on_validation_model_train")
+    is_the_only_one = not trainer.enable_validation
     with (
         restoring(None if restores_itself else module, module.device),
         set_to(trainer.state, "stage", type(trainer.state.stage).VALIDATING),
         set_to(module, "log", _ignore),  # it would be a summary of no batches
+        _with_loader(trainer, loader) if is_the_only_one else contextlib.nullcontext(),
     ):
         before = glance_at(module)
         module.on_validation_model_eval()
@@ -64,13 +74,58 @@ def validating(trainer: Any) -> Iterator[None]:
         _judge(*failed[0], is_undone=glance_at(module) == before)
 
 
+def save_and_stop(trainer: Any, loader: Any) -> None:
+    """Unless they do so at each epoch's end, these act only when a validation has ended."""
+    if not trainer.enable_validation:
+        with _with_loader(trainer, loader):
+            for callback in (*trainer.early_stopping_callbacks, *trainer.checkpoint_callbacks):
+                callback.on_validation_end(trainer, trainer.lightning_module)
+
+
+@contextlib.contextmanager
+def _with_loader(trainer: Any, loader: Any) -> Iterator[None]:
+    """For `trainer.val_dataloaders` and `trainer.num_val_batches`."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    with (
+        set_to(loop, "_combined_loader", SimpleNamespace(iterables=loader)),
+        set_to(loop, "_max_batches", [length_of(loader) or math.inf]),
+    ):
+        yield
+
+
 def _ignore(*_: Any, **__: Any) -> None:
     pass
 
 
 def _only_sums_up(owner: Any) -> bool:
-    """It has seen no batch here, and has set up nothing that it must undo."""
-    return has_own(owner, *_COLLECTING) and not has_own(owner, "on_validation_model_eval", *_STARTS)
+    """Its end hooks use what its steps would have filled, and it has set up nothing to undo."""
+    if has_own(owner, "on_validation_model_eval", *_STARTS):
+        return False
+    shared = _names_in(owner, _COLLECTING) & _names_in(owner, _ENDS)
+    held = vars(owner) | vars(owner).get("_modules", {})
+    return any(not _is_a_network(held[name]) for name in shared & held.keys())
+
+
+def _names_in(owner: Any, methods: Iterable[str]) -> set[str]:
+    """Also those in the user's methods that these call."""
+    found, waiting = set[str](), list(methods)
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            found.add(name)
+            method = inspect.getattr_static(owner, name, None)
+            if inspect.isfunction(method) and has_own(owner, name):
+                waiting += _names_of(inspect.unwrap(method).__code__)
+    return found
+
+
+def _names_of(code: CodeType) -> list[str]:
+    inner = (it for it in code.co_consts if isinstance(it, CodeType))
+    return [*code.co_names, *(name for it in inner for name in _names_of(it))]
+
+
+def _is_a_network(value: Any) -> bool:
+    is_module = isinstance(value, torch.nn.Module) and not library_of(value)
+    return is_module and next(value.parameters(), None) is not None
 
 
 def _failure_of(owner: Any, hook: str, arguments: Any) -> tuple[str, Exception] | None:

@@ -145,12 +145,17 @@ class InBackground(TrainerCallback):
         """In the order of its own `evaluate`, on which early stopping relies."""
         trainer, args, state = self._trainer, self._trainer.args, self._trainer.state
         trainer.log(scores)
-        before = glance_at(trainer.model)
+        before, would_save = glance_at(trainer.model), trainer.control.should_save
         trainer.callback_handler.on_evaluate(args, state, trainer.control, scores)
         if glance_at(trainer.model) != before:
             raise InputError(
                 "A callback changes the model in on_evaluate(), which in the background comes "
                 f"after training has moved on. Make that change in on_step_begin(), {_FOREGROUND}"
+            )
+        if trainer.control.should_save and not would_save:
+            raise InputError(
+                "A callback asks to save in on_evaluate(), which would save the wrong weights, as "
+                f"training has moved on. Use load_best_model_at_end=True, {_FOREGROUND}"
             )
         watched = f"eval_{(args.metric_for_best_model or '').removeprefix('eval_')}"
         owners = [it for it in self._validators if watched.startswith(f"{it}_")]

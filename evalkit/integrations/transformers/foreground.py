@@ -19,7 +19,7 @@ from evalkit.feeding.prefetcher import prefetch
 from evalkit.integrations.transformers.regrouping import (
     regrouped,
     regroups,
-    shares_are_their_own,
+    shares_in_any_batch,
     without_regrouping,
 )
 from evalkit.integrations.transformers.steps import Scores, Step, loss_weight
@@ -38,10 +38,12 @@ class Job:
     prefetch: int
     strategy: str
     workers: int | None
+    has_own_shares: bool = False  # as `fitted_to` has found on a few samples
 
     def step(self, trainer: Any, ignore_keys: list[str] | None) -> Step:
         weight, loss_only = loss_weight(trainer), self.scores.loss_only
-        return Step(trainer, trainer.prediction_step, self.steps, loss_only, ignore_keys, weight)
+        options = loss_only, ignore_keys, weight, self.has_own_shares or weight is not None
+        return Step(trainer, trainer.prediction_step, self.steps, *options)
 
     def fitted_to(self, trainer: Any, loader: Any) -> "Job":
         """It keeps Trainer's own batches where others would change `eval_loss`."""
@@ -52,8 +54,8 @@ class Job:
         shares_of = functools.partial(self.step(trainer, None).shares, model)
         with restoring(model, args.device), set_to(args, "average_tokens_across_devices", False):
             set_eval_mode(model)
-            if shares_are_their_own(loader, shares_of, 0.03 if is_half else 0.001):
-                return self
+            if shares := shares_in_any_batch(loader, shares_of, 0.03 if is_half else 0.001):
+                return dataclasses.replace(self, has_own_shares=shares.are_own)
         warnings.warn(
             "This loss depends on which samples share a batch, so the evaluation keeps Trainer's "
             "own batches, without the settings batch_size and sort_by.",

@@ -100,10 +100,10 @@ def losses_at_home(found: Iterable[tuple[Shares, list[int]]]) -> list[tuple[floa
     return [(loss, size) for loss, size in losses if size]
 
 
-def shares_are_their_own(
+def shares_in_any_batch(
     loader: Any, shares_of: Callable[[Any], Shares | None], tolerance: float
-) -> bool:
-    """Whether a few samples have the same shares of the loss together as each has alone."""
+) -> Shares | None:
+    """A few samples' shares of the loss, if those are the same together as each has alone."""
     own = with_loader(loader, lambda it: it, True)
     if isinstance(own.dataset, IterableDataset):
         samples = list(itertools.islice(own.dataset, _PROBES))
@@ -111,16 +111,17 @@ def shares_are_their_own(
         places = torch.linspace(0, len(own.dataset) - 1, _PROBES).long().unique()
         samples = [own.dataset[at] for at in places.tolist() if len(own.dataset)]
     if not samples:
-        return True
+        return Shares(torch.zeros(0), torch.ones(0))
     groups = [samples, *([it] for it in samples)]
     found = [shares_of(own.collate_fn(copy.deepcopy(group))) for group in groups]
     if None in found:
-        return False
+        return None
     together, *alone = (it for it in found if it is not None)
     totals, counts = _joined(alone)
     totals = totals if together.are_own else totals.mean()
     same_counts = torch.allclose(together.counts, counts)
-    return same_counts and torch.allclose(together.totals, totals, tolerance, 1e-6)
+    are_same = same_counts and torch.allclose(together.totals, totals, tolerance, 1e-6)
+    return together if are_same else None
 
 
 def _joined(shares: Sequence[Shares]) -> tuple[torch.Tensor, torch.Tensor]:

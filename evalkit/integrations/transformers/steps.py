@@ -43,6 +43,7 @@ class Step:
     loss_only: bool
     ignore_keys: list[str] | None
     weight: int | None  # of every batch's loss, where that is not its size
+    needs_own_shares: bool
 
     def __call__(self, model: Any, batch: Any) -> Predicted:
         batch, homes = apart_from_homes(batch)
@@ -70,8 +71,11 @@ class Step:
         return self._usable(shares_of(loss, calls, labels, size))
 
     def _usable(self, shares: Shares | None) -> Shares | None:
-        """A batch's mean only stands for its samples' losses where all samples weigh the same."""
-        return shares if shares and (shares.are_own or self.weight is None) else None
+        """A batch's mean only stands for its samples' losses where all samples weigh the same.
+
+        Nor does it if the loss was a cross-entropy on other samples, and here has a further term.
+        """
+        return shares if shares and (shares.are_own or not self.needs_own_shares) else None
 
     def _labels(self, batch: Any) -> tuple[Any, ...]:
         return tuple(batch.get(name) for name in self.trainer.label_names)

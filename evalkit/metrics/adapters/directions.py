@@ -26,11 +26,11 @@ _LOWER = {
     "torchmetrics": "EER TweedieDevianceScore",
     "torcheval": """FrechetAudioDistance FrechetInceptionDistance MeanSquaredError NormalizedEntropy
         Perplexity WordErrorRate WordInformationLost""",
-    "ignite": """CharacterErrorRate FID JSDivergence KLDivergence Loss MaximumAbsoluteError
+    "ignite": """CharacterErrorRate FID JSDivergence KLDivergence MaximumAbsoluteError
         MeanAbsoluteError MeanAbsoluteRelativeError MeanPairwiseDistance MeanSquaredError
         MedianAbsoluteError Perplexity RootMeanSquaredError""",
     "monai": """AbsoluteVolumeDifferenceMetric CalibrationErrorMetric HausdorffDistanceMetric
-        LossMetric MAEMetric MAPEMetric MSEMetric RMSEMetric SurfaceDistanceMetric""",
+        MAEMetric MAPEMetric MSEMetric RMSEMetric SurfaceDistanceMetric""",
 }
 # torchmetrics declares these against their own definitions.
 _MISDECLARED = {
@@ -87,9 +87,10 @@ def sources(metric: Any, path: tuple[str, ...]) -> list[Source]:
             return [(metric.base_metric, path)]
         case "RunningAverage":
             return [(metric.src, path)]
-    # torchmetrics' input transformers, and MONAI's handlers for ignite
+    # torchmetrics' input transformers, MONAI's handlers for ignite, and the means of a loss
     held = {**vars(metric), **vars(metric).get("_modules", {})} if _own_name(metric) else {}
-    return [(held[name], path) for name in ("wrapped_metric", "metric_fn") if name in held]
+    inner = ("wrapped_metric", "metric_fn", "loss_fn", "_loss_fn")
+    return [(held[name], path) for name in inner if name in held]
 
 
 def _in_a_collection(collection: Any, key: str, rest: tuple[str, ...]) -> list[Source]:

@@ -147,7 +147,7 @@ class _Worker:
     def _ask(self, message: Setup | Score | Message) -> Any:
         recorders, tracer = Active.recorders, active_tracer()
         envelope = Envelope(message, bool(recorders), tracer.locations if tracer else ())
-        self._child.send(pickling.for_child(envelope, "A batch").data)
+        self._child.send(pickling.for_child(envelope, "A batch", patches=False).data)
         try:
             reply: Reply = self._child.receive()
         except ChildFailed as failed:

@@ -290,6 +290,7 @@ def _label_of(kind: type) -> int:
 def _minds_the_mode(module: Module) -> bool:
     if torch_private.is_dropout(module):
         return getattr(module, "p", 0) > 0
-    dropout = getattr(module, "dropout", 0)  # recurrent and attention layers
-    tracks = getattr(module, "track_running_stats", False)
+    own = vars(module)  # and no `__getattr__` of the user's
+    dropout = own.get("dropout", 0)  # recurrent and attention layers
+    tracks = own.get("track_running_stats", False)
     return bool(tracks) or (isinstance(dropout, float) and dropout > 0)

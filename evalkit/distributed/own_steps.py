@@ -14,7 +14,8 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader
 
-from evalkit.base.loaders import length_of, unwrap
+from evalkit.base.loader_wrappers import unwrap
+from evalkit.base.loaders import length_of
 from evalkit.distributed.accelerate import unprepared
 from evalkit.distributed.audit import Pass
 from evalkit.distributed.equal_steps import EqualSteps, IndexedSteps, for_framework

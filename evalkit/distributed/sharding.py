@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from evalkit.base.errors import InputError
-from evalkit.base.loaders import LoaderWrapper, length_of, through, unwrap
+from evalkit.base.loader_wrappers import LoaderWrapper, through, unwrap
+from evalkit.base.loaders import length_of
 from evalkit.base.torch_private import LOADER_ITERATOR
 from evalkit.batches.transfer import move_batch
 from evalkit.distributed import streams

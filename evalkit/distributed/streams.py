@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from evalkit.base.errors import InputError
-from evalkit.base.loaders import length_of, unwrap
+from evalkit.base.loader_wrappers import unwrap
+from evalkit.base.loaders import length_of
 from evalkit.batches.counting import count_samples
 from evalkit.batches.fingerprints import field_fingerprints, fingerprint, sample_fingerprints
 from evalkit.distributed.audit import Pass

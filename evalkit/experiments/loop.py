@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from evalkit.base.errors import BackgroundError, InputError
 from evalkit.base.interrupts import interruptible, uninterrupted
-from evalkit.base.loaders import unwrap
+from evalkit.base.loader_wrappers import unwrap
 from evalkit.base.random_state import RandomState
 from evalkit.base.scores import headline
 from evalkit.batches.counting import count_samples

@@ -8,7 +8,8 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from evalkit.base.errors import InputError
-from evalkit.base.loaders import double_of, rewrapped, unwrap
+from evalkit.base.loader_wrappers import rewrapped, unwrap
+from evalkit.base.loaders import double_of
 from evalkit.base.random_state import fixed_seed
 from evalkit.base.torch_private import loader_copy
 from evalkit.distributed.accelerate import unprepared

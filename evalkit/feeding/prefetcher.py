@@ -9,7 +9,7 @@ import torch
 
 from evalkit.base.errors import InputError
 from evalkit.base.interrupts import uninterrupted
-from evalkit.base.loaders import Passthrough
+from evalkit.base.loader_wrappers import Passthrough
 from evalkit.batches.transfer import Ready, checked_device, send_to_device
 from evalkit.feeding.producer import END, Limits, Producer
 from evalkit.feeding.securing import may_refill, secured

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from evalkit.base.loaders import unwrap
+from evalkit.base.loader_wrappers import unwrap
 from evalkit.batches.packing import copy_array, is_array
 
 _DEEPEST = 16  # a container may hold itself

@@ -80,4 +80,4 @@ def saving_regularly(profile: Profile, path: os.PathLike[str]) -> Iterator[None]
         yield
     finally:
         stop.set()
-        thread.join()
+        thread.join(10)  # a signal's handler may hold a lock that it waits for

@@ -63,11 +63,12 @@ def run(
     main = _module(command[0]) if is_module else _script(command[0])
     file = main.__file__ or ""
     sys.argv[:] = [file if is_module else command[0], *command[1:]]
-    profile, terminated = None, False
+    profile, terminated, saving = None, False, contextlib.ExitStack()
 
     def report_so_far() -> None:
         nonlocal terminated
         terminated = True
+        saving.close()  # or a save that is under way could replace this report
         report(Profile(replace(session.snapshot(), ended_by="SIGTERM")))
 
     with contextlib.ExitStack() as undo:
@@ -86,7 +87,7 @@ def run(
             with session as profile:
                 undo.enter_context(before_sigterm(report_so_far))
                 if save_to is not None and not is_stream(save_to):
-                    undo.enter_context(saving_regularly(profile, save_to))
+                    undo.enter_context(saving).enter_context(saving_regularly(profile, save_to))
                 exec(compile(tree, file, "exec", dont_inherit=True), vars(main))
         except TimeIsUp:
             pass

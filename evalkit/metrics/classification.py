@@ -82,7 +82,7 @@ class Classification(LabelMetric):
     def _add_labels(self, output: torch.Tensor, target: torch.Tensor, *_: Any) -> None:
         classes = self.num_classes
         if inputs.are_large_scores(output, target, classes) and not (
-            self.top_k or self._splits_channels or cases.are_wanted()
+            self.top_k or self.threshold is not None or cases.are_wanted()
         ):
             counts = kernels.class_counts_of_scores(output, target, self.ignore_index)
             if counts is not None:

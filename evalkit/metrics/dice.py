@@ -26,7 +26,7 @@ class Dice(CaseMetric):
 
     def _add_labels(self, output: torch.Tensor, target: torch.Tensor, *_: Any) -> None:
         classes, counts = self.num_classes, None
-        if inputs.are_large_scores(output, target, classes) and not self._splits_channels:
+        if inputs.are_large_scores(output, target, classes) and self.threshold is None:
             counts = kernels.case_counts_of_scores(output, target)
         if counts is None:
             predicted, truth = inputs.label_pair(output, target, classes, self.threshold)

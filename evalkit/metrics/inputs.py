@@ -78,7 +78,7 @@ def label_pair(
     """
     if not choice.uses_numpy(output):
         return _label_tensors(output, target, classes, threshold)
-    if output.dtype is torch.float32 and target.dtype is torch.int64:
+    if output.dtype is torch.float32 and target.dtype is torch.int64 and threshold is None:
         scores, labels = output.numpy(), target.numpy()
         if labels.ndim == 1 and scores.shape == (len(labels), classes):
             return argmax.of_array(scores), labels  # a classifier's batch, where each call shows

@@ -119,11 +119,6 @@ class LabelMetric:
         self._why_not = {**other._why_not, **self._why_not}
 
     @property
-    def _splits_channels(self) -> bool:
-        """Whether `threshold` rules an argmax out."""
-        return self.threshold is not None and self.num_classes > 2
-
-    @property
     def _reads_masks(self) -> bool:
         return self._has_masks and self._of_masks is not None
 

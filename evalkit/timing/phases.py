@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from typing import Any, ParamSpec, TypeVar, cast
 
 from evalkit.base.errors import InputError
-from evalkit.base.loaders import Passthrough
+from evalkit.base.loader_wrappers import Passthrough
 from evalkit.timing.labels import code_of, printable
 from evalkit.timing.record import UNACCOUNTED, Label
 from evalkit.timing.recorder import ROUTE

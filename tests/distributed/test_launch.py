@@ -106,7 +106,7 @@ def test_ranks_that_are_given_up_before_they_are_forked_do_not_stay(monkeypatch)
     template.suspend()  # as busy as when it is first importing torch
     try:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(launcher, "_results", interrupted)
+            patch.setattr(launcher, "_replies", interrupted)
             launch(summed, devices=["cpu"] * 2)
     finally:
         template.resume()

@@ -114,6 +114,12 @@ def test_a_table_comes_back_whole(tmp_path, table):
     same(again({"table": table}, tmp_path)["table"], table, check_exact=True)
 
 
+def test_a_loaded_table_prints_every_row(tmp_path):
+    scores = {"ap": pd.DataFrame({"ap": np.arange(80) + 0.5})}
+    dataclasses.replace(RESULT, metrics=scores, intervals=None).save(tmp_path / "it.json")
+    assert "40.5" in str(Result.load(tmp_path / "it.json").metrics)
+
+
 @dataclasses.dataclass
 class Report:
     curve: np.ndarray

@@ -336,4 +336,4 @@ def test_a_step_that_calls_its_own_module_leaves_its_metrics_in_the_background()
 
     trainer = lightning.Trainer(callbacks=[AsyncMetrics()], logger=False, accelerator="cpu")
     trainer.validate(module := Calling(None), loader(), verbose=False)
-    assert module.where.thread.startswith("evalkit")
+    assert module.where.thread.startswith("worker")

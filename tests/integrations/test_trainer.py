@@ -102,8 +102,8 @@ def test_a_loss_in_the_background_knows_its_step_and_may_log(tmp_path):
     trainer = classifier(tmp_path, eval_strategy="epoch", num_train_epochs=2)
     trainer.__class__ = Ramping
     attach(trainer, background=True, threads=1)
-    with pytest.warns(EvalkitWarning, match="in the middle of a background evaluation is left out"):
-        trainer.train()
+    trainer.train()
+    assert sum(it.get("extra") == 800 for it in trainer.state.log_history) == 1 + 4  # its batches
     logged = [it for it in trainer.state.log_history if "eval_loss" in it]
     assert len(logged) == 2 and all(it["eval_loss"] == 101 * it["step"] for it in logged)
 

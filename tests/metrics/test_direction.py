@@ -75,6 +75,7 @@ CASES = [
     (wrappers.Running(tm.R2Score()), (), 1),
     (wrappers.BinaryTargetTransformer(tmc.BinaryAccuracy()), (), 1),
     (ignite.metrics.Loss(F.l1_loss), (), -1),
+    (ignite.metrics.Loss(F.cosine_similarity), (), 0),
     (ignite.metrics.RunningAverage(ignite.metrics.Accuracy()), (), 1),
     (ignite.metrics.MetricGroup({"a": ignite.metrics.Accuracy()}), ("a",), 1),
     (1 - ignite.metrics.Accuracy(), (), 0),

@@ -41,7 +41,7 @@ def test_a_forked_child_cannot_use_its_parents_data_workers():
         with pytest.raises(InputError, match="in the child"):
             list(source)
 
-    with DataWorkers(lambda number: number) as source:
+    with DataWorkers(lambda number: number).start() as source:
         assert in_a_fork(misuse) == 0
 
 

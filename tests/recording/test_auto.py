@@ -361,3 +361,11 @@ def test_validation_code_in_site_packages_is_still_blamed(tmp_path):
     script(site, source, "their_package.py")
     done = python("-m", "evalkit.profile", "-m", "their_package", PYTHONPATH=str(site))
     assert "their_package.py:6 `scorer" in done.stdout
+
+
+def test_a_lazy_layers_first_call_is_timed():
+    model = torch.nn.LazyLinear(2).eval()
+    with profiling() as profile, torch.no_grad():
+        for inputs in torch.utils.data.DataLoader(torch.ones(6, 3), 2):
+            model(inputs)
+    assert len(profile.spans().query("phase == 'predict' and source == 'recognised'")) == 3

@@ -220,7 +220,7 @@ def test_a_scripts_imports_and_start_up_are_not_validation(tmp_path):
     assert often.evidence == {"passes": 4, "share": approx(0.7, abs=0.08)}
     assert f"{often.evidence['share']:.0%}" in profile.verdict
     assert profile.seconds["start-up"] > 0.45 and "setup" not in by_kind(profile)
-    assert {finding.file for finding in profile.findings} == {str(tmp_path / "job.py")}
+    assert {finding.file for finding in profile.findings} == {".../job.py"}
 
 
 def test_the_tree_goes_through_submodules_and_a_slow_part_is_named():

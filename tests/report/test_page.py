@@ -105,7 +105,7 @@ def tip_at(page, selector, share, y):
 def test_it_is_readable_on_a_phone_and_names_stay_text(profile, opened, scheme, ink):
     page = opened(profile, 390, color_scheme=scheme)
     assert page.inner_text("#verdict") == profile.verdict.replace("`", "")
-    assert all(HOSTILE in page.inner_text(it) for it in ("header", "#scores"))
+    assert HOSTILE in page.inner_text("#scores") and "alert" not in page.inner_text("header")
     assert not page.evaluate("document.images.length")
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     sizes = "[...document.body.querySelectorAll('*')].map(it => getComputedStyle(it).fontSize)"

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from evalkit.base.loaders import rewrapped, unwrap
+from evalkit.base.loader_wrappers import rewrapped, unwrap
 from evalkit.base.torch_private import loader_copy
 from evalkit.distributed.indexed import Indexed, indexed
 from evalkit.distributed.sharding import Source, position

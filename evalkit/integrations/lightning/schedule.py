@@ -2,21 +2,30 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from evalkit.base.patches import instead, set_to
 
 
-def after_each_batch(
-    trainer: Any, act: Callable[[Any, bool], None]
-) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def after_each_batch(trainer: Any, act: Callable[[Any, bool], None]) -> Iterator[None]:
     """Calls `act(trainer, is_due)` where Lightning validates: after every hook of the batch."""
-    loop = trainer.fit_loop.epoch_loop
+    loop, has_trained = trainer.fit_loop.epoch_loop, True
+
+    def would_validate(fetcher: Any) -> bool:
+        with set_to(loop, "_should_check_val_epoch", lambda: _is_the_epoch_due(trainer)):
+            return loop._should_check_val_fx(fetcher)
+
+    def advance(original: Callable[..., None], fetcher: Any) -> None:
+        """A run that was saved after a validation resumes after it, and not with another batch."""
+        nonlocal has_trained
+        resumes = loop.restarting and getattr(loop, "restarted_on_last", False)
+        if has_trained := trainer.enable_validation or not (resumes and would_validate(fetcher)):
+            original(fetcher)
 
     def on_advance_end(original: Callable[..., None], fetcher: Any) -> None:
-        with set_to(loop, "_should_check_val_epoch", lambda: _is_the_epoch_due(trainer)):
-            is_due = loop._should_check_val_fx(fetcher)
+        is_due = has_trained and would_validate(fetcher)
         if getattr(trainer, "_val_check_time_interval", None) is not None:
             is_due = trainer.strategy.broadcast(is_due)  # the ranks' clocks differ
         act(trainer, is_due)
@@ -24,7 +33,8 @@ def after_each_batch(
         if is_due:
             trainer._last_val_time = time.monotonic()
 
-    return instead(loop, "on_advance_end", on_advance_end)
+    with instead(loop, "advance", advance), instead(loop, "on_advance_end", on_advance_end):
+        yield
 
 
 def is_due_at_the_epochs_end(trainer: Any) -> bool:

@@ -90,7 +90,7 @@ def sources(metric: Any, path: tuple[str, ...]) -> list[Source]:
     # torchmetrics' input transformers, MONAI's handlers for ignite, and the means of a loss
     held = {**vars(metric), **vars(metric).get("_modules", {})} if _own_name(metric) else {}
     inner = ("wrapped_metric", "metric_fn", "loss_fn", "_loss_fn")
-    return [(held[name], path) for name in inner if name in held]
+    return [(held[name], path) for name in inner if held.get(name) is not None]
 
 
 def _in_a_collection(collection: Any, key: str, rest: tuple[str, ...]) -> list[Source]:

@@ -43,6 +43,10 @@ class _Unreduced(NamedTuple):
     counted: torch.Tensor  # where the loss is of a label that is not ignored
 
 
+class _Counts(NamedTuple):
+    """A mask that was summed along some of its dimensions."""
+
+
 class _Shares(NamedTuple):
     """Values that were each divided by the sum or the mean of a mask."""
 
@@ -58,7 +62,7 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self.tokens: Number = 0  # all that masks, weights and ignore_index have let through
         self._samples = samples
-        self._origins, self._marks = Origins(batch), Notes()
+        self._origins, self._marks = Origins(batch, samples), Notes()
         self._selected: set[int] = set()  # how many rows each mask of the batch picked
         self._read: list[tuple[float, _Total]] = []  # the sums that became Python's numbers
 
@@ -165,6 +169,8 @@ class Watcher(TorchFunctionMode):
 
     def _same(self, result: torch.Tensor, source: Any, *_: Any) -> Any:
         mark = self._marks[source]
+        if result.ndim > 1 and source.ndim == 1 and len(source) in self._selected:
+            self._selected.add(len(result))  # a flat selection is put back in rows
         if not isinstance(mark, _Unreduced):
             return mark
         counted = mark.counted
@@ -184,12 +190,14 @@ class Watcher(TorchFunctionMode):
 
     def _summed(self, result: torch.Tensor, source: Any, *_: Any) -> Any:
         mark = self._marks[source]
-        if result.ndim or isinstance(mark, _Mean | _Total):
-            return mark if isinstance(mark, _Mean | _Total) else None
+        if isinstance(mark, _Mean | _Total):
+            return mark
+        is_count = isinstance(mark, _Counts) or self._origins.can_count(source)
+        if result.ndim:
+            return _Counts() if is_count else None
         if isinstance(mark, _Shares) and isinstance(mark.of, _Total):
             return self._mean(Term(number(result), mark.of.size, True))
-        size = number(result) if self._origins.can_count(source) else None
-        return _Total(isinstance(mark, _Unreduced), size)
+        return _Total(isinstance(mark, _Unreduced), number(result) if is_count else None)
 
     def _averaged(self, result: torch.Tensor, source: Any, *_: Any) -> Any:
         if isinstance(mark := self._marks[source], _Mean | _Total):
@@ -259,9 +267,11 @@ class Watcher(TorchFunctionMode):
     def _added(self, result: torch.Tensor, first: Any, second: Any, sign: int = 1) -> Any:
         marks = self._marks[first], self._marks[second]
         if _is_constant(second) and marks[1] is None and not isinstance(marks[0], _Mean):
-            return self._clamped(result, first)
+            return marks[0] if second == 0 else self._clamped(result, first)
         if all(isinstance(it, _Total) for it in marks):
-            return _Total(is_loss=any(it.is_loss for it in marks))
+            is_count = all(it.size is not None for it in marks)
+            size = number(result) if is_count and self._origins.is_one_sided(result) else None
+            return _Total(any(it.is_loss for it in marks), size)
         if result.numel() != 1 or not any(isinstance(it, _Mean) for it in marks):
             return None
         if isinstance(marks[1], _Mean) and not isinstance(marks[0], _Mean) and result is first:

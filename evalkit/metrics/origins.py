@@ -14,7 +14,9 @@ from evalkit.batches.walking import leaves
 _OUTPUT, _TARGET, _ACROSS = 1, 2, 4  # bits; the last is for values that join several samples
 
 _MOVES = frozenset(("to", "type_as", "view_as", "reshape_as", "expand_as"))
-_PICKS = frozenset(("getitem", "masked_select", "narrow", "nonzero", "argwhere", "where"))
+_MAKERS = frozenset(("arange", "zeros", "ones", "full", "empty"))  # they take only a size
+_PICKS = frozenset(("getitem", "masked_select", "narrow", "unbind", "nonzero", "argwhere", "where"))
+_DIAGONALS = frozenset(("eye", "diag", "fill_diagonal", "triu", "tril"))
 _COMPARISONS = frozenset(("eq", "ne", "gt", "ge", "lt", "le"))
 _PRODUCTS = frozenset(("matmul", "mm", "linear", "einsum", "outer", "cdist"))
 
@@ -38,8 +40,8 @@ class Notes:
 
 
 class Origins:
-    def __init__(self, batch: tuple[Any, ...]) -> None:
-        self._sides = Notes()
+    def __init__(self, batch: tuple[Any, ...], samples: int | None) -> None:
+        self._sides, self._samples = Notes(), samples
         for side, part in ((_OUTPUT, batch[:1]), (_TARGET, batch[1:])):
             for _, leaf in leaves(part, width=64):
                 if isinstance(leaf, torch.Tensor):
@@ -50,23 +52,34 @@ class Origins:
         return not self._sides[value]
 
     def can_select(self, value: Any) -> bool:
-        return self._sides[value] in (_OUTPUT, _TARGET, _OUTPUT | _TARGET)
+        return self.can_count(value) or self._sides[value] == _OUTPUT | _TARGET
 
     def can_count(self, value: Any) -> bool:
+        if self.is_foreign(value) and isinstance(value, torch.Tensor):  # as a mask from NumPy is
+            return value.ndim > 1 and len(value) == self._samples
         return self._sides[value] in (_OUTPUT, _TARGET)
 
+    def is_one_sided(self, value: Any) -> bool:
+        return (self._sides[value] or 0) & (_OUTPUT | _TARGET) != _OUTPUT | _TARGET
+
     def follow(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        if name.endswith("_like") or name.startswith("new"):
+        if name.endswith("_like") or name.startswith("new") or name in _MAKERS:
             return
         given = args[:1] if name in _MOVES else (*args, *kwargs.values())
         operands = [it for it in _tensors(given) if self._sides[it]]
         sides, joined = [self._sides[it] for it in operands], 0
         for side in sides:
             joined |= side
-        if name in ("and", "iand", "logical_and") and _TARGET in sides:
+        is_and = name in ("and", "iand", "logical_and") or (
+            name == "mul" and all(it.dtype == torch.bool for it in operands)
+        )
+        if is_and and _TARGET in sides:
             joined &= ~_OUTPUT  # a part of the target's mask
         if len(sides) == 2 and sides[0] == sides[1] and name in _COMPARISONS:
             joined |= 0 if operands[0] is operands[1] else _ACROSS
+        if name in _DIAGONALS and result.shape == (self._samples,) * 2:  # a mask of pairs
+            self._sides[result] = joined | _ACROSS
+            return
         over = kwargs.get("dim", args[1] if len(args) > 1 else None)
         for made in _tensors((args[0] if name == "setitem" else result,)) if joined else ():
             self._sides[made] = joined

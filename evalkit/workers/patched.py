@@ -26,6 +26,7 @@ class Patches:
         self._attributes: list[tuple[Any, str, Any]] = []
         self._modules: dict[str, ModuleType] = {}
         self._seen: set[int] = set()
+        self.last: list[Any] = []  # the functions and modules that `taken` gave last
 
     def look_at(self, definition: type | FunctionType) -> None:
         """It goes by name. So look at its bases, at their modules, and at those that they use."""
@@ -55,6 +56,7 @@ class Patches:
     def taken(self) -> "tuple[int, list[Any], dict[str, ModuleType]] | None":
         """The arguments of `apply`, for what was found since the last call."""
         found = self._process, self._attributes, self._modules
+        self.last = [*(it for _, _, it in self._attributes), *self._modules.values()]
         self._attributes, self._modules = [], {}
         return found if any(found[1:]) else None
 

@@ -16,7 +16,7 @@ import pickle
 import sys
 import uuid
 import weakref
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ from evalkit.base.libraries import PRELOADABLE, within
 from evalkit.batches.packing import Uncopyable, dense, is_plain, reduce_subclass
 from evalkit.workers import patched, tensor_file, unpickling
 from evalkit.workers.apart import Apart
+from evalkit.workers.stuck import Place, Stuck, found_at
 from evalkit.workers.tensor_file import TensorFile
 
 _CACHED = type(functools.cache(len))
@@ -56,11 +57,13 @@ def for_new_child(value: object, what: str, *, instead: str = _WITH_THREADS) -> 
 def for_child(value: object, what: str, instead: str = _WITH_THREADS, **options: Any) -> Pickled:
     """Pickle `value` for a child process, or say which part of `what` cannot go."""
     with _lock:
+        stuck = Stuck()
         try:
-            return _with_user_modules(value, options)
-        except Uncopyable:  # perhaps a class's attribute, which importing would rebuild
-            pass
-        try:
+            try:
+                return _with_user_modules(value, stuck, options)
+            except Uncopyable:  # perhaps a class that only importing can make
+                if stuck.has_a_model:
+                    raise
             return _Pickler(to_child=True, **options).run(value)
         except Uncopyable as error:
             raise InputError(
@@ -69,29 +72,29 @@ def for_child(value: object, what: str, instead: str = _WITH_THREADS, **options:
             ) from error.__cause__
 
 
-def _with_user_modules(value: object, options: dict[str, Any]) -> Pickled:
-    """The child imports a global that cannot be pickled. The others go as they are now."""
+def _with_user_modules(value: object, stuck: Stuck, options: dict[str, Any]) -> Pickled:
+    """Try again for as long as a failure shows more that the child must get in another way."""
     pickler = _Pickler(to_child=True, user_modules=True, **options)
-    imported: dict[int, tuple[str, str]] = {}
     while True:
         try:
             return pickler.run(value)
         except Uncopyable:
-            if not (more := dict(_stuck_globals(pickler.user_modules, imported))):
+            known = len(stuck.places)
+            stuck.add_globals(pickler.user_modules, _can_go)
+            if len(stuck.places) == known and pickler.patches:
+                stuck.add_patches(pickler.patches.last, functools.partial(_can_go, stuck=stuck))
+            if len(stuck.places) == known:
                 raise
-        imported |= more
-        pickler = _Importing(imported, **options)
+        pickler = _Importing(stuck, **options)
 
 
-def _stuck_globals(modules: list[ModuleType], known: Container[int]) -> Iterator[Any]:
-    for module in modules:
-        for name, value in list(vars(module).items()):
-            is_code = isinstance(value, ModuleType | type | FunctionType) or name.startswith("__")
-            if not is_code and id(value) not in known:
-                try:
-                    _Pickler(to_child=True, apart=Apart(torch.device("cpu"))).run(value)
-                except Uncopyable:
-                    yield id(value), (module.__name__, name)
+def _can_go(value: object, stuck: Stuck | None = None) -> bool:
+    options: dict[str, Any] = {"apart": Apart(torch.device("cpu")), "patches": False}
+    try:
+        (_Importing(stuck, **options) if stuck else _Pickler(True, **options)).run(value)
+    except Uncopyable:
+        return False
+    return True
 
 
 def dumps(value: object, apart: Apart | None = None) -> bytes:
@@ -127,8 +130,8 @@ def _known_or_loads(token: str, data: bytes) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, place: tuple[str, str]) -> Any:
-        return getattr(importlib.import_module(place[0]), place[1])
+    def persistent_load(self, place: Place) -> Any:
+        return found_at(place)
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -146,7 +149,7 @@ class _Pickler(cloudpickle.Pickler):
         if apart is not None:
             apart.arrays.clear()  # of an attempt that failed
         self._to_child, self._sends_user_modules = to_child, user_modules
-        self._patches = patched.Patches() if to_child and patches else None
+        self.patches = patched.Patches() if to_child and patches else None
         self.user_modules: list[ModuleType] = []
         self._libraries: set[str] = set()
         self._definitions: list[tuple[str, Any]] = []
@@ -157,7 +160,7 @@ class _Pickler(cloudpickle.Pickler):
         with self._registered:
             try:
                 self.dump(value)
-                while self._patches and (patches := self._patches.taken()):
+                while self.patches and (patches := self.patches.taken()):
                     self.dump(patches)  # which may lead to more
                 self.dump(None)
                 self.dump(self._definitions[:])  # the memo makes these the same objects
@@ -176,8 +179,8 @@ class _Pickler(cloudpickle.Pickler):
                 return type(value), (value.requires_grad,)
             return reduce_subclass(value) or self._reduce_tensor(value)
         if isinstance(value, CodeType):  # cloudpickle would drop its file's name
-            if self._patches and self._sends_user_modules:
-                self._patches.look_at_imports(value)
+            if self.patches and self._sends_user_modules:
+                self.patches.look_at_imports(value)
             file = value.co_filename
             cell = None if os.path.exists(file) else linecache.getlines(file)
             return unpickling.code_object, (marshal.dumps(value), cell)
@@ -197,8 +200,8 @@ class _Pickler(cloudpickle.Pickler):
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and (eager := torch_private.compiled_from(value)):
             return unpickling.same, (eager,)
-        if self._patches and reduced is NotImplemented:
-            self._patches.look_at(value)
+        if self.patches and reduced is NotImplemented:
+            self.patches.look_at(value)
         if self._to_child and reduced is not NotImplemented and value.__module__ != "builtins":
             token = _token_of.setdefault(value, uuid.uuid4().hex)
             _by_token[token] = value
@@ -266,9 +269,9 @@ class _Pickler(cloudpickle.Pickler):
 class _Importing(_Pickler):
     """It is slower, as pickle asks it about every object."""
 
-    def __init__(self, imported: dict[int, tuple[str, str]], **options: Any) -> None:
-        self._imported = imported
+    def __init__(self, stuck: Stuck, **options: Any) -> None:
+        self._places = stuck.places
         super().__init__(to_child=True, user_modules=True, **options)
 
-    def persistent_id(self, value: Any) -> tuple[str, str] | None:
-        return self._imported.get(id(value))
+    def persistent_id(self, value: Any) -> Place | None:
+        return self._places.get(id(value))

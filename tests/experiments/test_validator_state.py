@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import evalkit
-from evalkit import EvalkitWarning, InputError, evaluate
+from evalkit import BackgroundError, EvalkitWarning, InputError, evaluate
 from evalkit.batches import arena
 from evalkit.experiments.validator.store import checksum
 from evalkit.metrics import Mean
@@ -296,19 +296,63 @@ def test_a_library_that_is_patched_and_mended(monkeypatch):
     assert ours == own
 
 
-@pytest.mark.parametrize("reading", ["return x * config.gain", "from config import gain"])
-def test_a_module_of_settings_that_holds_a_lock(tmp_path, monkeypatch, reading):
-    (tmp_path / "config.py").write_text("import threading\nlock = threading.Lock()\ngain = 1\n")
-    source = "import torch, config\nclass Net(torch.nn.Module):\n def forward(self, x):\n"
-    (tmp_path / "net.py").write_text(f"{source}  {reading}\n  return x * gain\n")
+@pytest.fixture
+def own_module(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    try:
-        net = importlib.import_module("net")
-        changes = [functools.partial(setattr, net.config, "gain", it) for it in (2, 3)]
-        ours, own = scores_after(net.Net(), *changes)
-    finally:
-        del sys.modules["net"], sys.modules["config"]
+
+    def write(name, source):
+        (tmp_path / f"{name}.py").write_text(f"import threading, types, torch\n{source}\n")
+        importlib.invalidate_caches()
+        return importlib.import_module(name)
+
+    yield write
+    for file in tmp_path.glob("*.py"):
+        sys.modules.pop(file.stem, None)
+
+
+NET = "import config\nclass Net(torch.nn.Module):\n def forward(self, x):\n  "
+
+
+@pytest.mark.parametrize("reading", ["return x * config.gain", "from config import gain"])
+@pytest.mark.parametrize(
+    "holder",
+    [
+        "lock = threading.Lock()",
+        "class Store:\n lock = threading.Lock()",
+        "it = [threading.Lock()]",
+    ],
+)
+def test_a_module_of_settings_that_holds_a_lock(own_module, holder, reading):
+    config = own_module("config", f"{holder}\ngain = 1")
+    net = own_module("net", f"{NET}{reading}\n  return x * gain")
+    changes = [functools.partial(setattr, config, "gain", it) for it in (2, 3)]
+    ours, own = scores_after(net.Net(), *changes)
     assert ours == own
+
+
+def test_an_object_of_settings_that_holds_a_lock(own_module):
+    config = own_module("config", "it = types.SimpleNamespace(gain=1, lock=threading.Lock())")
+    net = own_module("net", f"{NET}with config.it.lock: return x * config.it.gain")
+    changes = [functools.partial(setattr, config.it, "gain", it) for it in (2, 3)]
+    ours, own = scores_after(net.Net(), *changes)
+    assert ours == own
+
+
+def test_a_global_model_is_never_taken_from_an_import(own_module):
+    config = own_module("config", "model = torch.nn.Linear(4, 4)\nmodel.lock = threading.Lock()")
+    net = own_module("net", f"{NET}return config.model(x)")
+    with pytest.raises(InputError, match=r"holds a _thread\.lock"):
+        scores_after(net.Net(), config.model.reset_parameters)
+
+
+def test_a_patch_that_cannot_be_sent_matters_only_if_it_is_used(monkeypatch):
+    lock, model = threading.Lock(), nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+    ours, own = scores_after(model, lambda: monkeypatch.setattr(torch, "save", lambda: lock))
+    assert ours == own
+    with pytest.raises(BackgroundError, match="which was put into a library"):
+        scores_after(
+            model, lambda: monkeypatch.setattr(nn.ReLU, "forward", lambda _, x: lock and x)
+        )
 
 
 def test_compiled_functions_and_methods():

@@ -5,6 +5,7 @@ import time
 import lightning
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, TensorDataset
@@ -237,6 +238,29 @@ def test_an_end_hook_that_needs_no_batches_runs():
 
     for kind in (Annealed, Cooling):
         assert_agree(kind)
+
+
+class Staged(Plain):
+    def __init__(self):
+        super().__init__()
+        self.val_mean = torchmetrics.MeanMetric()
+
+    def validation_step(self, batch, _=0, stage="val"):
+        super().validation_step(batch)
+        getattr(self, f"{stage}_mean").update(1.0)
+
+    def on_validation_epoch_end(self):
+        self.gain *= self.val_mean.compute().item()
+
+
+class Derived(Staged):
+    def validation_step(self, batch):
+        super().validation_step(batch)
+
+
+@pytest.mark.parametrize("kind", [Staged, Derived])
+def test_an_end_hook_never_sums_up_a_metric_that_saw_no_batches(kind):
+    assert_agree(kind)
 
 
 def test_a_module_that_is_compiled_as_a_whole():

@@ -105,7 +105,35 @@ def divided_first(o, t):
     return (gaps(o, t) * mask).nan_to_num().mean()
 
 
+def up_to_the_longest(o, t):
+    lengths = (t != 0).sum(1)
+    mask = torch.arange(lengths.max())[None] < lengths[:, None]
+    return over(gaps(o, t)[:, : lengths.max()], mask)
+
+
+def filled_in(o, t):
+    mask = torch.zeros(t.shape)
+    for row, length in enumerate((t != 0).sum(1).tolist()):
+        mask[row, :length] = 1
+    return over(gaps(o, t), mask)
+
+
+def row_by_row(o, t):
+    total = count = 0
+    for row, labels in zip(gaps(o, t), t, strict=True):
+        total += (row * (labels != 0)).sum()
+        count += (labels != 0).sum()
+    return total / count
+
+
 BY_HAND = {
+    "up to the longest": up_to_the_longest,
+    "filled in": filled_in,
+    "row by row": row_by_row,
+    "from NumPy": lambda o, t: over(gaps(o, t), torch.from_numpy(t.numpy() != 0)),
+    "by column": lambda o, t: (gaps(o, t) * (t > 0)).sum() / (t > 0).sum(0).sum(),
+    "and finite": lambda o, t: over(gaps(o, t), (t > 0) * o[..., 0].isfinite()),
+    "put back in rows": lambda o, t: o[(t > 0)[..., None].expand_as(o)].view(-1, 5).abs().mean(),
     "class weights": lambda o, t: over(each(o, t), WEIGHTS[t]),
     "signs": lambda o, t: over(each(o, t), t.sign()),
     "a product": lambda o, t: gaps(o, t)[(t > 0) * (t < 9)].mean(),

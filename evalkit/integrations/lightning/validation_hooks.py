@@ -101,26 +101,35 @@ def _only_sums_up(owner: Any) -> bool:
     """Its end hooks use what its steps would have filled, and it has set up nothing to undo."""
     if has_own(owner, "on_validation_model_eval", *_STARTS):
         return False
-    shared = _names_in(owner, _COLLECTING) & _names_in(owner, _ENDS)
     held = vars(owner) | vars(owner).get("_modules", {})
-    return any(not _is_a_network(held[name]) for name in shared & held.keys())
+    state = {name for name, it in held.items() if not _is_a_network(it)}
+    metrics = {name for name in state if _holds_a_metric(held[name])}
+    for methods in (_COLLECTING, _ENDS):
+        names = _names_in(owner, methods)
+        state &= names | metrics if "getattr" in names else names
+    return bool(state)
 
 
 def _names_in(owner: Any, methods: Iterable[str]) -> set[str]:
-    """Also those in the user's methods that these call."""
+    """Also those in the user's methods that these call or override."""
     found, waiting = set[str](), list(methods)
     while waiting:
         if (name := waiting.pop()) not in found:
             found.add(name)
-            method = inspect.getattr_static(owner, name, None)
-            if inspect.isfunction(method) and has_own(owner, name):
-                waiting += _names_of(inspect.unwrap(method).__code__)
+            for kind in type(owner).__mro__:
+                method = vars(kind).get(name)
+                if inspect.isfunction(method) and has_own(kind, name):
+                    waiting += _names_of(inspect.unwrap(method).__code__)
     return found
 
 
 def _names_of(code: CodeType) -> list[str]:
     inner = (it for it in code.co_consts if isinstance(it, CodeType))
     return [*code.co_names, *(name for it in inner for name in _names_of(it))]
+
+
+def _holds_a_metric(value: Any) -> bool:
+    return isinstance(value, torch.nn.Module) and any(map(library_of, value.modules()))
 
 
 def _is_a_network(value: Any) -> bool:

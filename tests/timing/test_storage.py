@@ -123,5 +123,6 @@ def test_a_damaged_profile_is_refused_or_can_be_shown(tmp_path, data):
     assert profile.verdict in str(profile) and profile._repr_html_()
     assert len(profile.summary()) and len(profile.spans()) == len(document["run"]["spans"]["lane"])
     profile.hotspots(), profile.lines(), profile.diff(profile).verdict
+    (tmp_path / "trace").unlink(missing_ok=True)  # an earlier example left it
     profile.to_trace(tmp_path / "trace")
     assert json.loads((tmp_path / "trace").read_text())["traceEvents"]

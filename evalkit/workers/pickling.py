@@ -32,7 +32,7 @@ from evalkit.base.libraries import PRELOADABLE, within
 from evalkit.batches.packing import Uncopyable, dense, is_plain, reduce_subclass
 from evalkit.workers import patched, tensor_file, unpickling
 from evalkit.workers.apart import Apart
-from evalkit.workers.stuck import Place, Stuck, found_at
+from evalkit.workers.stuck import Remade, Stuck
 from evalkit.workers.tensor_file import TensorFile
 
 _CACHED = type(functools.cache(len))
@@ -79,19 +79,19 @@ def _with_user_modules(value: object, stuck: Stuck, options: dict[str, Any]) -> 
         try:
             return pickler.run(value)
         except Uncopyable:
-            known = len(stuck.places)
+            known = len(stuck.remade)
             stuck.add_globals(pickler.user_modules, _can_go)
-            if len(stuck.places) == known and pickler.patches:
+            if len(stuck.remade) == known and pickler.patches:
                 stuck.add_patches(pickler.patches.last, functools.partial(_can_go, stuck=stuck))
-            if len(stuck.places) == known:
+            if len(stuck.remade) == known:
                 raise
-        pickler = _Importing(stuck, **options)
+        pickler = _Remaking(stuck, **options)
 
 
 def _can_go(value: object, stuck: Stuck | None = None) -> bool:
     options: dict[str, Any] = {"apart": Apart(torch.device("cpu")), "patches": False}
     try:
-        (_Importing(stuck, **options) if stuck else _Pickler(True, **options)).run(value)
+        (_Remaking(stuck, **options) if stuck else _Pickler(True, **options)).run(value)
     except Uncopyable:
         return False
     return True
@@ -130,8 +130,8 @@ def _known_or_loads(token: str, data: bytes) -> Any:
 
 
 class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, place: Place) -> Any:
-        return found_at(place)
+    def persistent_load(self, remade: Any) -> Any:
+        return remade
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -266,12 +266,12 @@ class _Pickler(cloudpickle.Pickler):
         return unpickling.plain_tensor, (data, tensor.dtype, tuple(tensor.shape))
 
 
-class _Importing(_Pickler):
+class _Remaking(_Pickler):
     """It is slower, as pickle asks it about every object."""
 
     def __init__(self, stuck: Stuck, **options: Any) -> None:
-        self._places = stuck.places
+        self._remade = stuck.remade
         super().__init__(to_child=True, user_modules=True, **options)
 
-    def persistent_id(self, value: Any) -> Place | None:
-        return self._places.get(id(value))
+    def persistent_id(self, value: Any) -> Remade | None:
+        return self._remade.get(id(value))

@@ -1,28 +1,44 @@
 """What cannot be pickled, among the things that go to a child only because they are global.
 
-The child takes such a thing from an import of its own. So that nothing is stale, that is the lock
-or the file alone, and never the settings or the model that hold it.
+The child makes such a thing again. So that nothing is stale, that is the lock or the file alone,
+and never the settings or the model that hold it.
 """
 
 import argparse
+import functools
 import importlib
+import io
+import os
 import sys
+import threading
 from collections.abc import Callable, Iterable
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
+
+import torch
 
 from evalkit.base.errors import InputError
 from evalkit.workers import patched
 
-Place = tuple[Any, ...]  # a module's name and the keys from there; or "" and a patch's name
-
 _HOLDERS = (dict, list, tuple, SimpleNamespace, argparse.Namespace)
+_FILES = (io.TextIOWrapper, io.BufferedWriter, io.FileIO)
+_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
+
+
+class Remade:
+    """It is unpickled as the result of a call."""
+
+    def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
+        self._call = make, arguments
+
+    def __reduce__(self) -> Any:
+        return self._call
 
 
 class Stuck:
     def __init__(self) -> None:
-        self.places: dict[int, Place] = {}  # by identity
-        self.has_a_model = False  # or another callable with state, for which no import stands in
+        self.remade: dict[int, Remade] = {}  # by the id of what each stands for
+        self.has_a_model = False  # or what may be bound to one; no import can stand in
         self._seen: dict[int, Any] = {}
 
     def add_globals(self, modules: Iterable[ModuleType], can_go: Callable[[Any], bool]) -> None:
@@ -33,11 +49,18 @@ class Stuck:
     def add_patches(self, patches: Iterable[Any], can_go: Callable[[Any], bool]) -> None:
         """Validation may well never use them."""
         for it in patches:
-            if not can_go(it):
-                is_module = isinstance(it, ModuleType)
-                self.places[id(it)] = (it.__name__,) if is_module else ("", it.__qualname__)
+            if can_go(it):
+                continue
+            if isinstance(it, ModuleType):
+                self.remade[id(it)] = Remade(_imported, it.__name__)
+            else:
+                self.remade[id(it)] = Remade(
+                    _Refusing,
+                    f"{it.__qualname__}, which was put into a library, uses an object that cannot "
+                    "be sent to another process. Make that object where it is used.",
+                )
 
-    def _search(self, owner: Any, place: Place, can_go: Callable[[Any], bool]) -> None:
+    def _search(self, owner: Any, place: tuple[Any, ...], can_go: Callable[[Any], bool]) -> None:
         for key, value in list(_members(owner).items()):
             is_code = isinstance(value, ModuleType | FunctionType) or str(key).startswith("__")
             if is_code or id(value) in self._seen or not isinstance(key, str | int):
@@ -46,40 +69,58 @@ class Stuck:
             if isinstance(value, type):
                 if _is_users(value):
                     self._search(value, (*place, key), can_go)
-            elif hasattr(type(value), "__get__") or can_go(value):
+            elif can_go(value):
                 continue
-            elif callable(value):
+            elif isinstance(value, torch.nn.Module | functools.partial | MethodType):
                 self.has_a_model = True
             elif isinstance(value, _HOLDERS) or _is_users(type(value)):
                 self._search(value, (*place, key), can_go)
-            else:
-                self.places[id(value)] = (*place, key)
+            elif not hasattr(type(value), "__get__"):  # a property is code
+                self.remade[id(value)] = _remade(value, (*place, key))
 
 
-def found_at(place: Place) -> Any:
-    """In the child."""
-    name, *keys = place
-    if not name:
-        return _refusing(keys[0])
-    found = importlib.import_module(name)
-    for key in keys:
+def _remade(value: Any, place: tuple[Any, ...]) -> Remade:
+    """Importing comes last, as the module's top level may open a log, and so empty it."""
+    if type(value) in _LOCKS:
+        return Remade(_LOCKS[type(value)])
+    mode = str(getattr(value, "mode", "r")) if type(value) in _FILES else "r"
+    if "r" in mode:
+        return Remade(_imported, *place)
+    if "a" in mode and isinstance(value.name, str) and not value.closed:
+        unbuffered = (0,) if "b" in mode else (1, value.encoding)
+        return Remade(open, os.path.abspath(value.name), mode, *unbuffered)
+    return Remade(
+        _Refusing,
+        f"{_dotted(place)} is a file that two processes would write over. Open it with mode 'a'.",
+    )
+
+
+def _imported(*place: Any) -> Any:
+    found = importlib.import_module(place[0])
+    for key in place[1:]:
         if key not in (members := _members(found)):
             raise InputError(
-                f"{'.'.join(map(str, place))} cannot be sent to another process, and importing "
-                f"{name} does not make it. Make that object where it is used."
+                f"{_dotted(place)} cannot be sent to another process, and importing {place[0]} "
+                "does not make it. Make that object where it is used."
             )
         found = members[key]
     return found
 
 
-def _refusing(name: str) -> Callable[..., NoReturn]:
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise InputError(
-            f"{name}, which was put into a library, uses an object that cannot be sent to another "
-            "process, such as an open file. Make that object where it is used."
-        )
+class _Refusing:
+    """It stands for a function or a file, and raises when it is used."""
 
-    return refuse
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def __call__(self, *_: Any, **__: Any) -> NoReturn:
+        raise InputError(self._reason)
+
+    write = writelines = flush = __call__
+
+
+def _dotted(place: tuple[Any, ...]) -> str:
+    return ".".join(map(str, place))
 
 
 def _members(owner: Any) -> Any:

@@ -338,6 +338,33 @@ def test_an_object_of_settings_that_holds_a_lock(own_module):
     assert ours == own
 
 
+@pytest.mark.parametrize("mode", ["w", "a"])
+def test_a_global_log_keeps_its_lines(own_module, tmp_path, mode):
+    log = tmp_path / "log"
+    config = own_module("config", f"lock = threading.RLock()\nlog = open({str(log)!r}, {mode!r})")
+    net = own_module("net", f"{NET}if config.says: print('scored', file=config.log)\n  return x")
+    with config.log, validating(net.Net(), BATCHES, LOSS) as validator:
+        print("trained", file=config.log, flush=True)
+        config.says = False
+        validator.submit(0)
+        assert validator.wait() and log.read_text() == "trained\n"
+        config.says = True
+        with (
+            pytest.raises(BackgroundError, match="'a'") if mode == "w" else contextlib.nullcontext()
+        ):
+            validator.submit(1)
+            validator.wait()
+    assert log.read_text() == {"w": "trained\n", "a": "trained\nscored\n"}[mode]
+
+
+def test_a_librarys_function_that_cannot_be_pickled_is_imported(own_module):
+    config = own_module("config", "import ctypes\ngain = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 3)")
+    net = own_module("net", f"{NET}return x * config.gain() + config.shift")
+    changes = [functools.partial(setattr, config, "shift", it) for it in (2, 3)]
+    ours, own = scores_after(net.Net(), *changes)
+    assert ours == own
+
+
 def test_a_global_model_is_never_taken_from_an_import(own_module):
     config = own_module("config", "model = torch.nn.Linear(4, 4)\nmodel.lock = threading.Lock()")
     net = own_module("net", f"{NET}return config.model(x)")

@@ -75,9 +75,9 @@ class Origins:
         )
         if is_and and _TARGET in sides:
             joined &= ~_OUTPUT  # a part of the target's mask
-        if len(sides) == 2 and sides[0] == sides[1] and name in _COMPARISONS:
-            joined |= 0 if operands[0] is operands[1] else _ACROSS
-        if name in _DIAGONALS and result.shape == (self._samples,) * 2:  # a mask of pairs
+        are_alike = len(sides) == 2 and sides[0] == sides[1] and operands[0] is not operands[1]
+        may_pair = name in _DIAGONALS or (name in _COMPARISONS and are_alike)
+        if may_pair and result.shape == (self._samples,) * 2:  # a mask of pairs of samples
             self._sides[result] = joined | _ACROSS
             return
         over = kwargs.get("dim", args[1] if len(args) > 1 else None)

@@ -131,6 +131,7 @@ BY_HAND = {
     "filled in": filled_in,
     "row by row": row_by_row,
     "from NumPy": lambda o, t: over(gaps(o, t), torch.from_numpy(t.numpy() != 0)),
+    "two slices": lambda o, t: over(gaps(o, t)[:, 1:], t[:, 1:] != t[:, :-1]),
     "by column": lambda o, t: (gaps(o, t) * (t > 0)).sum() / (t > 0).sum(0).sum(),
     "and finite": lambda o, t: over(gaps(o, t), (t > 0) * o[..., 0].isfinite()),
     "put back in rows": lambda o, t: o[(t > 0)[..., None].expand_as(o)].view(-1, 5).abs().mean(),
@@ -312,3 +313,13 @@ def test_widening_copies_no_slice_and_keeps_writes():
 
     (metric := Apply(marked, PerBatch(lambda it: it))).update(given := torch.ones(3).half())
     assert metric.compute()[0].data_ptr() == given.data_ptr() and given.tolist() == [2, 3, 1]
+
+
+def test_the_advice_for_a_root_gives_the_root_of_all_the_data():
+    def squares(o, t):
+        return over(gaps(o, t) ** 2, t != 0)
+
+    with pytest.raises(InputError, match="take it of the score"):
+        score(lambda o, t: squares(o, t).sqrt(), sentences(5, 0, 12))
+    right = squares(*next(sentences(23, 0, 12))).sqrt().item()
+    assert score(squares, sentences(5, 0, 12)) ** 0.5 == approx(right, rel=1e-5)

@@ -89,6 +89,16 @@ def forward_hooks(module: Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def global_forward_hooks() -> dict[str, Any]:
+    """torch's tables of the hooks that run around every module, by name."""
+    names = vars(torch.nn.modules.module)
+    return {name: it for name, it in names.items() if name.startswith("_global_forward_")}
+
+
+def set_global_forward_hooks(tables: dict[str, Any]) -> None:
+    vars(torch.nn.modules.module).update(tables)
+
+
 @_guarded
 def version_of(tensor: torch.Tensor) -> int:
     """A count that grows whenever the tensor is changed in place."""

@@ -62,7 +62,7 @@ def for_child(value: object, what: str, instead: str = _WITH_THREADS, **options:
             try:
                 return _with_user_modules(value, stuck, options)
             except Uncopyable:  # perhaps a class that only importing can make
-                if stuck.has_a_model:
+                if stuck.has_a_model or stuck.written:
                     raise
             return _Pickler(to_child=True, **options).run(value)
         except Uncopyable as error:

@@ -37,9 +37,16 @@ class Remade:
 
 class Stuck:
     def __init__(self) -> None:
-        self.remade: dict[int, Remade] = {}  # by the id of what each stands for
         self.has_a_model = False  # or what may be bound to one; no import can stand in
+        self.written = ""  # the name of a global file that an import would empty
+        self._made: dict[int, Remade] = {}
+        self._places: dict[int, tuple[Any, ...]] = {}  # of what only an import can make
         self._seen: dict[int, Any] = {}
+
+    @property
+    def remade(self) -> dict[int, Remade]:
+        """By the id of what each stands for."""
+        return self._made | {key: self._by_import(it) for key, it in self._places.items()}
 
     def add_globals(self, modules: Iterable[ModuleType], can_go: Callable[[Any], bool]) -> None:
         for module in modules:
@@ -52,9 +59,9 @@ class Stuck:
             if can_go(it):
                 continue
             if isinstance(it, ModuleType):
-                self.remade[id(it)] = Remade(_imported, it.__name__)
+                self._places[id(it)] = (it.__name__,)
             else:
-                self.remade[id(it)] = Remade(
+                self._made[id(it)] = Remade(
                     _Refusing,
                     f"{it.__qualname__}, which was put into a library, uses an object that cannot "
                     "be sent to another process. Make that object where it is used.",
@@ -76,23 +83,34 @@ class Stuck:
             elif isinstance(value, _HOLDERS) or _is_users(type(value)):
                 self._search(value, (*place, key), can_go)
             elif not hasattr(type(value), "__get__"):  # a property is code
-                self.remade[id(value)] = _remade(value, (*place, key))
+                self._add(value, (*place, key))
 
+    def _add(self, value: Any, place: tuple[Any, ...]) -> None:
+        mode = str(getattr(value, "mode", "r")) if type(value) in _FILES else "r"
+        if type(value) in _LOCKS:
+            self._made[id(value)] = Remade(_LOCKS[type(value)])
+        elif "r" in mode:
+            self._places[id(value)] = place
+        elif "a" in mode and isinstance(value.name, str) and not value.closed:
+            unbuffered = (0,) if "b" in mode else (1, value.encoding)
+            self._made[id(value)] = Remade(open, os.path.abspath(value.name), mode, *unbuffered)
+        else:
+            if "a" not in mode:
+                self.written = _dotted(place)
+            self._made[id(value)] = Remade(
+                _Refusing,
+                f"{_dotted(place)} is a file that two processes would write over. "
+                "Open it with mode 'a'.",
+            )
 
-def _remade(value: Any, place: tuple[Any, ...]) -> Remade:
-    """Importing comes last, as the module's top level may open a log, and so empty it."""
-    if type(value) in _LOCKS:
-        return Remade(_LOCKS[type(value)])
-    mode = str(getattr(value, "mode", "r")) if type(value) in _FILES else "r"
-    if "r" in mode:
-        return Remade(_imported, *place)
-    if "a" in mode and isinstance(value.name, str) and not value.closed:
-        unbuffered = (0,) if "b" in mode else (1, value.encoding)
-        return Remade(open, os.path.abspath(value.name), mode, *unbuffered)
-    return Remade(
-        _Refusing,
-        f"{_dotted(place)} is a file that two processes would write over. Open it with mode 'a'.",
-    )
+    def _by_import(self, place: tuple[Any, ...]) -> Remade:
+        if not self.written:
+            return Remade(_imported, *place)
+        return Remade(
+            _Refusing,
+            f"{_dotted(place)} cannot be sent to another process, and importing it there would "
+            f"empty {self.written}. Open that file with mode 'a'.",
+        )
 
 
 def _imported(*place: Any) -> Any:
@@ -108,7 +126,7 @@ def _imported(*place: Any) -> Any:
 
 
 class _Refusing:
-    """It stands for a function or a file, and raises when it is used."""
+    """It raises when it is used."""
 
     def __init__(self, reason: str) -> None:
         self._reason = reason
@@ -116,7 +134,8 @@ class _Refusing:
     def __call__(self, *_: Any, **__: Any) -> NoReturn:
         raise InputError(self._reason)
 
-    write = writelines = flush = __call__
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(name) if name.startswith("_") else InputError(self._reason)
 
 
 def _dotted(place: tuple[Any, ...]) -> str:

@@ -296,6 +296,21 @@ def test_a_library_that_is_patched_and_mended(monkeypatch):
     assert ours == own
 
 
+def test_hooks_on_every_module(monkeypatch):
+    hooks = nn.modules.module
+    monkeypatch.setattr(hooks, "_global_forward_hooks_with_kwargs", {})  # `remove` leaves its entry
+    before, after = hooks.register_module_forward_pre_hook, hooks.register_module_forward_hook
+    with contextlib.ExitStack() as added:
+        ours, own = scores_after(
+            nn.Linear(4, 4),
+            lambda: added.enter_context(before(lambda _, args: 2 * args[0])),
+            lambda: added.enter_context(after(lambda _, args, output: output + 1)),
+            lambda: added.enter_context(after(lambda _, a, k, out: 3 * out, with_kwargs=True)),
+            added.close,
+        )
+    assert ours == own
+
+
 @pytest.fixture
 def own_module(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
@@ -355,6 +370,24 @@ def test_a_global_log_keeps_its_lines(own_module, tmp_path, mode):
             validator.submit(1)
             validator.wait()
     assert log.read_text() == {"w": "trained\n", "a": "trained\nscored\n"}[mode]
+
+
+def test_no_import_empties_a_log(own_module, tmp_path):
+    log = tmp_path / "log"
+    source = f"import sqlite3\ndb = sqlite3.connect(':memory:')\nlog = open({str(log)!r}, 'w')"
+    config = own_module("config", source)
+    net = own_module("net", f"{NET}if config.asks: config.db.execute('select 1')\n  return x")
+    with config.log, validating(net.Net(), BATCHES, LOSS) as validator:
+        print("trained", file=config.log, flush=True)
+        config.asks = False
+        validator.submit(0)
+        assert validator.wait() and log.read_text() == "trained\n"
+        config.asks = True
+        with pytest.raises(BackgroundError, match=r"config\.db .* would empty config\.log"):
+            validator.submit(1)
+            validator.wait()
+    config.db.close()
+    assert log.read_text() == "trained\n"
 
 
 def test_a_librarys_function_that_cannot_be_pickled_is_imported(own_module):

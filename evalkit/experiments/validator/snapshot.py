@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
+from evalkit.base import torch_private
 from evalkit.base.errors import InputError
 from evalkit.base.random_state import RandomState
 from evalkit.batches.packing import Packed, is_array, pack
@@ -47,6 +48,7 @@ class Moment(NamedTuple):
     random_state: RandomState
     device_random_state: torch.Tensor | None
     autocasts: dict[str, torch.dtype]
+    global_hooks: dict[str, Any]
 
     @classmethod
     def of(cls, task: Task) -> "Moment":
@@ -55,7 +57,13 @@ class Moment(NamedTuple):
             state = torch.get_device_module(own).get_rng_state(own)
         evaluation = dataclasses.replace(task.evaluation, device=task.device)
         return cls(
-            evaluation, task.around, task.device, RandomState.current(), state, current_autocasts()
+            evaluation,
+            task.around,
+            task.device,
+            RandomState.current(),
+            state,
+            current_autocasts(),
+            torch_private.global_forward_hooks(),
         )
 
     @contextlib.contextmanager
@@ -63,6 +71,7 @@ class Moment(NamedTuple):
         """In the validator's process."""
         if device_of(model := self.evaluation.model) != self.device:
             model.to(self.device)
+        torch_private.set_global_forward_hooks(self.global_hooks)
         self.random_state.restore()
         if (state := self.device_random_state) is not None:
             torch.get_device_module(self.device).set_rng_state(state, self.device)

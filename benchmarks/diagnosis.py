@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import evalkit
 from evalkit import timed
-from evalkit.base import gil
+from evalkit.base.system import gil
 from evalkit.recording.instruments import sampler
 from evalkit.report.profile import record_of
 from evalkit.workloads import tagger

@@ -11,7 +11,7 @@ import torch
 from common import listed, race, report
 
 import evalkit
-from evalkit.base.machine import usable_cores
+from evalkit.base.system.machine import usable_cores
 from evalkit.metrics import PerBatch
 from evalkit.workers.threads import one_torch_thread
 from evalkit.workshop.stand_ins import SleepingModel, SlowMetric

@@ -10,8 +10,8 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from evalkit.base.files import write_atomically
-from evalkit.base.machine import cpu_name, usable_cores
+from evalkit.base.system.files import write_atomically
+from evalkit.base.system.machine import cpu_name, usable_cores
 
 HERE = Path(__file__).parent
 DOC = HERE.parent / "docs" / "benchmarks.md"

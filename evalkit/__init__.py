@@ -12,22 +12,22 @@ if TYPE_CHECKING:
         InputError,
         UnavailableError,
     )
+    from evalkit.changes.settings import Settings
+    from evalkit.data.data_workers import DataWorkers
+    from evalkit.data.prefetcher import prefetch
+    from evalkit.data.replaying import replay
     from evalkit.distributed.launcher import launch
     from evalkit.distributed.sharding import shard
-    from evalkit.experiments.comparison import compare, compare_strategies
-    from evalkit.experiments.evaluation import evaluate
-    from evalkit.experiments.result import Result
-    from evalkit.experiments.scaling import scaling
-    from evalkit.experiments.settings import Settings
-    from evalkit.experiments.tuning.tuner import tune
-    from evalkit.experiments.validator.validator import BackgroundValidator
-    from evalkit.feeding.data_workers import DataWorkers
-    from evalkit.feeding.prefetcher import prefetch
-    from evalkit.feeding.replaying import replay
+    from evalkit.evaluation.evaluate import evaluate
+    from evalkit.evaluation.result import Result
     from evalkit.pool.evaluator import AsyncEvaluator
     from evalkit.recording.session import profiling
     from evalkit.report.profile import Profile
     from evalkit.timing.phases import timed
+    from evalkit.trials.comparison import compare, compare_strategies
+    from evalkit.trials.scaling import scaling
+    from evalkit.trials.tuning.tuner import tune
+    from evalkit.validator.validator import BackgroundValidator
     from evalkit.workers.starting import shutdown
 
 __version__ = "0.1.0"
@@ -63,28 +63,28 @@ __all__ = [
 _HOMES = {
     "AsyncEvaluator": "pool.evaluator",
     "BackgroundError": "base.errors",
-    "BackgroundValidator": "experiments.validator.validator",
-    "DataWorkers": "feeding.data_workers",
+    "BackgroundValidator": "validator.validator",
+    "DataWorkers": "data.data_workers",
     "EvalkitError": "base.errors",
     "EvalkitWarning": "base.errors",
     "InputError": "base.errors",
     "Profile": "report.profile",
-    "Result": "experiments.result",
-    "Settings": "experiments.settings",
+    "Result": "evaluation.result",
+    "Settings": "changes.settings",
     "UnavailableError": "base.errors",
-    "compare": "experiments.comparison",
-    "compare_strategies": "experiments.comparison",
-    "evaluate": "experiments.evaluation",
+    "compare": "trials.comparison",
+    "compare_strategies": "trials.comparison",
+    "evaluate": "evaluation.evaluate",
     "launch": "distributed.launcher",
-    "load_ipython_extension": "integrations.ipython",
-    "prefetch": "feeding.prefetcher",
+    "load_ipython_extension": "cli.ipython",
+    "prefetch": "data.prefetcher",
     "profiling": "recording.session",
-    "replay": "feeding.replaying",
-    "scaling": "experiments.scaling",
+    "replay": "data.replaying",
+    "scaling": "trials.scaling",
     "shard": "distributed.sharding",
     "shutdown": "workers.starting",
     "timed": "timing.phases",
-    "tune": "experiments.tuning.tuner",
+    "tune": "trials.tuning.tuner",
 }
 _PACKAGES = ("metrics", "integrations", "workloads", "workshop")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.base.errors import EvalkitError, InputError
-from evalkit.base.files import absolute, check_replaceable, check_writable, is_stream
+from evalkit.base.system.files import absolute, check_replaceable, check_writable, is_stream
 
 DEMOS = ("mri", "tagger", "digits", "text")
 _OUTPUTS = {"json": "save", "html": "to_html", "trace": "to_trace"}
@@ -179,7 +179,7 @@ def _run(args: argparse.Namespace) -> int:
         shown = Profile(with_ranks(first, list(enumerate(rest, 1))) if rest else first)
         report(shown, shown)
     elif args.script or args.module:
-        from evalkit.integrations import scripts
+        from evalkit.cli import scripts
 
         command = args.module + args.script if args.module else args.script
         profile, code = scripts.run(

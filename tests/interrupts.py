@@ -21,7 +21,7 @@ import torch.distributed as dist
 from helpers import Ordered, Total, eventually, numbered, workers_alive
 
 import evalkit
-from evalkit.base.interrupts import _Gate
+from evalkit.base.system.interrupts import _Gate
 from evalkit.recording.session import Session
 from evalkit.timing.recorder import Active
 
@@ -123,7 +123,7 @@ class Interrupter:
 
 
 def is_ours(module):
-    return module.startswith("evalkit.") and module != "evalkit.base.interrupts"
+    return module.startswith("evalkit.") and module != "evalkit.base.system.interrupts"
 
 
 def guards_an_exit(frame):

@@ -16,9 +16,9 @@ import torch
 from torch import rand, randint
 
 import evalkit
-from evalkit.experiments.agreement import worst_difference
 from evalkit.metrics.adapters import adapt
 from evalkit.metrics.contract import can_merge
+from evalkit.trials.agreement import worst_difference
 
 DOC = Path(__file__).parents[1] / "docs" / "metric-classes.md"
 MARK = "<!-- Below here, written by `python tests/sweep.py`. -->\n"

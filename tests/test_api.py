@@ -10,11 +10,11 @@ from helpers import ROOT, python
 import evalkit
 from evalkit.diagnosis.finding import Finding
 from evalkit.distributed.rank import Rank
-from evalkit.experiments.validator.result import StepResult
+from evalkit.evaluation.parts.versus_view import Row, Versus
 from evalkit.integrations import ignite, lightning, transformers
 from evalkit.pool.peeking import Snapshot
-from evalkit.report.tuning import Tuning
-from evalkit.report.versus import Row, Versus
+from evalkit.trials.views.tuning import Tuning
+from evalkit.validator.result import StepResult
 
 PINNED = ROOT / "tests" / "fixtures" / "api.txt"
 

@@ -9,7 +9,7 @@ import torch
 from helpers import ROOT, Ordered, Total, eventually, numbered, python
 
 import evalkit
-from evalkit.base.interrupts import interruptible, uninterrupted
+from evalkit.base.system.interrupts import interruptible, uninterrupted
 
 
 @pytest.fixture

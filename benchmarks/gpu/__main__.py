@@ -54,7 +54,7 @@ def main():
     folder = options.out / re.sub(r"\W+", "-", card)
     (folder / "logs").mkdir(parents=True, exist_ok=True)
     context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
-    context.set_forkserver_preload(["torch", "evalkit.experiments.evaluation"])
+    context.set_forkserver_preload(["torch", "evalkit.evaluation.evaluate"])
     end, rows, measured = time.monotonic() + IN_ALL, [], []
     for name, job in (checks.ALL | figures.ALL).items():
         if options.names and not any(it in name for it in options.names):

@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import evalkit
 from evalkit import AsyncEvaluator, timed
-from evalkit.experiments.agreement import worst_difference
 from evalkit.metrics import (
     AUROC,
     Apply,
@@ -23,6 +22,7 @@ from evalkit.metrics import (
     Retrieval,
     SurfaceDistance,
 )
+from evalkit.trials.agreement import worst_difference
 
 ALL = {}
 

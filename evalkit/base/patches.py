@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from evalkit.base.interrupts import Lock
+from evalkit.base.system.interrupts import Lock
 
 Wrap = Callable[[Any], Any]
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from evalkit.base.file_descriptors import nameless_file
-from evalkit.base.interrupts import Lock
+from evalkit.base.system.file_descriptors import nameless_file
+from evalkit.base.system.interrupts import Lock
 from evalkit.batches.packing import (
     Array,
     Packed,

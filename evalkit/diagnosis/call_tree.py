@@ -15,9 +15,10 @@ _LOW_LEVEL = ("torch", "numpy", "scipy", "PIL", "pandas", "contextlib", "functoo
 _PLUMBING = (
     "torch.nn.modules.module",
     "contextlib",
-    "evalkit.experiments",
+    *("evalkit.evaluation", "evalkit.changes", "evalkit.trials", "evalkit.validator"),
+    *("evalkit.experiments", "evalkit.integrations.scripts"),  # as older profiles have them
     "evalkit.pool",
-    "evalkit.integrations.scripts",
+    "evalkit.cli.scripts",
 )
 
 

@@ -7,7 +7,7 @@ from evalkit.timing.record import Record
 
 Framework = Literal["", "evaluate", "lightning", "trainer", "ignite"]
 _FRAMEWORKS: dict[Framework, tuple[str, ...]] = {
-    "evaluate": ("evalkit.experiments",),
+    "evaluate": ("evalkit.evaluation", "evalkit.experiments"),  # older profiles have the second
     "lightning": ("lightning.pytorch.loops", "pytorch_lightning.loops"),
     "trainer": ("transformers.trainer",),
     "ignite": ("ignite.engine",),

@@ -5,7 +5,7 @@ from collections import defaultdict
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
 from evalkit.base.libraries import has_gpu_code
-from evalkit.base.machine import default_workers
+from evalkit.base.system.machine import default_workers
 from evalkit.diagnosis.ledger import OUTSIDE_THE_LOOP, Entry, Ledger, is_metric
 from evalkit.diagnosis.overlap import SerialLoop, Work, held_up
 from evalkit.timing.phases import COPIES, HAND_OVER, Wait

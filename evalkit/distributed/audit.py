@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from evalkit.base.errors import BackgroundError
-from evalkit.base.interrupts import Lock
+from evalkit.base.system.interrupts import Lock
 
 
 @dataclass(eq=False)

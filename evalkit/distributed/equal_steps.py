@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from evalkit.base.errors import EvalkitError, InputError
-from evalkit.base.loaders import length_of
 from evalkit.base.random_state import RandomState, may_rewind
 from evalkit.batches.packing import pack
+from evalkit.data.loaders import length_of
 from evalkit.distributed.audit import Pass
 from evalkit.distributed.shard_assignment import Share, Step
 from evalkit.distributed.sharding import Shard, position

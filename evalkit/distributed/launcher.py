@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 from evalkit.base.errors import BackgroundError, InputError, UnavailableError
-from evalkit.base.file_descriptors import require_descriptors
-from evalkit.base.interrupts import interruptible, uninterrupted
 from evalkit.base.libraries import within
+from evalkit.base.system.file_descriptors import require_descriptors
+from evalkit.base.system.interrupts import interruptible, uninterrupted
 from evalkit.batches.transfer import checked_device, existing_devices
 from evalkit.distributed import rank as rank_process
 from evalkit.distributed.mailbox import PeerLeft

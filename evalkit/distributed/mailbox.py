@@ -17,7 +17,7 @@ from typing import Any
 import torch.distributed as dist
 
 from evalkit.base.errors import BackgroundError, EvalkitWarning, InputError
-from evalkit.base.interrupts import Lock
+from evalkit.base.system.interrupts import Lock
 from evalkit.workers import pickling
 
 _CHUNK = 4 << 20  # the store refuses values over 8 MB

@@ -15,11 +15,11 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader
 
 from evalkit.base.loader_wrappers import unwrap
-from evalkit.base.loaders import length_of
-from evalkit.distributed.accelerate import unprepared
+from evalkit.data.accelerate import unprepared
+from evalkit.data.indexed import Indexed
+from evalkit.data.loaders import length_of
 from evalkit.distributed.audit import Pass
 from evalkit.distributed.equal_steps import EqualSteps, IndexedSteps, for_framework
-from evalkit.distributed.indexed import Indexed
 from evalkit.distributed.shard_assignment import Share, Step
 from evalkit.distributed.sharding import Shard, Source, position
 

@@ -15,11 +15,11 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from evalkit.base.errors import InputError
-from evalkit.base.loaders import length_of
 from evalkit.base.random_state import fixed_seed
 from evalkit.batches.fingerprints import Fingerprint, field_fingerprints
+from evalkit.data.indexed import Indexed, index_of, warn
+from evalkit.data.loaders import length_of
 from evalkit.distributed.gather_scatter import Rounds
-from evalkit.distributed.indexed import Indexed, index_of, warn
 
 _MOST_SAMPLES, _SECONDS = 256, 0.1  # for the loading, which takes at least two samples
 _RELOADS = 8

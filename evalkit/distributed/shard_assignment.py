@@ -18,11 +18,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from evalkit.base.errors import InputError
-from evalkit.base.loaders import length_of
 from evalkit.base.text import counted
 from evalkit.batches.fingerprints import fingerprint
+from evalkit.data.indexed import Indexed, warn
+from evalkit.data.loaders import length_of
 from evalkit.distributed.gather_scatter import Rounds
-from evalkit.distributed.indexed import Indexed, warn
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.distributed.same_data import group_ranks, spread_out
 

@@ -7,13 +7,13 @@ import torch.distributed as dist
 
 from evalkit.base.errors import InputError
 from evalkit.base.loader_wrappers import LoaderWrapper, through, unwrap
-from evalkit.base.loaders import length_of
 from evalkit.base.torch_private import LOADER_ITERATOR
 from evalkit.batches.transfer import move_batch
+from evalkit.data.accelerate import unprepared
+from evalkit.data.indexed import Indexed, IndexedLoader, indexed, warn, without_repeating
+from evalkit.data.loaders import length_of
 from evalkit.distributed import streams
-from evalkit.distributed.accelerate import unprepared
 from evalkit.distributed.audit import Pass, PassLog
-from evalkit.distributed.indexed import Indexed, IndexedLoader, indexed, warn, without_repeating
 from evalkit.distributed.mailbox import in_process_group
 from evalkit.distributed.shard_assignment import Share, assign
 

@@ -13,11 +13,11 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from evalkit.base.errors import InputError
 from evalkit.base.loader_wrappers import unwrap
-from evalkit.base.loaders import length_of
 from evalkit.batches.counting import count_samples
 from evalkit.batches.fingerprints import field_fingerprints, fingerprint, sample_fingerprints
+from evalkit.data.indexed import warn
+from evalkit.data.loaders import length_of
 from evalkit.distributed.audit import Pass
-from evalkit.distributed.indexed import warn
 from evalkit.distributed.mailbox import Mailbox
 
 T = TypeVar("T")

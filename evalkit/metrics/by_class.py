@@ -9,10 +9,10 @@ import torch
 
 from evalkit.base.checks import one_of, whole_number
 from evalkit.base.errors import InputError
-from evalkit.metrics import inputs, masks
 from evalkit.metrics.faults import NAN_LABEL, Strays, check_labels, label_error, not_binary
 from evalkit.metrics.kernels import choice
 from evalkit.metrics.kernels.sorting import sorted_keys
+from evalkit.metrics.labels import inputs, masks
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 # From the number of samples, and for each positive in ascending order: how many samples score

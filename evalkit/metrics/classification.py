@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
-from evalkit.metrics import cases, inputs, kernels, masks
+from evalkit.metrics import cases, kernels
 from evalkit.metrics.faults import NAN_LABEL
 from evalkit.metrics.kernels.argmax import largest
 from evalkit.metrics.kernels.counts_numpy import SMALL
 from evalkit.metrics.labelled import LabelMetric, Sums, ratio
+from evalkit.metrics.labels import inputs, masks
 from evalkit.metrics.sums import Sum
 
 _MOST_WAITING = 32

@@ -23,11 +23,11 @@ from evalkit.metrics.contract import (
     shrink_of,
     takes,
 )
-from evalkit.metrics.denominators import Watcher
-from evalkit.metrics.inputs import as_tensor
+from evalkit.metrics.labels.inputs import as_tensor
+from evalkit.metrics.means.denominators import Watcher
+from evalkit.metrics.means.weighing import UNCOUNTED, Seen, Weighing, weighted
+from evalkit.metrics.means.widening import holds_narrow, is_narrow, widening
 from evalkit.metrics.sums import Sum
-from evalkit.metrics.weighing import UNCOUNTED, Seen, Weighing, weighted
-from evalkit.metrics.widening import holds_narrow, is_narrow, widening
 from evalkit.timing.phases import Phase
 
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from evalkit.metrics import inputs, kernels, masks
+from evalkit.metrics import kernels
 from evalkit.metrics.labelled import CaseMetric, Sums
+from evalkit.metrics.labels import inputs, masks
 from evalkit.metrics.sums import Sum
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from evalkit.metrics import losses
 from evalkit.metrics.adapters import directions, library_of
 from evalkit.metrics.composed import Apply, Mean, PerBatch
+from evalkit.metrics.means import losses
 
 # Each of these grows with the values that it is given.
 _KEEP_THE_DIRECTION = (

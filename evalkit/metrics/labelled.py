@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
-from evalkit.metrics import cases, inputs, masks
+from evalkit.metrics import cases
 from evalkit.metrics.contract import check_mergeable
 from evalkit.metrics.faults import LabelFaults
 from evalkit.metrics.kernels import choice
+from evalkit.metrics.labels import inputs, masks
 from evalkit.metrics.sums import Sum
 
 Sums = dict[str, Sum]

@@ -9,9 +9,9 @@ import torch
 from evalkit.metrics import cases
 from evalkit.metrics.composed import Apply, Mean, _Early, _is_early
 from evalkit.metrics.dice import Dice
+from evalkit.metrics.means.weighing import Seen
 from evalkit.metrics.retrieval import Retrieval
 from evalkit.metrics.surface import SurfaceDistance
-from evalkit.metrics.weighing import Seen
 
 
 def replaced(metric: Any, wrap: Callable[[Any], Any]) -> Any:

@@ -8,11 +8,12 @@ import torch
 
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
-from evalkit.metrics import cases, inputs
+from evalkit.metrics import cases
 from evalkit.metrics.contract import check_mergeable
 from evalkit.metrics.faults import Strays
 from evalkit.metrics.kernels import choice
 from evalkit.metrics.labelled import ratio
+from evalkit.metrics.labels import inputs
 from evalkit.metrics.sums import Sum
 
 _DEEPEST = 32  # for which inserting each candidate beats a selection

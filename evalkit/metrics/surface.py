@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from evalkit.base.errors import InputError
-from evalkit.metrics import inputs, kernels
+from evalkit.metrics import kernels
 from evalkit.metrics.labelled import CaseMetric, Sums
-from evalkit.metrics.spacing import checked_spacing, for_each_case, of_the_affine
+from evalkit.metrics.labels import inputs
+from evalkit.metrics.labels.spacing import checked_spacing, for_each_case, of_the_affine
 
 
 class SurfaceDistance(CaseMetric):

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from evalkit.base.libraries import PRELOADABLE, within
-from evalkit.base.machine import cpu_features, cpu_name, local_ranks, usable_cores
+from evalkit.base.system.machine import cpu_features, cpu_name, local_ranks, usable_cores
 from evalkit.diagnosis.ledger import Ledger
 from evalkit.recording.instrument import Context, Draft, Instrument, warn_of_failure
 from evalkit.recording.passes import FoundPass, Shapes, find_passes

@@ -11,7 +11,7 @@ import torch
 from torch.nn import Module
 
 from evalkit.base.torch_private import version_of
-from evalkit.models.inputs import first_tensors, named_tensors, padded_lengths
+from evalkit.batches.padding import first_tensors, named_tensors, padded_lengths
 from evalkit.timing.record import Padding
 
 _MOST_BATCHES = 512  # whose lengths are kept

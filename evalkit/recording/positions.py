@@ -20,7 +20,7 @@ from evalkit.recording.training import TrainingClock
 from evalkit.timing.record import PROFILER, START_UP, TRAINING, UNACCOUNTED, Label, Stack
 
 _TRAINING = Label(TRAINING, source="sampled")
-_OUR_LOOP = ("evalkit.experiments.loop",)
+_OUR_LOOP = ("evalkit.evaluation.loop",)
 
 
 class Positions:

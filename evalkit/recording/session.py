@@ -8,11 +8,11 @@ from time import perf_counter_ns
 from types import FrameType
 from typing import Any
 
-from evalkit.base import origin
 from evalkit.base.errors import InputError, is_out_of_memory
-from evalkit.base.interrupts import Lock, interruptible, uninterrupted
 from evalkit.base.patches import when_imported
 from evalkit.base.plugins import subclasses_in
+from evalkit.base.system import origin
+from evalkit.base.system.interrupts import Lock, interruptible, uninterrupted
 from evalkit.recording.drafting import record_so_far
 from evalkit.recording.instrument import Context, Instrument, warn_of_failure
 from evalkit.recording.loop_log import TimeIsUp

@@ -6,9 +6,9 @@ from collections.abc import Container
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from evalkit.base.frames import Classes, Place
-from evalkit.base.interrupts import Lock
 from evalkit.base.libraries import METRIC_LIBRARIES, within
+from evalkit.base.system.frames import Classes, Place
+from evalkit.base.system.interrupts import Lock
 from evalkit.recording import roles
 from evalkit.timing.labels import display_name, printable
 from evalkit.timing.record import IMPORTS, PROFILER, Frame, Label, Stack

@@ -3,7 +3,7 @@
 from evalkit.base.text import seconds, shortened, visible
 from evalkit.diagnosis.hotspots import Blame, location
 from evalkit.diagnosis.ledger import NOT_VALIDATION, Ledger, is_metric, other_lanes
-from evalkit.report.palette import colour
+from evalkit.report.pictures.palette import colour
 from evalkit.report.table import Bar, Cell, Table
 from evalkit.timing.record import Label, LineTime, Record
 

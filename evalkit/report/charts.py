@@ -12,9 +12,16 @@ from evalkit.base.text import shortened
 from evalkit.diagnosis import call_tree
 from evalkit.diagnosis.hotspots import location
 from evalkit.diagnosis.ledger import Ledger
-from evalkit.report.palette import colour, legend_entry
 from evalkit.report.per_batch import PerBatch
-from evalkit.report.timeline import IDLE, UNTIMED, LaneSpans, in_order, lanes_of, loop_window
+from evalkit.report.pictures.palette import colour, legend_entry
+from evalkit.report.pictures.timeline import (
+    IDLE,
+    UNTIMED,
+    LaneSpans,
+    in_order,
+    lanes_of,
+    loop_window,
+)
 from evalkit.timing.record import UNACCOUNTED, Label, Record, Rows
 
 SLOWEST = 5  # batches that are named

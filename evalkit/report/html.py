@@ -7,9 +7,9 @@ import math
 import jinja2
 
 from evalkit.report.overview import page_of
+from evalkit.report.pictures.timeline import Timeline, loop_window, timeline
 from evalkit.report.redaction import redacted
 from evalkit.report.table import Page
-from evalkit.report.timeline import Timeline, loop_window, timeline
 from evalkit.timing.record import Record
 
 _MOST_TICKS = 5  # that fit on a phone

@@ -8,15 +8,16 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from evalkit.base.errors import InputError
-from evalkit.base.files import StrPath
+from evalkit.base.system.files import StrPath
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding
 from evalkit.diagnosis.forecast import forecast
 from evalkit.diagnosis.ledger import Ledger
 from evalkit.diagnosis.ranking import findings_of
 from evalkit.diagnosis.verdict import verdict_of
-from evalkit.report import dataframes, plots, saving, trace
+from evalkit.report import dataframes, saving, trace
 from evalkit.report.diff import Diff
+from evalkit.report.pictures import plots
 from evalkit.report.redaction import redacted
 from evalkit.timing import storage
 from evalkit.timing.record import Record

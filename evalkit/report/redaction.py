@@ -12,8 +12,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from evalkit.base.origin import harmless_command
 from evalkit.base.source import bare_line, bare_lines
+from evalkit.base.system.origin import harmless_command
 from evalkit.base.text import HIDDEN
 from evalkit.timing.labels import display_name, printable
 from evalkit.timing.record import FOLDERS_LEFT_OUT, Frame, Lane, LineTime, Record, Repeats, Scoring

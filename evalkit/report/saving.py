@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from evalkit.base.errors import InputError
-from evalkit.base.files import StrPath, absolute, holds_data, write_atomically
+from evalkit.base.system.files import StrPath, absolute, holds_data, write_atomically
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding
 from evalkit.diagnosis.ranking import findings_of

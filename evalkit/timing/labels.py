@@ -2,7 +2,7 @@
 
 import sys
 
-from evalkit.base.interrupts import Lock
+from evalkit.base.system.interrupts import Lock
 from evalkit.timing.record import Label
 
 LABELS: list[Label] = []

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from evalkit.base.interrupts import Lock
+from evalkit.base.system.interrupts import Lock
 from evalkit.timing.labels import LABELS, code_of, printable
 from evalkit.timing.record import CALLER, Feed, Label, Lane, LaneKind, Record, Rows, Scoring
 from evalkit.timing.track import Probes, Track

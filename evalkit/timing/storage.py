@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from evalkit.base.errors import InputError
-from evalkit.base.files import StrPath, read_utf8
+from evalkit.base.system.files import StrPath, read_utf8
 from evalkit.timing.record import CALLER, Batches, Record, Spans, Total
 
 T = TypeVar("T")

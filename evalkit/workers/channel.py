@@ -5,7 +5,7 @@ import socket
 import struct
 from multiprocessing.connection import wait
 
-from evalkit.base.interrupts import Lock
+from evalkit.base.system.interrupts import Lock
 
 _LENGTH = struct.Struct("!Q")
 _JOIN_BELOW = 1 << 16  # a small message goes in one write, so that its reader wakes once

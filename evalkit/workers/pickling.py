@@ -27,8 +27,8 @@ from torch.utils.data import DataLoader
 
 from evalkit.base import torch_private
 from evalkit.base.errors import InputError
-from evalkit.base.interrupts import Lock
 from evalkit.base.libraries import PRELOADABLE, within
+from evalkit.base.system.interrupts import Lock
 from evalkit.batches.packing import Uncopyable, dense, is_plain, reduce_subclass
 from evalkit.workers import patched, tensor_file, unpickling
 from evalkit.workers.apart import Apart

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from evalkit.base.errors import BackgroundError
-from evalkit.base.file_descriptors import nameless_file, require_descriptors
+from evalkit.base.system.file_descriptors import nameless_file, require_descriptors
 from evalkit.workers import pickling, starting
 from evalkit.workers.channel import Channel
 from evalkit.workers.child import Owner

@@ -17,7 +17,7 @@ import psutil
 
 from evalkit.base.checks import one_of
 from evalkit.base.errors import BackgroundError
-from evalkit.base.interrupts import Lock, uninterrupted
+from evalkit.base.system.interrupts import Lock, uninterrupted
 from evalkit.workers.template import NUMBER
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")

@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from evalkit.base.file_descriptors import nameless_file
+from evalkit.base.system.file_descriptors import nameless_file
 from evalkit.batches.packing import outside_inference
 
 LARGE = 1 << 18  # bytes

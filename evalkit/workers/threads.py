@@ -16,8 +16,8 @@ import threadpoolctl
 import torch
 
 from evalkit.base.errors import EvalkitWarning
-from evalkit.base.frames import no_collection
-from evalkit.base.machine import usable_cores
+from evalkit.base.system.frames import no_collection
+from evalkit.base.system.machine import usable_cores
 
 GRACE = 2.0  # seconds that a thread gets to finish the call it is in
 

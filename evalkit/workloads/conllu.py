@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from evalkit.base.errors import InputError
-from evalkit.base.files import StrPath, read_text
+from evalkit.base.system.files import StrPath, read_text
 from evalkit.base.text import shortened
 
 MAX_BYTES = 256 << 20

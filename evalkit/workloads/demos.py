@@ -4,15 +4,15 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from evalkit.base.files import StrPath
 from evalkit.base.scores import headline
+from evalkit.base.system.files import StrPath
 from evalkit.base.text import seconds
 from evalkit.batches.transfer import accelerator
 from evalkit.distributed.launcher import resolve_devices
-from evalkit.experiments.comparison import compare
-from evalkit.experiments.tuning.tuner import tune
 from evalkit.pool.strategies.strategy import fixed_strategies
 from evalkit.recording.session import profiling
+from evalkit.trials.comparison import compare
+from evalkit.trials.tuning.tuner import tune
 from evalkit.workloads import digits, mri, tagger, text
 from evalkit.workloads.workload import Workload
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from evalkit.base.files import StrPath
+from evalkit.base.system.files import StrPath
 from evalkit.workloads.conllu import Sentence, read_conllu
 from evalkit.workloads.tagging import NO_TAG, Tagger, TaskScorer, lexicon, tag_sets
 from evalkit.workloads.workload import Workload, fitted, packaged

@@ -13,10 +13,10 @@ import torch
 
 from evalkit.base.checks import missing_extra
 from evalkit.base.errors import InputError
-from evalkit.base.files import write_atomically
 from evalkit.base.progress import Progress
-from evalkit.experiments.evaluation import evaluate
-from evalkit.experiments.result import Result
+from evalkit.base.system.files import write_atomically
+from evalkit.evaluation.evaluate import evaluate
+from evalkit.evaluation.result import Result
 from evalkit.workers.threads import one_torch_thread
 
 Net = TypeVar("Net", bound=torch.nn.Module)

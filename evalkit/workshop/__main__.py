@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 
 from evalkit.base.errors import EvalkitError
-from evalkit.base.machine import usable_cores
+from evalkit.base.system.machine import usable_cores
 from evalkit.batches.arena import Arena
 from evalkit.batches.packing import pack
 from evalkit.distributed.launcher import launch
-from evalkit.experiments.evaluation import evaluate
+from evalkit.evaluation.evaluate import evaluate
 from evalkit.workshop.stand_ins import SlowLoader, SlowMetric
 
 _PACKAGES = (

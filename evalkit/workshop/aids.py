@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from evalkit.base.files import StrPath
-from evalkit.base.machine import cpu_name, usable_cores
 from evalkit.base.progress import Progress
+from evalkit.base.system.files import StrPath
+from evalkit.base.system.machine import cpu_name, usable_cores
 from evalkit.base.text import counted
 from evalkit.base.torch_private import spin_on_gpu
-from evalkit.experiments.comparison import compare_strategies
-from evalkit.report import plots
-from evalkit.report.palette import colour
+from evalkit.report.pictures import plots
+from evalkit.report.pictures.palette import colour
 from evalkit.report.profile import Profile, record_of
+from evalkit.trials.comparison import compare_strategies
 from evalkit.workshop.stand_ins import SleepingModel, SlowLoader, SlowMetric
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import torch
 
 from evalkit.base.checks import one_of
 from evalkit.distributed.launcher import launch
-from evalkit.experiments.agreement import worst_difference
+from evalkit.trials.agreement import worst_difference
 from evalkit.workshop import trying
 from evalkit.workshop.syncing import syncs
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from evalkit.experiments.evaluation import evaluate
+from evalkit.evaluation.evaluate import evaluate
 from evalkit.metrics import Apply, Mean
 from evalkit.recording.session import profiling
 from evalkit.report.profile import Profile

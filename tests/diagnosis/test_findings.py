@@ -10,8 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import evalkit
 from evalkit import InputError, Profile
-from evalkit.report.comparison import Comparison, Variant
-from evalkit.report.palette import colour
+from evalkit.report.pictures.palette import colour
 from evalkit.timing.record import (
     SPAN,
     Costs,
@@ -26,6 +25,7 @@ from evalkit.timing.record import (
     Scoring,
     Spans,
 )
+from evalkit.trials.views.comparison import Comparison, Variant
 
 WAITS, NATIVE, PYTHON, ALL_CORES = (0, 0), (1, 0), (1, 1), (4, 0)
 

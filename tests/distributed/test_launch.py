@@ -40,7 +40,7 @@ def test_output_is_labelled_and_threads_are_capped(capsys):
         print("oops", file=sys.stderr)
         return torch.get_num_threads()
 
-    cores = evalkit.base.machine.usable_cores()
+    cores = evalkit.base.system.machine.usable_cores()
     assert launch(talk, devices=["cpu"] * 2) == [min(2, max(1, cores // 2))] * 2
     out, err = capsys.readouterr()
     assert sorted(out.splitlines()) == [

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, de
 
 import evalkit
 from evalkit import EvalkitWarning, InputError, Settings, evaluate
-from evalkit.experiments.parts import tally
-from evalkit.experiments.parts.jackknife import jackknife
+from evalkit.evaluation.parts import tally
+from evalkit.evaluation.parts.jackknife import jackknife
 from evalkit.metrics import AUROC, Apply, Classification, Mean, PerBatch
 
 pytestmark = pytest.mark.filterwarnings("ignore::evalkit.EvalkitWarning")

@@ -333,7 +333,7 @@ def test_bad_arguments(change, message):
 
 
 def test_it_says_when_training_leaves_no_core(monkeypatch):
-    monkeypatch.setattr("evalkit.experiments.validator.validator.usable_cores", lambda: 2)
+    monkeypatch.setattr("evalkit.validator.validator.usable_cores", lambda: 2)
     with pytest.warns(EvalkitWarning, match=r"torch.set_num_threads\(1\)"):
         evalkit.BackgroundValidator(scalar(), ONE, {"m": Total()}).close()
 

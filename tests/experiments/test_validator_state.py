@@ -21,8 +21,8 @@ from torch.utils.data import DataLoader
 import evalkit
 from evalkit import BackgroundError, EvalkitWarning, InputError, evaluate
 from evalkit.batches import arena
-from evalkit.experiments.validator.store import checksum
 from evalkit.metrics import Mean
+from evalkit.validator.store import checksum
 
 pytestmark = pytest.mark.slow
 LOSS = {"loss": Mean(nn.functional.mse_loss)}

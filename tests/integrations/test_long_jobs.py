@@ -30,7 +30,7 @@ STOPPED = r"Stopped after [\d,]+ of 1,000,000,000 batches, and all would take ab
 @contextlib.contextmanager
 def running(folder, set_up=""):
     script(folder, ENDLESS.format(set_up=set_up))
-    start = "import runpy, evalkit.integrations.saving as it; it.SAVE_EVERY = 0.1; "
+    start = "import runpy, evalkit.cli.saving as it; it.SAVE_EVERY = 0.1; "
     start += "runpy.run_module('evalkit.profile', run_name='__main__')"
     command = [sys.executable, "-c", start, "--json", "p.json", "job.py"]
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as job:

@@ -200,7 +200,7 @@ BUILT_INS = {
 
 @pytest.mark.parametrize("name", BUILT_INS)
 def test_the_contract(path, name):
-    from evalkit.experiments.agreement import worst_difference
+    from evalkit.trials.agreement import worst_difference
 
     def fed(*batches):
         metric = BUILT_INS[name]()

@@ -10,7 +10,7 @@ from helpers import BACKGROUND, BIG, Total, eventually, numbered, workers_alive
 
 import evalkit
 from evalkit import AsyncEvaluator, EvalkitWarning
-from evalkit.base import machine
+from evalkit.base.system import machine
 from evalkit.batches.arena import Arena
 from evalkit.metrics import PerBatch
 

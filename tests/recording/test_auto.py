@@ -20,7 +20,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils.data import DataLoader, dataloader
 
 from evalkit import profiling, timed
-from evalkit.base.machine import queued_seconds
+from evalkit.base.system.machine import queued_seconds
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*torch.jit"),

@@ -10,8 +10,8 @@ import pytest
 import torch
 from helpers import python
 
-from evalkit.base import gil
-from evalkit.base.frames import at_one_moment, no_collection
+from evalkit.base.system import gil
+from evalkit.base.system.frames import at_one_moment, no_collection
 from evalkit.recording.stacks import StackTable
 
 

@@ -295,7 +295,7 @@ def test_what_evaluate_does_after_the_loop_is_not_the_users_compute(monkeypatch)
         yield
         time.sleep(0.2)
 
-    monkeypatch.setattr("evalkit.experiments.loop.restoring", slow_to_restore)
+    monkeypatch.setattr("evalkit.evaluation.loop.restoring", slow_to_restore)
     seconds = evaluate(torch.nn.Identity(), numbered(4), {"m": Total()}).profile.seconds
     assert seconds["compute"] < 0.1 < seconds["profiler"]
 

@@ -16,9 +16,9 @@ from helpers import python
 from torch.utils.data import DataLoader
 
 import evalkit
-from evalkit.report.palette import colour
+from evalkit.report.pictures.palette import colour
+from evalkit.report.pictures.timeline import timeline
 from evalkit.report.profile import record_of
-from evalkit.report.timeline import timeline
 from evalkit.timing.record import BATCH, SPAN, Batches, Label, Lane, Machine, Record, Spans
 
 HOSTILE = "</script><img src=x onerror=alert(1)><!--"

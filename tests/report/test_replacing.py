@@ -107,7 +107,7 @@ def test_the_command_line_checks_before_it_runs_the_script(tmp_path):
 def test_a_script_that_ends_before_it_validates_keeps_the_saved_profile(tmp_path, ending, code):
     shutil.copy(SAVED, tmp_path / "base.json")
     job = script(tmp_path, f"import os, time\ntime.sleep(0.3)\n{ending}")
-    start = "import runpy, evalkit.integrations.saving as it; it.SAVE_EVERY = 0.01; "
+    start = "import runpy, evalkit.cli.saving as it; it.SAVE_EVERY = 0.01; "
     start += "runpy.run_module('evalkit.profile', run_name='__main__')"
     done = python("-c", start, "--json", "base.json", "--html", "new.html", job, cwd=tmp_path)
     assert done.returncode == code and "base.json was left as it is" in done.stderr

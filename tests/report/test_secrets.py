@@ -14,8 +14,8 @@ from helpers import ROOT, python, script
 from nbclient import NotebookClient
 
 from evalkit import Profile
-from evalkit.base.origin import harmless_command
 from evalkit.base.source import bare_line, bare_lines
+from evalkit.base.system.origin import harmless_command
 from evalkit.timing.record import Record
 
 SAVED = ROOT / "tests" / "fixtures" / "format-1.json"

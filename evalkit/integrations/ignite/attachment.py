@@ -7,7 +7,7 @@ from ignite.engine import Engine, Events
 
 from evalkit.base.errors import InputError
 from evalkit.base.libraries import within
-from evalkit.base.loaders import length_of
+from evalkit.data.loaders import length_of
 from evalkit.distributed.equal_steps import begin_epoch, is_real
 from evalkit.distributed.own_steps import for_users_steps
 from evalkit.integrations.epochs import EpochTimer, as_arguments

@@ -10,15 +10,15 @@ from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint
 
 from evalkit.base.errors import InputError
-from evalkit.base.files import StrPath, absolute, check_writable
 from evalkit.base.scores import numbers
-from evalkit.experiments.validator.result import StepResult
-from evalkit.experiments.validator.validator import BackgroundValidator
+from evalkit.base.system.files import StrPath, absolute, check_writable
 from evalkit.integrations.best_so_far import BestSoFar, mode_for
 from evalkit.integrations.ignite.best_file import BestFile
 from evalkit.integrations.ignite.events import add_first, is_left_to_us, put_scores
 from evalkit.integrations.timings import Timings
 from evalkit.pool.metric_set import Metrics
+from evalkit.validator.result import StepResult
+from evalkit.validator.validator import BackgroundValidator
 
 _LIVE = (torch.nn.Module, torch.optim.Optimizer)  # which have moved on when a score comes
 

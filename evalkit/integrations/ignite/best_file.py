@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from evalkit.base.errors import InputError
-from evalkit.base.files import write_atomically
+from evalkit.base.system.files import write_atomically
 from evalkit.integrations.best_so_far import BestSoFar, unused
 
 

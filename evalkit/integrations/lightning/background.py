@@ -15,8 +15,6 @@ from evalkit.base.checks import whole_number
 from evalkit.base.errors import EvalkitWarning, InputError
 from evalkit.batches.packing import Packed
 from evalkit.distributed.sharded_models import refuse_sharded
-from evalkit.experiments.validator.snapshot import Task
-from evalkit.experiments.validator.validator import Validator, split_options, task_of
 from evalkit.integrations.best_so_far import BestSoFar, mode_for
 from evalkit.integrations.lightning import schedule
 from evalkit.integrations.lightning.batch_hooks import with_batch_hooks
@@ -27,6 +25,8 @@ from evalkit.integrations.lightning.validation_hooks import save_and_stop, valid
 from evalkit.integrations.score_names import ScoreNames
 from evalkit.integrations.timings import Timings
 from evalkit.pool.metric_set import Metrics, MetricSet, is_builder
+from evalkit.validator.snapshot import Task
+from evalkit.validator.validator import Validator, split_options, task_of
 
 
 class BackgroundValidation(Callback):

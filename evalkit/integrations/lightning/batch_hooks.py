@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from evalkit.base.errors import EvalkitWarning, InputError
-from evalkit.experiments.batch_functions import Steps
+from evalkit.changes.eval_mode import autocasting, current_autocasts
+from evalkit.evaluation.batch_functions import Steps
 from evalkit.integrations.lightning.classes import has_own
 from evalkit.integrations.lightning.validation_hooks import callbacks_of
-from evalkit.models.eval_mode import autocasting, current_autocasts
 from evalkit.workers import pickling
 from evalkit.workers.apart import Apart
 

@@ -11,9 +11,9 @@ import fsspec
 import torch
 
 from evalkit.batches.packing import Packed, copy_array, is_plain, pack
-from evalkit.experiments.validator.result import StepResult
 from evalkit.integrations.best_so_far import BestSoFar, unused
 from evalkit.integrations.lightning.classes import CheckpointConnector
+from evalkit.validator.result import StepResult
 
 _KEYS = ("score", "step", "path", "since")
 

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from evalkit.base.errors import InputError
-from evalkit.base.loaders import length_of
 from evalkit.base.patches import instead
 from evalkit.batches.walking import leaves
+from evalkit.data.loaders import length_of
 from evalkit.distributed.own_steps import for_users_steps
 from evalkit.integrations.lightning.classes import CombinedLoader
 from evalkit.integrations.lightning.profiling import evaluation_loops

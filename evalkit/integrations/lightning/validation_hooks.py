@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from evalkit.base.errors import EvalkitWarning, InputError
-from evalkit.base.loaders import length_of
 from evalkit.base.patches import set_to
+from evalkit.changes.eval_mode import restoring
+from evalkit.data.loaders import length_of
 from evalkit.integrations.lightning.classes import (
     Checkpoint,
     EarlyStopping,
@@ -25,7 +26,6 @@ from evalkit.integrations.lightning.classes import (
 )
 from evalkit.integrations.swaps import glance_at
 from evalkit.metrics.adapters import library_of
-from evalkit.models.eval_mode import restoring
 
 _STARTS = ("on_validation_start", "on_validation_epoch_start")
 _ENDS = ("on_validation_epoch_end", "on_validation_end")

@@ -12,9 +12,8 @@ from transformers import Trainer
 from evalkit.base.checks import one_of, whole_number
 from evalkit.base.errors import EvalkitWarning, InputError
 from evalkit.base.patches import instead, set_to
-from evalkit.experiments.batch_functions import Steps
-from evalkit.experiments.settings import Settings, checked_settings
-from evalkit.experiments.validator.result import StepResult
+from evalkit.changes.settings import Settings, checked_settings
+from evalkit.evaluation.batch_functions import Steps
 from evalkit.integrations.epochs import EpochTimer
 from evalkit.integrations.transformers.background import (
     PATCHED,
@@ -27,6 +26,7 @@ from evalkit.pool.evaluator import AsyncEvaluator
 from evalkit.pool.metric_set import Metrics
 from evalkit.pool.strategies.strategy import checked_strategy
 from evalkit.report.profile import Profile
+from evalkit.validator.result import StepResult
 
 _VALIDATORS = ("device", "max_pending", "when_full", "threads")
 

@@ -14,14 +14,14 @@ from evalkit.base.errors import InputError
 from evalkit.base.patches import set_to
 from evalkit.batches.transfer import checked_device
 from evalkit.distributed.sharded_models import refuse_sharded
-from evalkit.experiments.validator.result import StepResult
-from evalkit.experiments.validator.snapshot import Task
-from evalkit.experiments.validator.validator import Validator, split_options, task_of
 from evalkit.integrations.swaps import glance_at
 from evalkit.integrations.timings import Timings
 from evalkit.integrations.transformers.foreground import Job
 from evalkit.integrations.transformers.regrouping import regrouped, regroups, without_regrouping
 from evalkit.integrations.transformers.stand_in import stand_in, take_over_traces, tracing
+from evalkit.validator.result import StepResult
+from evalkit.validator.snapshot import Task
+from evalkit.validator.validator import Validator, split_options, task_of
 
 PATCHED = ("train", "evaluation_loop", "log")  # by `attach`
 _FOREGROUND = "or leave out background=True."

@@ -10,12 +10,13 @@ from typing import Any
 
 from evalkit.base.errors import EvalkitWarning, InputError
 from evalkit.base.patches import set_to
+from evalkit.changes.eval_mode import restoring, set_eval_mode
+from evalkit.changes.settings import Settings, applied
+from evalkit.data.prefetcher import prefetch
+from evalkit.data.rebuilding import with_loader
 from evalkit.distributed.equal_steps import begin_epoch, for_framework, is_real
 from evalkit.distributed.sharded_models import refuse_tensor_parallelism
-from evalkit.experiments.batch_functions import Steps
-from evalkit.experiments.rebatching import with_loader
-from evalkit.experiments.settings import Settings, applied
-from evalkit.feeding.prefetcher import prefetch
+from evalkit.evaluation.batch_functions import Steps
 from evalkit.integrations.transformers.regrouping import (
     regrouped,
     regroups,
@@ -23,7 +24,6 @@ from evalkit.integrations.transformers.regrouping import (
     without_regrouping,
 )
 from evalkit.integrations.transformers.steps import Scores, Step, loss_weight
-from evalkit.models.eval_mode import restoring, set_eval_mode
 from evalkit.pool.evaluator import AsyncEvaluator, pool_of
 from evalkit.pool.peeking import Snapshot
 

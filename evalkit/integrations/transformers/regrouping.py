@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from evalkit.base.random_state import fixed_seed
 from evalkit.base.torch_private import loader_copy
-from evalkit.experiments.rebatching import rebuilt, with_loader
-from evalkit.experiments.settings import Settings
+from evalkit.changes.settings import Settings
+from evalkit.data.rebuilding import rebuilt, with_loader
 from evalkit.integrations.transformers.loss_shares import Shares
 
 _HOMES = "evalkit_homes"  # in a batch: for each sample, which of Trainer's own batches has it

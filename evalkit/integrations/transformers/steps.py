@@ -12,7 +12,7 @@ from transformers.trainer_pt_utils import EvalLoopContainer, find_batch_size
 
 from evalkit.base.errors import InputError
 from evalkit.batches.packing import copy_array, pack
-from evalkit.experiments.batch_functions import Steps
+from evalkit.evaluation.batch_functions import Steps
 from evalkit.integrations.score_names import ScoreNames
 from evalkit.integrations.transformers.loss_shares import Shares, cross_entropies, shares_of
 from evalkit.integrations.transformers.regrouping import apart_from_homes, losses_at_home

@@ -11,8 +11,8 @@ import ignite.distributed as idist
 import torch
 from ignite.metrics import Frequency, GpuInfo, Metric, MetricsLambda, RunningAverage
 
-from evalkit.base.interrupts import Lock
 from evalkit.base.patches import wrapped
+from evalkit.base.system.interrupts import Lock
 from evalkit.batches.walking import leaves
 from evalkit.metrics.adapters.common import refused
 

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable
 
 from evalkit.base.errors import BackgroundError, EvalkitWarning
-from evalkit.base.interrupts import uninterrupted
+from evalkit.base.system.interrupts import uninterrupted
 from evalkit.distributed.audit import RankSummary
 from evalkit.distributed.mailbox import Mailbox, PeerLeft
 from evalkit.pool.history import History

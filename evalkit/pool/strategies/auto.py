@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Self
 
 from evalkit.base.errors import EvalkitError, InputError
-from evalkit.base.interrupts import Lock
 from evalkit.base.libraries import has_gpu_code
+from evalkit.base.system.interrupts import Lock
 from evalkit.base.text import shortened
 from evalkit.batches import transfer
 from evalkit.pool.messages import Batch, Purpose, Renewal

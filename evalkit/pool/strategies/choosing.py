@@ -4,9 +4,9 @@ import sys
 import threading
 from time import perf_counter, process_time
 
-from evalkit.base import gil
-from evalkit.base.frames import no_collection
-from evalkit.base.machine import default_workers, local_ranks, usable_cores
+from evalkit.base.system import gil
+from evalkit.base.system.frames import no_collection
+from evalkit.base.system.machine import default_workers, local_ranks, usable_cores
 from evalkit.base.text import seconds
 from evalkit.diagnosis.overlap import SerialLoop, Work
 from evalkit.pool.metric_set import MetricSet

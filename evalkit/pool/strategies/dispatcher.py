@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Protocol, Self
 
 from evalkit.base.errors import BackgroundError, EvalkitWarning
-from evalkit.base.interrupts import Lock, uninterrupted
-from evalkit.base.machine import default_workers, usable_cores
+from evalkit.base.system.interrupts import Lock, uninterrupted
+from evalkit.base.system.machine import default_workers, usable_cores
 from evalkit.batches.transfer import snapshot_to_host
 from evalkit.pool.messages import Batch, BatchInterrupted, Message, Purpose, Report, Resume, Take
 from evalkit.pool.metric_set import MetricSet

@@ -8,8 +8,8 @@ import warnings
 from typing import IO, Any
 
 from evalkit.base.errors import BackgroundError, EvalkitWarning, background_error
-from evalkit.base.file_descriptors import nameless_file, require_descriptors
-from evalkit.base.interrupts import Lock
+from evalkit.base.system.file_descriptors import nameless_file, require_descriptors
+from evalkit.base.system.interrupts import Lock
 from evalkit.batches.arena import Arena
 from evalkit.batches.packing import copy_array
 from evalkit.batches.transfer import off_host

@@ -4,7 +4,7 @@ from typing import Self
 
 import torch
 
-from evalkit.base.interrupts import Lock
+from evalkit.base.system.interrupts import Lock
 from evalkit.batches.transfer import move_array, off_host
 from evalkit.pool.messages import Batch, BatchInterrupted, Purpose, Resume, Take
 from evalkit.pool.metric_set import MetricSet

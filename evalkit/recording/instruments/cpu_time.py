@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from time import process_time_ns
 
-from evalkit.base.machine import queued_seconds
+from evalkit.base.system.machine import queued_seconds
 from evalkit.recording.instrument import Draft, Instrument
 from evalkit.timing.labels import LABELS
 

@@ -11,8 +11,8 @@ from types import FrameType
 
 import numpy as np
 
-from evalkit.base import gil
-from evalkit.base.frames import at_one_moment, no_collection
+from evalkit.base.system import gil
+from evalkit.base.system.frames import at_one_moment, no_collection
 from evalkit.recording.instrument import Draft, Instrument
 from evalkit.recording.stacks import Walk
 from evalkit.timing.labels import LABELS, code_of, printable

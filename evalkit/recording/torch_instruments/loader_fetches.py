@@ -9,8 +9,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from evalkit.base import torch_private
-from evalkit.base.loaders import length_of
 from evalkit.base.patches import wrapped
+from evalkit.data.loaders import length_of
 from evalkit.recording.instrument import Draft, Instrument
 from evalkit.recording.loop_log import MAX_EVENTS, LoaderPass
 from evalkit.timing.labels import code_of

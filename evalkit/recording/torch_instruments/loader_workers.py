@@ -14,8 +14,8 @@ from typing import Any
 import msgspec
 from torch.utils.data import DataLoader
 
-from evalkit.base.frames import at_one_moment, no_collection
 from evalkit.base.patches import wrapped
+from evalkit.base.system.frames import at_one_moment, no_collection
 from evalkit.recording.instrument import Draft, Instrument
 from evalkit.recording.stacks import StackTable
 from evalkit.timing.record import SAMPLE_SECONDS, Frame, Sample

@@ -20,15 +20,15 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from evalkit.base import torch_private
 from evalkit.base.patches import wrapped
-from evalkit.models.inputs import first_tensors
+from evalkit.batches.padding import first_tensors
 from evalkit.recording import roles
 from evalkit.recording.instrument import Draft, Instrument
-from evalkit.recording.kept_calls import KeptCalls
 from evalkit.recording.loop_log import MAX_EVENTS, Site
 from evalkit.recording.model_inputs import Inputs, LastInputs
-from evalkit.recording.replay import trials_for
 from evalkit.timing.labels import code_of, printable
 from evalkit.timing.record import Label, ModelCalls, Record
+from evalkit.trials.kept_calls import KeptCalls
+from evalkit.trials.replay import trials_for
 
 MAX_SITES = 2000
 _LOOK_EVERY_NS = 5_000_000  # for each site, between two looks at a call's stack and arguments

@@ -1,0 +1,1 @@
+"""The process and its machine: cores, files, descriptors, frames, the GIL and Ctrl-C."""

@@ -1,0 +1,1 @@
+"""Profiling unedited code: a script from the command line, or a notebook cell."""

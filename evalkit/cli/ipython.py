@@ -1,0 +1,64 @@
+"""`%load_ext evalkit`, which adds the `%%evalkit` cell magic."""
+
+import ast
+import contextlib
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
+from IPython.display import display
+
+from evalkit.base.checks import duration
+from evalkit.base.errors import EvalkitError
+from evalkit.cli.line_targets import mark
+from evalkit.recording.loop_log import TimeIsUp
+from evalkit.recording.session import Session
+
+
+def load_ipython_extension(shell: Any) -> None:
+    @magic_arguments("evalkit")
+    @argument("name", nargs="?", default="last_profile", help="the variable that gets the Profile")
+    @argument("--lines", action="append", default=[], metavar="FUNCTION", help="time it by line")
+    @argument("--stop-after", type=float, metavar="SECONDS", help="of validation, and report")
+    @argument("--trials", action="store_true", help="replay model calls, to measure the advice")
+    def evalkit(line: str, cell: str) -> Any:
+        """Profile this cell, unedited, and show where its time went."""
+        arguments = parse_argstring(evalkit, line)
+        if not arguments.name.isidentifier():
+            raise UsageError(f"{arguments.name!r} cannot be a variable. Write: %%evalkit profile")
+        return _profile_cell(shell, cell, **vars(arguments))
+
+    shell.register_magic_function(evalkit, "cell")
+
+
+def _profile_cell(
+    shell: Any, cell: str, name: str, lines: list[str], stop_after: float | None, trials: bool
+) -> Any:
+    # The magic's own line and any blank ones count, so that line numbers match the editor's.
+    source = "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + shell.transform_cell(cell)
+    file = shell.compile.cache(source, shell.execution_count - 1)
+    tree = shell.transform_ast(shell.compile.ast_parse(source, file))
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    value = None
+    with contextlib.ExitStack() as undo:
+        try:
+            tracer, seconds = (
+                mark(tree, lines, shell.user_ns, undo),
+                duration("--stop-after", stop_after),
+            )
+            session = Session(tracer=tracer, entry="cell", stop_after=seconds, trials=trials)
+        except EvalkitError as error:
+            raise UsageError(str(error)) from None
+        statements = shell.compile(tree, file, "exec")
+        expression = last and shell.compile(ast.Expression(last.value), file, "eval")
+        try:
+            with session as profile:
+                exec(statements, shell.user_global_ns, shell.user_ns)
+                if expression is not None:
+                    value = eval(expression, shell.user_global_ns, shell.user_ns)
+        except TimeIsUp:
+            pass
+        finally:
+            shell.user_ns[name] = profile
+            display(profile)
+    return None if shell.displayhook.semicolon_at_end_of_expression(source) else value

@@ -1,0 +1,1 @@
+"""Loaders: their plans, copies that load another plan, and loading in the background."""

@@ -1,0 +1,1 @@
+"""`evaluate`: one timed pass over the batches, and its `Result`."""

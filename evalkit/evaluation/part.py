@@ -1,0 +1,116 @@
+"""One `evaluate` with a subset, a time limit, intervals or ids: from its draw to its result."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from evalkit.base.errors import InputError
+from evalkit.base.scores import Detailed
+from evalkit.base.text import counted, duration
+from evalkit.batches.walking import Path
+from evalkit.diagnosis.ledger import Ledger
+from evalkit.evaluation.parts import intervals
+from evalkit.evaluation.parts.drawing import Draw, Wanted
+from evalkit.evaluation.parts.evidence import Samples, cases_of
+from evalkit.evaluation.parts.jackknife import Estimate
+from evalkit.evaluation.parts.score_trees import is_single, name_of, numbers_in
+from evalkit.evaluation.parts.tally import Tally
+from evalkit.evaluation.parts.wrappers import Keyed, wrapped
+from evalkit.evaluation.result import Result
+from evalkit.metrics.direction import direction_of
+from evalkit.pool.evaluator import AsyncEvaluator
+from evalkit.report.profile import Profile, record_of
+from evalkit.timing.phases import INTERVALS
+
+_OWN_POOL = "An AsyncEvaluator keeps no blocks. Pass the metrics themselves, with strategy="
+_RANDOM_ORDER = "The samples were scored in a random order, for the time limit."
+_INTERRUPTED = "The run was interrupted"
+
+
+@dataclass(frozen=True)
+class Part:
+    wanted: Wanted
+    draw: Draw
+
+    def metrics(self, given: Any) -> Any:
+        wanted = self.wanted
+        if not isinstance(given, AsyncEvaluator):
+            return wrapped(given, wanted.needs_intervals)
+        if wanted.intervals or wanted.ids or wanted.groups:
+            raise InputError(
+                "intervals=, ids= and groups= need the metrics themselves, and no AsyncEvaluator."
+            )
+        return given
+
+    def result(
+        self, plain: Result, metrics: dict[str, Any], tally: Tally, interrupted: bool
+    ) -> Result:
+        """`plain` has the wrappers' scores, of the batches that it counts."""
+        details: dict[Path, Detailed] = {}
+        scores = _unwrapped(plain.metrics, details)
+        result = replace(plain, metrics=scores, _directions=_directions(metrics, scores))
+        result = self._with_its_extent(result, interrupted)
+        entries = dict(sorted(tally.entries.items())[: plain.batches])
+        samples = Samples(entries, self.draw.unit == "batches")
+        if self.wanted.needs_intervals:
+            if interrupted or not details:
+                none = Estimate(why_not=_INTERRUPTED if interrupted else _OWN_POOL)
+                found, blocks = dict.fromkeys(numbers_in(scores), none), None
+            else:
+                found, blocks = intervals.estimates(samples, details)
+            shaped, notes = intervals.shaped_like(scores, found), intervals.reasons(found)
+            result = replace(result, intervals=shaped, notes=notes, _blocks=blocks)
+        if self.wanted.ids is not None:
+            cases, lacking = cases_of(samples, details)
+            result = replace(result, _cases=cases, notes=(*result.notes, *_no_column(lacking)))
+        return result
+
+    def _with_its_extent(self, result: Result, interrupted: bool) -> Result:
+        draw, done, total = self.draw, result.batches, self.draw.total
+        if draw.stream is not None and not interrupted:
+            done, total = draw.stream.taken, draw.stream.read
+        elif draw.plan is not None and draw.unit == "samples":
+            done = sum(map(len, draw.plan[:done]))
+        if not interrupted and total in (None, done):
+            is_mixed = draw.unit == "samples" and self.wanted.time_limit is not None
+            return replace(result, _about=_RANDOM_ORDER if is_mixed else "")
+        amount = (
+            f"{done:,} of {total:,} {draw.unit}" if total else counted(done, "batch", "batches")
+        )
+        how = "until Ctrl-C" if interrupted else f"drawn at random with seed {self.wanted.seed}"
+        about, whole = f"This is a part: {amount}, {how}.", None
+        if draw.total and 0 < done < draw.total:  # of a stream, all was read
+            whole = _projected(result.profile, draw.total / done)
+            about += f" The whole would take about {duration(whole)}."
+        return replace(result, complete=False, projected_seconds=whole, _about=about)
+
+
+def _unwrapped(score: Any, details: dict[Path, Detailed], path: Path = ()) -> Any:
+    """The plain scores. `details` gets the rest, by the path to each metric."""
+    if isinstance(score, Detailed):
+        details[path] = score
+        return score.score
+    if type(score) is not dict:
+        return score
+    return {key: _unwrapped(it, details, (*path, str(key))) for key, it in score.items()}
+
+
+def _directions(metrics: dict[str, Any], scores: dict[str, Any]) -> dict[str, int]:
+    given = {name: it.given if isinstance(it, Keyed) else it for name, it in metrics.items()}
+    paths = filter(is_single, numbers_in(scores))
+    return {name_of(it): sign for it in paths if (sign := direction_of(given[it[0]], it[1:]))}
+
+
+def _projected(profile: Profile, scale: float) -> float:
+    """For a plain `evaluate`, which works out no intervals."""
+    ledger = Ledger(record_of(profile))
+    once = min(profile.wall, ledger.stages()["before"] + ledger.seconds["compute"])
+    return once - ledger.time_in(INTERVALS) + (profile.wall - once) * scale
+
+
+def _no_column(names: list[str]) -> Iterator[str]:
+    if names:
+        yield (
+            f"result.cases has no column for {', '.join(names)}. Columns come from the built-in "
+            "metrics, and from a Mean whose function gives a value for each sample."
+        )

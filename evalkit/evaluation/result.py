@@ -1,0 +1,125 @@
+"""What `evaluate` returns."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from evalkit.base.errors import InputError
+from evalkit.base.scores import headline
+from evalkit.base.system.files import StrPath, write_atomically
+from evalkit.base.text import counted, visible
+from evalkit.changes.settings import Settings, changes_in, in_words
+from evalkit.evaluation import result_pages, result_storage
+from evalkit.evaluation.parts.evidence import Blocks, Cases
+from evalkit.evaluation.parts.versus import versus
+from evalkit.evaluation.parts.versus_view import Versus
+from evalkit.report.dataframes import frame
+from evalkit.report.profile import Profile, record_of
+from evalkit.report.table import Page
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+@dataclass(frozen=True)
+class Result:
+    """The scores of one run, and its profile.
+
+    Attributes:
+        complete: False if only a part of the data was scored.
+        projected_seconds: For a part, how long the whole would take.
+        intervals: The shape of `metrics`, with a 95% `(low, high)` for each number. Both are NaN
+            for a count, and where an interval would mislead. `notes` then says why.
+    """
+
+    metrics: dict[str, Any]
+    samples: int | None
+    batches: int
+    profile: Profile
+    # The metrics that work in float64 throughout.
+    _exact: frozenset[str] = field(default=frozenset(), compare=False)
+    settings: Settings = Settings()  # noqa: RUF009  (it is frozen)
+    complete: bool = True
+    projected_seconds: float | None = None
+    intervals: dict[str, Any] | None = None
+    notes: tuple[str, ...] = ()
+    _about: str = ""  # which samples were scored
+    _blocks: Blocks | None = field(default=None, compare=False)
+    _cases: Cases | None = field(default=None, compare=False)
+    # By the name of a score: 1 if higher is better, and -1 if lower is.
+    _directions: dict[str, int] | None = field(default=None, compare=False)
+
+    @property
+    def cases(self) -> "DataFrame":
+        """A row for each sample, in the data's order: its `id`, any `group`, and its values."""
+        if (cases := self._cases) is None:
+            raise InputError(
+                "This result has no cases. Pass evaluate() a function that gives a batch's ids, "
+                "as in ids=lambda batch: batch['name']."
+            )
+        names = {"id": cases.ids} | ({"group": cases.groups} if cases.groups else {})
+        rows = list(zip(*names.values(), *cases.columns.values(), strict=True))
+        return frame(rows, (*names, *cases.columns))
+
+    def versus(self, other: "Result") -> Versus:
+        """This result's scores minus the other's, paired by sample, with a verdict."""
+        if not isinstance(other, Result):
+            raise InputError(f"versus() needs another result, not a {type(other).__name__}.")
+        return versus(self, other)
+
+    def save(self, path: StrPath) -> None:
+        """Write versioned JSON."""
+        result_storage.save(self, path)
+
+    @staticmethod
+    def load(path: StrPath) -> "Result":
+        """Read what `save` wrote. Tensors and arrays come back as numbers and lists."""
+        return Result(**result_storage.load(path))
+
+    def to_html(self, path: StrPath) -> None:
+        """Write one self-contained page, with the scores, the profile and the cases."""
+        from evalkit.report import page
+
+        scores = self._scores()
+        scores = scores._replace(footnotes=[self._heading(), *scores.footnotes])
+        cases = result_pages.cases(self._cases) if self._cases else None
+        write_atomically(path, page.report(record_of(self.profile), scores, cases).encode())
+
+    def _heading(self) -> str:
+        samples = "" if self.samples is None else f"{counted(self.samples, 'sample')} in "
+        scores = headline(self.metrics, most=8) or ", ".join(self.metrics) or "no score"
+        changes = f"; {in_words(changed)}" if (changed := changes_in(self.settings)) else ""
+        counts = f"{samples}{counted(self.batches, 'batch', 'batches')}{changes}"
+        return visible(f"{'' if self.complete else 'partial: '}{scores} ({counts})")
+
+    def _scores(self) -> Page:
+        return result_pages.scores(
+            self.metrics, self.intervals, self._about, self.notes, self.complete
+        )
+
+    @property
+    def _has_more_to_say(self) -> bool:
+        return bool(self.intervals or self._about or self.notes)
+
+    def __repr__(self) -> str:
+        from evalkit.report import text
+
+        scores = (
+            f"{text.plain(text.Rendering(self._scores()))}\n\n" if self._has_more_to_say else ""
+        )
+        return f"{self._heading()}\n{scores}{self.profile!r}"
+
+    def __rich__(self) -> Any:
+        from rich.console import Group
+
+        from evalkit.report import text
+
+        if not self._has_more_to_say:
+            return text.profile(record_of(self.profile), heading=self._heading())
+        return Group(text.Rendering(self._scores(), self._heading()), "", self.profile)
+
+    def _repr_html_(self) -> str:
+        from evalkit.report import html
+
+        if not self._has_more_to_say:
+            return html.fragment(record_of(self.profile), heading=self._heading())
+        return html.render(self._scores(), self._heading()) + html.fragment(record_of(self.profile))

@@ -1,1 +1,0 @@
-"""Whole runs: `evaluate` one, `compare` several, or see how one grows with `scaling`."""

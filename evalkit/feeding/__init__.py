@@ -1,1 +1,0 @@
-"""Building batches in the background: `prefetch` is one `Producer`, `DataWorkers` is several."""

@@ -1,0 +1,1 @@
+"""How outputs and targets are read as class labels and masks."""

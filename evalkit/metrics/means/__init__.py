@@ -1,0 +1,1 @@
+"""How `Mean` learns what a function averaged over, so that batches can be joined."""

@@ -1,0 +1,1 @@
+"""Colours, the lanes of a timeline, and matplotlib plots."""

@@ -1,0 +1,192 @@
+"""`compare` and `compare_strategies`: speed counts only once the scores agree."""
+
+import functools
+import math
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+from evalkit.base.checks import one_of, relative_tolerance, whole_number
+from evalkit.base.errors import InputError, UnavailableError
+from evalkit.base.progress import Progress
+from evalkit.base.scores import headline
+from evalkit.batches.packing import copy_array, pack
+from evalkit.diagnosis.forecast import is_serial
+from evalkit.evaluation import histories
+from evalkit.evaluation.evaluate import evaluate
+from evalkit.evaluation.result import Result
+from evalkit.pool.evaluator import AsyncEvaluator
+from evalkit.pool.metric_set import Metrics
+from evalkit.pool.strategies import strategy as known
+from evalkit.report.profile import Profile, record_of
+from evalkit.trials.agreement import FLOAT32, Difference, without_timings, worst_difference
+from evalkit.trials.views.comparison import Comparison, Variant
+
+
+def compare(
+    variants: Mapping[str, Callable[[], Any]],
+    *,
+    repeats: int = 3,
+    tolerance: float | None = None,
+    progress: bool | None = None,
+) -> Comparison:
+    """Time functions that return scores, or a `Result`, against the first of them.
+
+    Each runs once to warm up and then `repeats` times, in turns, so that a drift in the machine's
+    speed falls on all alike. Scores agree if they differ by no more than their type's rounding,
+    or than the relative `tolerance`.
+    """
+    if (
+        not isinstance(variants, Mapping)
+        or not variants
+        or not all(map(callable, variants.values()))
+    ):
+        raise InputError(
+            "compare() needs functions by name, as in {'before': run_a, 'after': run_b}. "
+            "Pass them without calling them."
+        )
+    tolerance = relative_tolerance(tolerance)
+
+    def tolerances(reference: Any) -> dict[str | None, float]:
+        """A model's float32 outputs round differently in batches of another shape."""
+        return {None: max(tolerance or 0.0, FLOAT32 * isinstance(reference, Result))}
+
+    return _compare(variants, repeats, progress, tolerances, None)
+
+
+def compare_strategies(
+    model: Any,
+    batches: Iterable[Any],
+    metrics: Metrics,
+    *,
+    strategies: Iterable[str] | None = None,
+    repeats: int = 3,
+    progress: bool | None = None,
+    **options: Any,
+) -> Comparison:
+    """`evaluate` under each strategy, against `serial`. Other `options` go to `evaluate`."""
+    if isinstance(batches, Iterator):
+        raise InputError(
+            "The batches are a one-shot iterator, which the first run would use up. Pass the "
+            "DataLoader itself, or list(batches)."
+        )
+    if isinstance(metrics, AsyncEvaluator) or "strategy" in options:
+        raise InputError(
+            "compare_strategies() takes neither strategy= nor an AsyncEvaluator. Pass a dict of "
+            "metrics, and strategies=[...]."
+        )
+    names = [strategies] if isinstance(strategies, str) else strategies or known.fixed_strategies()
+
+    def run(strategy: str) -> Result:
+        with histories.ignored():
+            return evaluate(model, batches, metrics, strategy=strategy, progress=False, **options)
+
+    variants = {
+        name: functools.partial(
+            run, strategy=one_of("Each of strategies", name, known.strategies())
+        )
+        for name in ("serial", *names)
+    }
+    return _compare(variants, repeats, progress, _tolerances, options.get("workers"))
+
+
+def _tolerances(reference: Result) -> dict[str | None, float]:
+    """Any other metric may sum float32 behind a Python float."""
+    return {name: FLOAT32 for name in reference.metrics if name not in reference._exact}
+
+
+@dataclass
+class _Runs:
+    times: list[float] = field(default_factory=list)
+    worst: Difference = field(default=Difference("", 0.0, True, ""))
+    profiles: list[Profile] = field(default_factory=list)
+    scores: Any = None
+    skipped: str = ""
+
+
+def _compare(
+    variants: Mapping[str, Callable[[], Any]],
+    repeats: int,
+    progress: bool | None,
+    tolerances: Callable[[Any], dict[str | None, float]],
+    workers: int | None,
+) -> Comparison:
+    runs = {name: _Runs() for name in variants}
+    turns = list(variants) * (whole_number("repeats", repeats) + 1)
+    reference: Any = None
+    timings: set[str] = set()
+    with Progress("compare", len(turns), "run", progress) as bar:
+        for turn, name in enumerate(turns):
+            mine = runs[name]
+            so_far = headline(reference) if isinstance(reference, Mapping) else ""
+            bar.reach(turn, f"{name} {so_far}")
+            if mine.skipped:
+                continue
+            began = perf_counter()
+            try:
+                outcome = variants[name]()
+            except UnavailableError as error:
+                if not turn:
+                    raise
+                mine.skipped = str(error)
+                continue
+            mine.times.append(perf_counter() - began)
+            mine.scores = outcome.metrics if isinstance(outcome, Result) else outcome
+            if isinstance(outcome, Result):
+                mine.profiles.append(outcome.profile)
+            if mine.scores is None:
+                raise InputError(
+                    f"{name!r} returned None. Return its scores, so they can be checked."
+                )
+            scores = mine.scores if isinstance(outcome, Result) else _scores(name, outcome, timings)
+            if not turn:  # copied, in case later runs return the same object with new values
+                reference, allowed = pack(scores).map(copy_array).unpack(), tolerances(outcome)
+            difference = worst_difference(reference, scores, allowed)
+            mine.worst = max(mine.worst, difference, key=lambda it: (not it.allowed, it.size))
+    first = runs[turns[0]]
+    forecast = _forecast(first.profiles[1:], workers)
+    rows = [_variant(str(n), mine, first, forecast.get(n, math.nan)) for n, mine in runs.items()]
+    profiles = {name: mine.profiles[-1] for name, mine in runs.items() if mine.profiles}
+    all_scores = {name: mine.scores for name, mine in runs.items() if not mine.skipped}
+    return Comparison(tuple(rows), profiles, all_scores, tuple(sorted(timings)))
+
+
+def _scores(name: str, outcome: Any, timings: set[str]) -> Any:
+    scores = without_timings(outcome, timings)
+    if isinstance(outcome, Mapping) and len(scores) < len(outcome) and scores.keys() <= {"epoch"}:
+        raise InputError(
+            f"{name!r} returned only {', '.join(map(str, outcome))}, and no score. Return its "
+            "scores too, so they can be checked."
+        )
+    return scores
+
+
+def _forecast(profiles: list[Profile], workers: int | None) -> dict[str, float]:
+    """The median over the runs, like the times that it is shown beside."""
+    each = [profile.forecast(workers) for profile in profiles if is_serial(record_of(profile))]
+    return {name: statistics.median(it[name] for it in each) for name in (each[0] if each else ())}
+
+
+def _variant(name: str, runs: _Runs, first: _Runs, forecast: float) -> Variant:
+    if runs.skipped:
+        return Variant(name, note=f"skipped: {runs.skipped}")
+    cold, *warm = runs.times
+    seconds, worst = statistics.median(warm), runs.worst
+    note = ""
+    if not worst.allowed:
+        what = "the scores change from run to run" if runs is first else "the scores differ"
+        note = f"{what}: {worst.where or 'the value'} is {worst.detail}"
+    elif worst.size > 1e-9:
+        note = f"rounding: {worst.where or 'the value'} differs by {worst.size:.1e}"
+    return Variant(
+        name,
+        seconds=seconds,
+        spread=max(warm) - min(warm),
+        speedup=statistics.median(first.times[1:]) / seconds if worst.allowed else math.nan,
+        agrees=worst.allowed,
+        startup=max(0.0, cold - seconds),
+        forecast=forecast,
+        note=note,
+    )

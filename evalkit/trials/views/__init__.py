@@ -1,0 +1,1 @@
+"""What `compare`, `scaling` and `tune` return."""

@@ -1,0 +1,48 @@
+"""One validation after another: what the metrics remember goes from each to the next."""
+
+import dataclasses
+from typing import Any
+
+from evalkit.evaluation.loop import Evaluation
+from evalkit.evaluation.result import Result
+from evalkit.pool.metric_set import MetricSet, is_builder
+from evalkit.pool.partial_result import sendable
+from evalkit.validator.snapshot import Around
+from evalkit.workers import pickling
+
+Histories = dict[str, bytes]  # by the metric's name; pickled, as the owner only passes them on
+
+
+def validate(evaluation: Evaluation, around: Around, before: Histories) -> tuple[Result, Histories]:
+    history = {name: pickling.loads(it) for name, it in before.items()}
+    metrics = _copyable(evaluation.metrics)
+    with around() as more:
+        result = dataclasses.replace(evaluation, metrics=metrics, history=history).run(None)
+    result.metrics.update(more)
+    return result, {name: pickling.dumps(it) for name, it in sendable(history).items() if it}
+
+
+def _copyable(metrics: Any) -> Any:
+    """A history is read off a copy, and a pool would use a builder's metrics themselves."""
+    if not is_builder(metrics):
+        return metrics
+    built = MetricSet.of(metrics)
+    return built.templates if built.can_be_copied() else lambda: built.templates
+
+
+class Memory:
+    """In the owner's process, so that it outlasts the validator's."""
+
+    def __init__(self) -> None:
+        self.histories: Histories = {}
+        self._members: dict[str, Any] = {}
+
+    def of(self, members: dict[str, Any]) -> Histories:
+        """A metric that the user has put in another's place starts without its history."""
+        old, self._members = self._members, members
+        self.histories = {k: it for k, it in self.histories.items() if old.get(k) is members.get(k)}
+        return self.histories
+
+
+def members_of(metrics: Any) -> dict[str, Any]:
+    return {} if is_builder(metrics) else dict(metrics.items())

@@ -1,0 +1,104 @@
+"""The validator in the process that owns it: what is pending, and what has come of the rest."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from evalkit.base.errors import BackgroundError, EvalkitWarning, InputError
+from evalkit.evaluation.result import Result
+from evalkit.timing.phases import Wait
+from evalkit.validator.driver import Driver, Job
+from evalkit.validator.epochs import members_of, validate
+from evalkit.validator.result import StepResult
+from evalkit.validator.snapshot import Task, pickled
+from evalkit.workers.processes import POLL
+
+_MANY_UNREAD = 8
+
+
+class Local:
+    def __init__(self, max_pending: int) -> None:
+        self._max_pending = max_pending
+        self._outcomes: deque[StepResult | BackgroundError] = deque()
+        self._driver: Driver | None = None
+
+    def start(self, task: Task, threads: int) -> None:
+        self._driver = Driver(task, threads, self._deliver)
+        self._driver.start()
+
+    def _deliver(self, job: Job, outcome: Result | BackgroundError) -> None:
+        failed = isinstance(outcome, BackgroundError)
+        self._outcomes.append(outcome if failed else StepResult.of(outcome, job.step, job.weights))  # type: ignore[arg-type]
+
+    def submit(self, step: Any, task: Callable[[], Task], may_skip: bool) -> bool:
+        assert self._driver is not None
+        self._raise_a_failure()
+        if may_skip and self._driver.pending >= self._max_pending:
+            return False
+        self._wait_for_at_most(self._max_pending - 1)
+        self._raise_a_failure()
+        self._validate(step, task(), self._driver)
+        if len(self._outcomes) == self._max_pending + _MANY_UNREAD:
+            warnings.warn(
+                f"{len(self._outcomes)} results have not been read, and each holds a copy of the "
+                "weights. Call validator.finished() in the training loop.",
+                EvalkitWarning,
+                stacklevel=5,
+            )
+        return True
+
+    def _validate(self, step: Any, task: Task, driver: Driver) -> None:
+        with Wait.weights:
+            try:
+                moment, arrays = pickled(task)
+            except InputError as error:  # training has added something, such as an open file
+                message = f"Training waits for this validation. {error}"
+                warnings.warn(message, EvalkitWarning, stacklevel=6)
+                weights = driver.weights_of(task.as_given)
+            else:
+                driver.submit(step, task, moment.data, arrays)
+                return
+        self._wait_for_at_most(0)
+        before = driver.memory.of(members_of(task.evaluation.metrics))
+        result, driver.memory.histories = validate(task.evaluation, task.around, before)
+        self._outcomes.append(StepResult.of(result, step, weights))
+
+    def finished(self) -> list[StepResult]:
+        """A failure is raised once the results before it have been given."""
+        if self._driver is not None:
+            self._driver.output.show()
+        results = []
+        while self._outcomes and isinstance(self._outcomes[0], StepResult):
+            results.append(self._outcomes.popleft())
+        if not results and self._outcomes and isinstance(self._outcomes[0], BackgroundError):
+            raise self._outcomes.popleft()  # type: ignore[misc]
+        return results  # type: ignore[return-value]
+
+    def drain(self) -> None:
+        self._wait_for_at_most(0)
+        self._raise_a_failure()
+
+    def unreported(self) -> BackgroundError | None:
+        return next((it for it in list(self._outcomes) if isinstance(it, BackgroundError)), None)
+
+    def _raise_a_failure(self) -> None:
+        """The results around it stay, for `finished`."""
+        if (failure := self.unreported()) is not None:
+            self._outcomes.remove(failure)
+            raise failure
+
+    def _wait_for_at_most(self, count: int) -> None:
+        if (driver := self._driver) is None:
+            return
+        if driver.pending > count:
+            with Wait.validator:
+                while driver.pending > count:
+                    driver.output.show()
+                    driver.progress.wait(POLL)
+        driver.output.show()
+
+    def stop(self) -> None:
+        if self._driver is not None:
+            self._driver.stop()
+            self._driver = None

@@ -1,0 +1,249 @@
+"""`Settings` changes how a pass is run, and neither its samples nor what it was given."""
+
+import functools
+
+import pytest
+import torch
+from helpers import STRATEGIES
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils import data
+from torch.utils.data import DataLoader
+
+import evalkit
+from evalkit import EvalkitWarning, InputError, Settings, UnavailableError, evaluate
+
+
+class Seen:
+    """The batches of targets, in order."""
+
+    def reset(self):
+        self.batches = []
+
+    def update(self, output, target):
+        self.batches.append(target.tolist())
+
+    def compute(self):
+        return self.batches
+
+
+def sequences(count):
+    return [(torch.ones(1 + number * 5 % 7), number) for number in range(count)]
+
+
+def padded(samples):
+    return pad_sequence([it for it, _ in samples], True), torch.tensor([n for _, n in samples])
+
+
+def length(sample):
+    return len(sample[0])
+
+
+def batches_of(loader, settings=None, **options):
+    settings = Settings(**settings or {})
+    return evaluate(nn.Identity(), loader, {"m": Seen()}, settings=settings, **options).metrics["m"]
+
+
+def flat(batches):
+    return [number for batch in batches for number in batch]
+
+
+LOADERS = {
+    "plain": lambda it: {"batch_size": 4},
+    "shuffled": lambda it: {"batch_size": 4, "shuffle": True},
+    "drop_last": lambda it: {"batch_size": 4, "drop_last": True, "shuffle": True},
+    "some": lambda it: {"batch_size": 3, "sampler": range(0, len(it), 2)},
+    "repeats": lambda it: {"batch_size": 3, "sampler": data.RandomSampler(it, True, 9)},
+    "uneven": lambda it: {"batch_sampler": [[0], [3, 1, 2]]},
+}
+
+
+@given(st.sampled_from(list(LOADERS)), st.integers(5, 20), st.integers(1, 9), st.booleans())
+def test_any_loader_keeps_its_samples(kind, count, size, sorts):
+    dataset = sequences(count)
+    loader = DataLoader(dataset, collate_fn=padded, **LOADERS[kind](dataset))
+    before, attributes = batches_of(loader), dict(vars(loader))
+    after = batches_of(loader, {"batch_size": size, "sort_by": length if sorts else None})
+    expected = sorted(flat(before), key=lambda it: -length(dataset[it]) * sorts)
+    assert after == [expected[at : at + size] for at in range(0, len(expected), size)]
+    assert vars(loader) == attributes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"strategy": it} for it in (*STRATEGIES, "auto")),
+        {"devices": ["cpu"] * 2},
+        {"prefetch": 2},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("wrap", [lambda it: it, evalkit.prefetch, evalkit.shard])
+def test_every_strategy_and_ranks_get_the_same_batches(options, wrap):
+    loader = DataLoader(sequences(13), 4, collate_fn=padded)
+    settings = {"batch_size": 3, "sort_by": length, "precision": "bf16", "loader_workers": 1}
+    assert batches_of(wrap(loader), settings, **options) == batches_of(loader, settings)
+
+
+@pytest.mark.slow
+def test_a_distributed_sampler_pads_nothing_after_rebatching():
+    def on_rank(rank):
+        dataset = sequences(13)
+        loader = DataLoader(dataset, 4, collate_fn=padded, sampler=data.DistributedSampler(dataset))
+        with pytest.warns(EvalkitWarning, match="DistributedSampler"):
+            return batches_of(loader, {"batch_size": 3, "sort_by": length}, distributed=True)
+
+    first, second = evalkit.launch(on_rank, devices=["cpu"] * 2)
+    assert first == second and sorted(flat(first)) == list(range(13))
+    assert list(map(len, first)) == [3, 3, 3, 3, 1]
+
+
+class Workers(data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return 0, getattr(data.get_worker_info(), "num_workers", 0)
+
+
+@pytest.mark.parametrize(("given", "wanted"), [(0, 2), (1, 0)])
+def test_loader_workers(given, wanted):
+    loader = DataLoader(Workers(), 2, num_workers=given, persistent_workers=bool(given))
+    assert flat(batches_of(loader, {"loader_workers": wanted})) == [wanted] * 4
+    assert loader.num_workers == given
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        return ((0, number) for number in range(5))
+
+
+def test_a_stream_can_have_another_batch_size():
+    assert batches_of(DataLoader(Stream(), 2), {"batch_size": 3}) == [[0, 1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "message"),
+    [
+        ([(0, 0)], {"batch_size": 2}, "come from a list, and only a DataLoader"),
+        (DataLoader(sequences(3), None), {"batch_size": 2}, "its dataset makes the batches"),
+        (DataLoader(Stream(), 2), {"sort_by": len}, "has one order"),
+        (DataLoader(Stream(), 2), {"loader_workers": 2}, "each worker might repeat"),
+        (DataLoader(Stream(), 2, drop_last=True), {"batch_size": 3}, "would drop other samples"),
+        (DataLoader(sequences(3), batch_sampler=[[0]]), {"sort_by": len}, "Set batch_size too"),
+        ([], {"batch_size": 0}, "batch_size must be a whole number"),
+        ([], {"sort_by": "length"}, "a function of one sample"),
+        ([], {"precision": "half"}, "one of bf16, fp16, tf32"),
+        ([], {"compile": "yes"}, "True or False"),
+    ],
+)
+def test_what_cannot_be_changed_says_why(source, settings, message):
+    with pytest.raises(InputError, match=message):
+        batches_of(source, settings)
+
+
+class Spy:
+    def reset(self):
+        self.seen = None
+
+    def update(self, output, target):
+        self.seen = output.dtype, output.is_contiguous(), torch.is_autocast_enabled("cpu"), output
+
+    def compute(self):
+        return self.seen
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_model_is_changed_for_its_own_calls_only(fails, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    model, inside, inputs = nn.Sequential(nn.Conv2d(3, 4, 3)), [], torch.rand(2, 3, 8, 8)
+    weight, attributes = model[0].weight, set(vars(model))
+    memory = weight.data_ptr(), weight.stride()
+
+    def predict(model, batch):
+        output = model(batch[0])
+        inside.append((output.dtype, output.is_contiguous(), "forward" in vars(model)))
+        return 1 / 0 if fails else output
+
+    settings = Settings(precision="bf16", channels_last=True, compile=True)
+    run = functools.partial(evaluate, model, [(inputs, 0)], {"m": Spy()}, predict=predict)
+    if fails:
+        with pytest.raises(ZeroDivisionError):
+            run(settings=settings)
+    else:
+        result = run(settings=settings)
+        assert result.metrics["m"][:3] == (torch.float32, True, False)
+        assert torch.allclose(result.metrics["m"][3], model(inputs), atol=0.03)
+        assert "1 batch; bf16, channels_last, compile)" in repr(result)
+    assert inside == [(torch.bfloat16, False, True)]
+    assert model[0].weight is weight and (weight.data_ptr(), weight.stride()) == memory
+    assert set(vars(model)) == attributes and model(inputs).dtype == torch.float32
+
+
+def test_the_next_pass_in_bf16_sees_new_weights():
+    model, batches = nn.Linear(1, 1, bias=False), [(torch.ones(1, 1), 0)]
+    for value in (1.0, 2.0):
+        nn.init.constant_(model.weight, value)
+        result = evaluate(model, batches, {"m": Spy()}, settings=Settings(precision="bf16"))
+        assert result.metrics["m"][3].item() == value
+
+
+def test_tf32_needs_a_gpu_and_is_put_back():
+    from evalkit.changes.speed_ups import lower_precision
+
+    with pytest.raises(UnavailableError, match="needs a CUDA GPU"):
+        batches_of([(0, torch.ones(1))], {"precision": "tf32"})
+    with lower_precision("tf32", torch.device("cuda")) as around, around():
+        assert torch.backends.cuda.matmul.allow_tf32
+    assert not torch.backends.cuda.matmul.allow_tf32
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+class Table:
+    angles = None
+
+
+class Rotary(nn.Module):
+    """It keeps its table for the last length, in one of the usual places."""
+
+    def __init__(self, place):
+        super().__init__()
+        self.place, self.length, self.log = place, None, []
+        self.by_name, self.helper, self.pair, self.head = {}, Table(), [None], nn.LazyLinear(1)
+        self.register_buffer("buffer", None, persistent=False)
+
+    def holder(self):
+        return {
+            "attribute": (vars(self), "table"),
+            "buffer": (self._buffers, "buffer"),
+            "dict": (self.by_name, "table"),
+            "object": (vars(self.helper), "angles"),
+            "list": (self.pair, 0),
+        }[self.place]
+
+    def forward(self, x):
+        holder, key = self.holder()
+        if self.length != x.shape[1]:
+            self.length = x.shape[1]
+            holder[key] = (torch.arange(600.0, 600 + self.length)[:, None] @ torch.ones(1, 1)).cos()
+        self.log.append(self.head(x[:, :1]))
+        return holder[key][:, 0].expand_as(x)
+
+
+@pytest.mark.filterwarnings("ignore:Part of the profiler failed")
+@pytest.mark.parametrize("place", ["attribute", "buffer", "dict", "object", "list"])
+def test_what_a_model_caches_under_a_precision_lasts_for_that_call(place):
+    def table(length, **settings):
+        batches = [(torch.ones(1, length), torch.ones(1))]
+        metrics = {"it": evalkit.metrics.PerBatch(lambda output, _: output[0].tolist())}
+        return evaluate(model, batches, metrics, settings=Settings(**settings)).metrics["it"][0]
+
+    model, right = Rotary(place), torch.arange(600.0, 603).cos().tolist()
+    assert table(3, precision="bf16") != right and table(3) == right
+    holder, key = model.holder()
+    before = holder[key]
+    table(5, precision="bf16")
+    assert holder[key] is before and model.length == 3 and len(model.log) == 3

@@ -1,0 +1,186 @@
+import dataclasses
+import itertools
+import math
+import time
+
+import matplotlib.pyplot as plt
+import msgspec
+import numpy as np
+import pytest
+import torch
+from helpers import Total, numbered
+
+import evalkit
+from evalkit import InputError, compare, compare_strategies, timed
+from evalkit.trials import comparison
+from evalkit.trials.agreement import worst_difference
+from evalkit.trials.views.scaling import Measurement, Scaling
+
+
+def test_runs_are_interleaved_start_up_is_apart_and_a_wrong_score_gets_no_speed_up(monkeypatch):
+    now, order = [0.0], []
+    monkeypatch.setattr(comparison, "perf_counter", lambda: now[0])
+
+    def variant(name, seconds, score):
+        def run():
+            now[0] += seconds[order.count(name)]
+            order.append(name)
+            return {"dice": score}
+
+        return run
+
+    variants = {"a": ([14, 4, 3, 5], 0.5), "b": ([2, 2, 2, 2], 0.5), "$c$": ([1, 1, 1, 1], 0.6)}
+    result = compare({name: variant(name, *rest) for name, rest in variants.items()})
+    assert order == list(variants) * 4 and result.best == "b"
+    table = result.table
+    assert table.loc["a", ["seconds", "spread", "startup"]].tolist() == [4, 2, 10]
+    assert table.speedup["b"] == 2 and math.isnan(table.speedup["$c$"])
+    assert table.agrees.tolist() == [True, True, False]
+    assert "dice is 0.5 against 0.6" in table.note["$c$"]
+    assert result.verdict.startswith("'b' is 2.0 times as fast as 'a'")
+    result.plot().figure.canvas.draw()
+    plt.close()
+
+
+def test_scores_that_change_from_run_to_run_are_reported():
+    counter, shared = itertools.count(), {}
+    result = compare({"drifts": lambda: shared.update(n=next(counter)) or shared}, repeats=1)
+    assert "change from run to run" in result.verdict
+
+
+def test_all_strategies_with_the_forecast_beside_them():
+    result = compare_strategies(abs, numbered(3), {"m": Total()}, repeats=1)
+    table = result.table
+    assert list(table.index) == ["serial", "thread", "process", "gpu"]
+    assert table.agrees[:3].all() and (table.forecast[:3] > 0).all()
+    assert table.note["gpu"].startswith("skipped: strategy='gpu'") and math.isnan(
+        table.seconds["gpu"]
+    )
+    assert result.scores["process"] == {"m": 3}
+    assert result.profiles["thread"].spans().lane.str.startswith("worker").any()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: compare_strategies(abs, iter(numbered(2)), {"m": Total()}), "one-shot iterator"),
+        (lambda: compare_strategies(abs, [], {"m": Total()}, strategies=["fast"]), "one of serial"),
+        (lambda: compare({"a": 0.5}), "without calling them"),
+        (lambda: compare({"a": lambda: None}), "Return its scores"),
+        (lambda: compare({"a": int}, repeats=0), "repeats must be"),
+        (lambda: evalkit.scaling(int, train=[1]), "at least two values"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(InputError, match=message):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "agrees"),
+    [
+        (0.1, 0.1 + 1e-12, True),
+        (0.1, 0.1 + 1e-7, False),
+        (0.5, 0.5 + 1e-7, False),
+        (torch.tensor(0.1), torch.tensor(0.1 + 1e-8), True),
+        (torch.tensor(0.1).item(), 0.1, True),
+        (10**12, 10**12 + 1, False),
+        ({"a": [math.nan, math.inf]}, {"a": [math.nan, math.inf]}, True),
+        (math.inf, 5.0, False),
+        (math.nan, 5.0, False),
+        ({"a": 1}, {"b": 1}, False),
+        ([1, 2], [1, 2, 3], False),
+        (np.ones(3), np.ones(2), False),
+        ("same", "same", True),
+    ],
+)
+def test_agreement_is_to_the_rounding_of_the_type(first, second, agrees):
+    assert worst_difference(first, second, {}).allowed is agrees
+
+
+@pytest.mark.parametrize(
+    ("other", "tolerance", "agrees"),
+    [(0.504, None, False), (0.504, 0.01, True), (0.506, 0.01, False), (0.5 + 1e-12, 0, True)],
+)
+def test_tolerance_is_relative_and_leaves_counts_exact(other, tolerance, agrees):
+    variants = {
+        "first": lambda: {"f1": 0.5, "count": 1000},
+        "score": lambda: {"f1": other, "count": 1000},
+        "count": lambda: {"f1": 0.5, "count": 1001},
+    }
+    table = compare(variants, tolerance=tolerance, repeats=1).table
+    assert table.agrees.tolist() == [True, agrees, False]
+
+
+@pytest.mark.parametrize("tolerance", [-1, "1%", math.nan])
+def test_a_tolerance_that_is_no_share_is_refused(tolerance):
+    with pytest.raises(InputError, match="tolerance must be"):
+        compare({"a": int}, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_metric_says_itself_how_closely_strategies_must_agree(exact):
+    class Drifts(Total):
+        _exact = exact
+
+        def compute(self):
+            return 0.1 + 1e-8 * next(runs)
+
+    runs = itertools.count()
+    result = compare_strategies(abs, numbered(1), lambda: {"m": Drifts()}, strategies="serial")
+    assert result.table.agrees.tolist() == [not exact]
+
+
+def test_a_number_against_a_dict_shows_the_keys_to_pick_from():
+    detail = worst_difference(25.9, {"hausdorff": 34.7, "hd95": 25.9}, {}).detail
+    assert detail == "25.9 against a dict with the keys hausdorff, hd95"
+
+
+def test_scaling_varies_one_size_at_a_time():
+    def run(train, dev):
+        tried.append((train, dev))
+        timed.scorer_init(time.sleep)(train / 100)
+
+    tried = []
+    result = evalkit.scaling(run, train=[30, 1], dev=[1, 2])
+    assert tried == [(1, 1), (1, 1), (30, 1), (1, 2)] and len(result.measurements) == 3
+    assert "train" in result.table.grows_with["scorer-init"]
+
+
+def test_scaling_fits_and_says_it_in_words():
+    sizes = [(100, 10), (200, 10), (400, 10), (100, 20), (100, 40)]
+    result = Scaling(
+        tuple(
+            Measurement(
+                {"train": t, "dev": d},
+                {"scorer-init": 1 + 0.05 * t, "predict": 0.1 * d, "compute": 2},
+            )
+            for t, d in sizes
+        )
+    )
+    assert result.table.loc["scorer-init"].tolist()[:3] == pytest.approx([1, 0.05, 0], abs=1e-9)
+    assert result.verdict == (
+        "scorer-init grows with train and not with dev, so a smaller dev set will not help. "
+        "predict grows with dev and not with train. compute takes 2.00 s at any size."
+    )
+    assert len(result.plot()) == 2
+    plt.close()
+
+
+def test_one_slow_run_does_not_set_the_forecast():
+    def run():
+        result = evalkit.evaluate(abs, [(1, 1)], {"m": evalkit.metrics.Mean(max, weight=min)})
+        record = msgspec.structs.replace(result.profile._record, wall=walls.pop(0))
+        return dataclasses.replace(result, profile=evalkit.Profile(record))
+
+    walls = [900.0, 200.0, 100.0, 800.0]
+    assert evalkit.compare({"serial": run}).table.forecast["serial"] == 200
+
+
+def test_another_batch_size_is_not_another_score():
+    from evalkit.workloads import digits
+
+    job = digits.load(64, batch_size=1)
+    larger = evalkit.Settings(batch_size=64)
+    comparison = evalkit.compare({"1": job.run, "64": lambda: job.run(settings=larger)}, repeats=1)
+    assert comparison.table.agrees.all()

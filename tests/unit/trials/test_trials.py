@@ -1,0 +1,137 @@
+"""`trials=True` replays a few calls. The models sleep, so that the true gains are known."""
+
+import time
+
+import pytest
+import torch
+from helpers import python, script
+from pytest import approx
+from torch import nn
+from torch.utils.data import DataLoader
+
+from evalkit import Profile, profiling
+from evalkit.recording import drafting
+from evalkit.trials import kept_calls
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_thread")]
+LENGTHS = torch.tensor(([120] + [15] * 7) * 8)
+
+
+class Encoder(nn.Embedding):
+    def __init__(self, masks=True):
+        super().__init__(9, 4)
+        self.masks = masks
+
+    def forward(self, ids, attention_mask):
+        time.sleep(ids.numel() * 4e-5)
+        mask = (attention_mask if self.masks else ids >= 0)[..., None]
+        return (super().forward(ids) * mask).sum(1) / mask.sum(1)
+
+
+def tried(model, side="right"):
+    with profiling(trials=True) as profile:
+        with torch.no_grad():
+            for lengths in LENGTHS.split(8):
+                mask = torch.arange(lengths.max()) < lengths[:, None]
+                mask = mask if side == "right" else mask.flip(1)
+                model(mask * (1 + torch.arange(mask.size(1)) % 8), attention_mask=mask.long())
+        model.train()
+    return profile
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_is_measured_and_saved(side, tmp_path):
+    model, state = Encoder().eval(), torch.get_rng_state()
+    tried(model, side).save(tmp_path / "profile.json")
+    profile = Profile.load(tmp_path / "profile.json")
+    (finding,) = profile.findings
+    assert (finding.kind, finding.basis, finding.changes_score) == ("padding", "measured", False)
+    assert finding.evidence["speedup"] == approx(120 / 28.125, rel=0.2)
+    assert "with the same outputs" in finding.message and "By a trial" in profile.verdict
+    assert model.training and torch.equal(state, torch.get_rng_state())
+
+
+def test_a_model_that_ignores_its_mask_is_found_out():
+    (finding,) = tried(Encoder(masks=False).eval()).findings
+    assert finding.changes_score and "does not use its padding mask" in finding.message
+
+
+class Counting(Encoder):
+    def __init__(self, where):
+        super().__init__()
+        self.where, self.count, self.seen = where, 0, []
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, ids, attention_mask):
+        self.count += self.where == "number"
+        self.seen += [0] * (self.where == "list")
+        if self.where == "buffer":
+            self.total += 1
+        return super().forward(ids, attention_mask)
+
+
+@pytest.mark.parametrize("where", ["number", "list", "buffer", "hook"])
+def test_a_model_that_keeps_state_is_left_alone(where):
+    model, hooked = Counting(where).eval(), []
+    if where == "hook":
+        model.register_forward_hook(lambda *_: hooked.append(0))
+    (finding,) = (it for it in tried(model).findings if it.kind == "padding")
+    assert model.count + len(model.seen) + model.total + len(hooked) == 8
+    assert finding.basis == "estimated" and "There was no trial" in finding.message
+
+
+def test_what_is_kept_is_bounded(monkeypatch):
+    monkeypatch.setattr(kept_calls, "MOST_BYTES", 1000)
+    assert "too large to keep" in tried(Encoder().eval()).findings[0].message
+
+
+class Linear(nn.Linear):
+    def forward(self, inputs):
+        time.sleep(0.03 / (self.gain if torch.is_autocast_enabled("cpu") else 1))
+        return super().forward(inputs)
+
+
+@pytest.mark.parametrize("gain", [3, 1])
+def test_a_change_that_does_not_help_is_no_longer_advised(gain, monkeypatch):
+    monkeypatch.setattr(drafting, "cpu_features", lambda: ("bf16",))
+    model = Linear(16, 16)
+    model.gain = gain
+    with profiling(trials=True) as profile, torch.no_grad():
+        for inputs in torch.rand(10, 4, 16):
+            model(inputs)
+    assert [(it.kind, it.basis) for it in profile.findings] == [("precision", "measured")] * (
+        gain > 1
+    )
+    for finding in profile.findings:
+        assert finding.seconds == approx(profile.seconds["predict"] * 2 / 3, rel=0.15)
+        assert 0 < finding.evidence["output_change"] < 0.05 and "estimate" not in finding.message
+
+
+def test_larger_batches_are_measured():
+    class Slow(nn.Identity):
+        def forward(self, inputs):
+            time.sleep(0.001)
+            return inputs
+
+    model = Slow()
+    with profiling(trials=True) as profile:
+        for inputs in DataLoader(torch.rand(600, 4), 2):
+            model(inputs)
+    finding = profile.findings[0]
+    assert (finding.kind, finding.basis) == ("small-batches", "measured")
+    assert finding.evidence["speedup"] == approx(64, rel=0.3)
+
+
+def test_from_the_command_line(tmp_path):
+    source = """
+        import time, torch
+        class Net(torch.nn.Linear):
+            def forward(self, inputs):
+                time.sleep(0.02 * (1 + torch.is_grad_enabled()))
+                return super().forward(inputs)
+        net = Net(2, 2)
+        for inputs in torch.ones(6, 1, 2):
+            net(inputs)
+    """
+    run = python("-m", "evalkit.profile", "--trials", script(tmp_path, source))
+    assert "Call the model under `with torch.no_grad():`. By a trial, that saves" in run.stdout

@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from evalkit.evaluation.evaluate import evaluate
     from evalkit.evaluation.result import Result
     from evalkit.pool.evaluator import AsyncEvaluator
-    from evalkit.recording.session import profiling
     from evalkit.report.profile import Profile
     from evalkit.timing.phases import timed
     from evalkit.trials.comparison import compare, compare_strategies
+    from evalkit.trials.profiling import profiling
     from evalkit.trials.scaling import scaling
     from evalkit.trials.tuning.tuner import tune
     from evalkit.validator.validator import BackgroundValidator
@@ -78,7 +78,7 @@ _HOMES = {
     "launch": "distributed.launcher",
     "load_ipython_extension": "cli.ipython",
     "prefetch": "data.prefetcher",
-    "profiling": "recording.session",
+    "profiling": "trials.profiling",
     "replay": "data.replaying",
     "scaling": "trials.scaling",
     "shard": "distributed.sharding",

@@ -5,7 +5,6 @@ import math
 from collections.abc import Collection
 from numbers import Integral, Real
 from types import ModuleType
-from typing import Any
 
 from evalkit.base.errors import InputError, UnavailableError
 
@@ -23,12 +22,6 @@ def duration(name: str, value: object) -> float | None:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise InputError(f"{name} must be a number of seconds, or None, not {value!r}.")
     return float(value)
-
-
-def relative_tolerance(value: Any) -> float | None:
-    if value is not None and not (isinstance(value, Real) and float(value) >= 0):
-        raise InputError(f"tolerance must be relative, as 0.01 is, or None, not {value!r}.")
-    return None if value is None else float(value)
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:

@@ -49,6 +49,20 @@ class Passthrough(LoaderWrapper[T]):
         raise NotImplementedError
 
 
+class Shared(LoaderWrapper[T]):
+    """A wrapper that gives each rank some of its source's batches."""
+
+    __slots__ = ("presharded", "source")
+
+    def __init__(self, source: Iterable[T], presharded: bool) -> None:
+        super().__init__(source)
+        self.source, self.presharded = source, presharded
+
+    def around(self, source: Iterable[T]) -> "Shared[T]":
+        """Another source, shared out in the same way."""
+        raise NotImplementedError
+
+
 def unwrap(source: Any) -> tuple[Any, list[Passthrough[Any]]]:
     """The source inside `prefetch` and `timed.batches`, and those wrappers, innermost first."""
     wrappers: list[Passthrough[Any]] = []

@@ -21,6 +21,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 LOADER_ITERATOR = "_iterator"  # where a DataLoader keeps its persistent workers
+LOADER_CONTEXT = "_DataLoader__multiprocessing_context"
 
 
 def _guarded(function: Callable[P, T]) -> Callable[P, T]:
@@ -129,6 +130,16 @@ def sparse_bytes(tensor: torch.Tensor) -> int:
 def without_subclass(tensor: torch.Tensor) -> torch.Tensor:
     with torch._C.DisableTorchFunctionSubclass():
         return tensor.as_subclass(torch.Tensor).detach()
+
+
+@_guarded
+def bare_view(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A plain tensor on the same memory. None for one that is no block of memory."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
+    with torch._C.DisableTorchFunctionSubclass():
+        is_block = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
+        return tensor.data if is_block else None
 
 
 @_guarded

@@ -74,6 +74,15 @@ def pack_plain(value: object) -> Packed | None:
     return Packed(b"", leaves)
 
 
+def with_tensors(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """The same nest, with `function` applied to each plain tensor."""
+
+    def changed(array: Array) -> Array:
+        return function(array) if isinstance(array, torch.Tensor) and is_plain(array) else array
+
+    return pack((value,)).map(changed).unpack()[0]
+
+
 def is_array(leaf: object) -> bool:
     return isinstance(leaf, torch.Tensor) or type(leaf) is np.ndarray
 

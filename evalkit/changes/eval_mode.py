@@ -37,6 +37,15 @@ def device_of(model: Any) -> torch.device | None:
     return None if first is None else first.device
 
 
+def working_dtype(model: Any, device: torch.device) -> torch.dtype:
+    """The coarsest type of float that the model computes in, here and now."""
+    weights = model.parameters() if isinstance(model, Module) else ()
+    dtypes = {it.dtype for it in weights if it.is_floating_point()} or {torch.float32}
+    if autocast := current_autocasts().get(device.type):
+        dtypes.add(autocast)
+    return max(dtypes, key=lambda it: torch.finfo(it).eps)
+
+
 def on_device(device: torch.device | None) -> contextlib.AbstractContextManager[Any]:
     """Make the model's accelerator the current one, which is the one that a profile times."""
     if device is None or device.type in ("cpu", "meta"):

@@ -1,59 +1,44 @@
-"""`Settings`: how `evaluate` batches the samples and runs the model."""
+"""`Settings`, and how a list of changes is made to a loader and to a model's calls."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from evalkit.base.checks import one_of, whole_number
 from evalkit.base.errors import InputError
-from evalkit.changes import speed_ups
-from evalkit.changes.caches import restoring_caches
+from evalkit.changes.change import Call, Change, catalog, changes_for
+from evalkit.data.plans import Plan
+from evalkit.data.rebuilding import with_loader
 
-Call = Callable[[Any, Any], Any]  # (model, inputs) -> output
+_Fields: Any = dataclasses.make_dataclass(
+    "_Fields",
+    [(it.name, Any, it.default) for it in catalog().values() if it.is_setting],
+    frozen=True,
+    kw_only=True,
+)
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
-class Settings:
-    """Changes for one `evaluate`. The model and the loader themselves stay as they are.
-
-    Args:
-        batch_size: For a copy of the DataLoader, with the same samples and collate function.
-        sort_by: `sample -> length`. The longest come first, and each sample is read once more.
-        loader_workers: The copy's `num_workers`.
-        precision: "bf16" or "fp16" for autocast, or "tf32". It changes the outputs slightly.
-            Tensors that the model caches under it are dropped afterwards.
-        channels_last: Use that memory format for 2D and 3D convolutions.
-        compile: Use `torch.compile`.
-    """
-
-    batch_size: int | None = None
-    sort_by: Callable[[Any], Any] | None = None
-    loader_workers: int | None = None
-    precision: str | None = None
-    channels_last: bool = False
-    compile: bool = False
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Settings(_Fields):
+    """Changes for one `evaluate`. The model and the loader themselves stay as they are."""
 
     def __post_init__(self) -> None:
-        for name, least in (("batch_size", 1), ("loader_workers", 0)):
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, whole_number(name, value, least))
-        if self.sort_by is not None and not callable(self.sort_by):
-            raise InputError(
-                "sort_by must be a function of one sample, such as "
-                f"lambda sample: len(sample['input_ids']), not {self.sort_by!r}."
-            )
-        if self.precision is not None:
-            one_of("precision", self.precision, speed_ups.PRECISIONS)
-        for name in ("channels_last", "compile"):
-            if not isinstance(value := getattr(self, name), bool):
-                raise InputError(f"{name} must be True or False, not {value!r}.")
+        for change in changes_in(self):
+            object.__setattr__(self, change.name, change.value)
 
     def __repr__(self) -> str:
-        return f"Settings({', '.join(f'{k}={v!r}' for k, v in changes_in(self).items())})"
+        return f"Settings({', '.join(f'{it.name}={it.value!r}' for it in changes_in(self))})"
+
+    def rebuild(self, loader: Any) -> Any:
+        """A copy of the loader, of its own class, that gives the batches that `evaluate` would."""
+        return rebuilt(loader, self, on_ranks=False)
+
+
+Settings.__doc__ = f"{Settings.__doc__}\n\n    Args:" + "".join(
+    f"\n        {it.name}: {it.__doc__}" for it in catalog().values() if it.is_setting
+)
 
 
 def checked_settings(settings: Any) -> Settings:
@@ -62,37 +47,39 @@ def checked_settings(settings: Any) -> Settings:
     return settings or Settings()
 
 
-def changes_in(settings: Settings) -> dict[str, Any]:
-    """The fields that are not at their defaults."""
-    values = ((it, getattr(settings, it.name)) for it in dataclasses.fields(settings))
-    return {field.name: value for field, value in values if value is not field.default}
+def settings_of(changes: Sequence[Change]) -> Settings:
+    return Settings(**{it.name: it.value for it in changes if it.is_setting})
 
 
-def in_words(changes: dict[str, Any]) -> str:
-    """As in "sorted, batch_size=8, bf16"."""
+def changes_in(settings: Settings) -> list[Change]:
+    return changes_for(vars(settings))
 
-    def word(name: str, value: Any) -> str:
-        short = {"sort_by": "sorted", "precision": value}
-        return short.get(name) or (name if value is True else f"{name}={value!r}")
 
-    return ", ".join(word(name, value) for name, value in changes.items())
+def rebuilt(batches: Any, settings: Settings, on_ranks: bool) -> Any:
+    changes = [it for it in changes_in(settings) if it.needs_a_copy]
+
+    def changed(loader: Any) -> Any:
+        for change in reversed(changes):
+            if reason := change.why_not(loader):
+                raise InputError(f"{change.name} cannot be changed. {reason}")
+            loader = change.on_loader(loader)
+        return loader
+
+    return with_loader(batches, changed, on_ranks) if changes else batches
+
+
+def planned(changes: Sequence[Change], plan: Plan, dataset: Any) -> Plan:
+    for change in reversed(changes):
+        plan = change.on_plan(plan, dataset)
+    return plan
 
 
 @contextlib.contextmanager
-def applied(settings: Settings, model: Any, device: torch.device, call: Call) -> Iterator[Call]:
-    """Gives `call` as it is under the model's side of the settings."""
+def applied(
+    changes: Sequence[Change], model: Any, device: torch.device, call: Call
+) -> Iterator[Call]:
+    """Gives `call` as it is under the changes."""
     with contextlib.ExitStack() as undo:
-        if settings.channels_last:
-            undo.enter_context(speed_ups.channels_last(model))
-        if settings.compile:
-            undo.enter_context(speed_ups.compiled(model))
-        if settings.precision:
-            undo.enter_context(restoring_caches(model))
-        around = undo.enter_context(speed_ups.lower_precision(settings.precision, device))
-
-        def changed(model: Any, inputs: Any) -> Any:
-            with around():
-                output = call(model, inputs)
-            return speed_ups.as_usual(output)
-
-        yield changed if settings.precision or settings.channels_last else call
+        for change in reversed(changes):
+            call = undo.enter_context(change.on_call(call, model, device))
+        yield call

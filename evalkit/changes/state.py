@@ -1,45 +1,178 @@
-"""Whether calling a model changes it. Such a model must not be called behind the user's back."""
+"""Puts back the state that running a model, a loader or a metric may change."""
 
-import itertools
-from collections.abc import Mapping, Sized
+import contextlib
+import functools
+import random
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+import psutil
 import torch
-from torch import nn
 
-from evalkit.base.libraries import is_installed
-from evalkit.base.torch_private import forward_hooks, version_of
-from evalkit.batches.fingerprints import fingerprint
+from evalkit.base.random_state import RandomState, may_rewind
+from evalkit.base.torch_private import bare_view
+from evalkit.batches.fingerprints import checksum
+from evalkit.changes.places import Items, Place
+from evalkit.changes.reach import CACHE, Found, reachable
+from evalkit.workers.settings import restoring_switches
 
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-
-
-def state_of(model: nn.Module) -> list[Any]:
-    """A summary of its buffers and attributes, to compare with a later one."""
-    return [
-        (name, _summary(value, 2))
-        for module in model.modules()
-        for name, value in (*module.named_buffers(recurse=False), *vars(module).items())
-        if name not in _OF_EVERY_MODULE
-    ]
+Undo = Callable[[], Any]
 
 
-def _summary(value: Any, depth: int) -> Any:
-    if isinstance(value, torch.Tensor):
-        return id(value), version_of(value), fingerprint(value, read_devices=False)
-    if isinstance(value, int | float | str | None):
-        return repr(value)
-    if not depth:
-        return id(value)
-    inside = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-    parts = value if isinstance(value, list | tuple) else inside.values()
-    size = len(value) if isinstance(value, Sized) and not hasattr(value, "__dict__") else 0
-    return id(value), size, [_summary(it, depth - 1) for it in itertools.islice(parts, 16)]
+class SavedState:
+    """All that the roots can reach, and the random generators. Leaving the block restores it.
+
+    Arrays are copied while they fit in a quarter of the free memory.
+    """
+
+    def __init__(self, *roots: Any) -> None:
+        self._room = psutil.virtual_memory().available // 4
+        self._storages: set[tuple[Any, int]] = set()
+        seen: dict[int, Any] = {}
+        found = [it for root in roots for it in reachable(root, seen)]
+        self._caches = _Caches([it for it in found if it.only_caches])
+        own = [it.thing for it in found if not it.only_caches]
+        self._undo = [undo for it in own for undo in self._undos(it)] + _global_generators()
+        self._switches = restoring_switches()
+
+    def __enter__(self) -> "SavedState":
+        self._switches.__enter__()
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._switches.__exit__(None, None, None)
+        self.restore()
+
+    def restore(self) -> None:
+        self._caches.drop()
+        for undo in self._undo:
+            undo()
+
+    def _undos(self, thing: Any) -> Iterator[Undo]:
+        kind = type(thing)
+        if issubclass(kind, Place):
+            yield thing.restore
+        elif kind is CACHE:
+            yield _cleared_if_filled(thing)
+        elif issubclass(kind, torch.Tensor):
+            yield from self._of_a_tensor(thing)
+        elif issubclass(kind, np.ndarray):
+            is_in_memory = thing.flags.writeable and not isinstance(thing, np.memmap)
+            if is_in_memory and not thing.dtype.hasobject and self._fits(thing.nbytes):
+                yield functools.partial(_refill, thing, thing.copy())
+        elif issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+            yield functools.partial(thing.setstate, thing.getstate())
+        elif issubclass(kind, np.random.RandomState):
+            yield functools.partial(thing.set_state, thing.get_state(legacy=False))
+        elif issubclass(kind, np.random.Generator | np.random.BitGenerator):
+            bits = getattr(thing, "bit_generator", thing)
+            yield functools.partial(setattr, bits, "state", bits.state)
+        elif issubclass(kind, torch.Generator):
+            yield functools.partial(thing.set_state, thing.get_state())
+
+    def _fits(self, nbytes: int) -> bool:
+        if fits := nbytes <= self._room:
+            self._room -= nbytes
+        return fits
+
+    def _of_a_tensor(self, tensor: torch.Tensor) -> Iterator[Undo]:
+        """By its storage, which its views share."""
+        if (view := bare_view(tensor)) is None:
+            return
+        yield functools.partial(_reseat, tensor, view, tensor.grad if tensor.is_leaf else None)
+        storage = view.untyped_storage()
+        key = view.device, storage.data_ptr()
+        if key not in self._storages and self._fits(storage.nbytes()):
+            self._storages.add(key)
+            yield functools.partial(_rewrite, view, _bytes_of(view).to("cpu", copy=True))
 
 
-def has_hooks_of_the_user(model: nn.Module) -> bool:
-    """Such as those that collect features in a list."""
-    hooks = (hook for module in model.modules() for hook in forward_hooks(module))
-    functions = (getattr(hook, "func", hook) for hook in hooks)
-    codes = (getattr(it, "__code__", None) or type(it).__call__.__code__ for it in functions)
-    return not all(is_installed(code.co_filename) for code in codes)
+def _reseat(tensor: torch.Tensor, view: torch.Tensor, grad: torch.Tensor | None) -> None:
+    """As after `resize_`, or an assignment to `data`."""
+    now = bare_view(tensor)
+    if now is None or _layout_of(now) != _layout_of(view):
+        tensor.data = view
+    if tensor.is_leaf and tensor.grad is not grad:
+        tensor.grad = grad
+
+
+def _layout_of(view: torch.Tensor) -> tuple[Any, ...]:
+    return view.data_ptr(), view.shape, view.stride(), view.dtype
+
+
+def _bytes_of(view: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=view.device).set_(view.untyped_storage())
+
+
+def _rewrite(view: torch.Tensor, copy: torch.Tensor) -> None:
+    """Only what has changed is written, as the rest may be read-only."""
+    now = _bytes_of(view)[: len(copy)]
+    if not np.array_equal(now.cpu().numpy(), copy.numpy()):
+        now.copy_(copy)
+
+
+def _refill(array: Any, copy: Any) -> None:
+    if checksum(array) != checksum(copy):
+        array[...] = copy
+
+
+def _global_generators() -> list[Undo]:
+    if not may_rewind():
+        return []
+    undos: list[Undo] = [RandomState.current().restore]
+    if torch.cuda.is_initialized():
+        undos.append(
+            functools.partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        )
+    return undos
+
+
+def _cleared_if_filled(cache: Any) -> Undo:
+    """`functools.cache` cannot give up single entries."""
+    before = cache.cache_info().misses
+    return lambda: cache.cache_info().misses == before or cache.cache_clear()
+
+
+@contextlib.contextmanager
+def dropping_caches(model: Any) -> Iterator[None]:
+    """Takes back the tensors that the model caches in the block, so that they do not outlive it."""
+    caches = _Caches(list(reachable(model, {}, only_caches=True)))
+    try:
+        yield
+    finally:
+        caches.drop()
+
+
+class _Caches:
+    """A place that comes to hold a new tensor is put back, with its module's attributes.
+
+    They go together, as a table and its length do. What was appended to a list stays, as that is
+    a record of the run.
+    """
+
+    def __init__(self, found: list[Found]) -> None:
+        self._places = [it for it in found if issubclass(type(it.thing), Place)]
+        self._clears = [_cleared_if_filled(it.thing) for it in found if type(it.thing) is CACHE]
+
+    def drop(self) -> None:
+        filled = [it for it in self._places if _has_a_new_tensor(it.thing)]
+        attributes = {id(getattr(it.module, "__dict__", None)) for it in filled}
+        for it in (*filled, *(it for it in self._places if id(it.thing.holder) in attributes)):
+            it.thing.restore()
+        for clear in self._clears:
+            clear()
+
+
+def _has_a_new_tensor(place: Place) -> bool:
+    if isinstance(place, Items) and len(place.read()) > len(place.before):
+        return False
+    return any(_holds_a_tensor(it, depth=3) for it in place.newcomers())
+
+
+def _holds_a_tensor(value: Any, depth: int) -> bool:
+    if isinstance(value, torch.Tensor) or not depth:
+        return isinstance(value, torch.Tensor)
+    parts = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", {})
+    children = parts if isinstance(parts, list | tuple) else parts.values()
+    return any(_holds_a_tensor(it, depth - 1) for it in children)

@@ -13,6 +13,7 @@ from evalkit.base.errors import EvalkitError
 from evalkit.cli.line_targets import mark
 from evalkit.recording.loop_log import TimeIsUp
 from evalkit.recording.session import Session
+from evalkit.trials.profiling import Trials
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -46,7 +47,9 @@ def _profile_cell(
                 mark(tree, lines, shell.user_ns, undo),
                 duration("--stop-after", stop_after),
             )
-            session = Session(tracer=tracer, entry="cell", stop_after=seconds, trials=trials)
+            session = Session(
+                tracer=tracer, entry="cell", stop_after=seconds, trials=Trials() if trials else None
+            )
         except EvalkitError as error:
             raise UsageError(str(error)) from None
         statements = shell.compile(tree, file, "exec")

@@ -19,6 +19,7 @@ from evalkit.cli.saving import before_sigterm, saving_regularly
 from evalkit.recording.loop_log import TimeIsUp
 from evalkit.recording.session import Session
 from evalkit.report.profile import Profile
+from evalkit.trials.profiling import Trials
 
 
 def _script(path: str) -> types.ModuleType:
@@ -80,7 +81,10 @@ def run(
         except (SyntaxError, ValueError) as error:
             return None, _exit_code(error.with_traceback(None))
         session = Session(
-            tracer=mark(tree, lines, {}, undo), entry="script", stop_after=stop_after, trials=trials
+            tracer=mark(tree, lines, {}, undo),
+            entry="script",
+            stop_after=stop_after,
+            trials=Trials() if trials else None,
         )
         sys.modules["__main__"] = main  # for good: exit handlers and pickles look there
         try:

@@ -11,9 +11,9 @@ from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from evalkit.base.errors import EvalkitWarning
-from evalkit.base.torch_private import loader_copy, loader_iterator_class
 from evalkit.batches.fingerprints import fingerprint
 from evalkit.data.loaders import double_of, length_of
+from evalkit.data.rebuilding import loading, role_of
 
 
 def indexed(source: Any) -> "Indexed | None":
@@ -24,20 +24,6 @@ def indexed(source: Any) -> "Indexed | None":
     if isinstance(source, Sequence) or (is_dataset and isinstance(source, Sized)):
         return None if length_of(source) is None else Indexed(source)
     return None
-
-
-def without_repeating(source: Any) -> Any:
-    """A plain copy of a loader that keeps one endless iterator running, as timm's and YOLO's do."""
-    if not issubclass(type(source), DataLoader) or type(source).__iter__ is DataLoader.__iter__:
-        return source
-    inner = getattr(source.batch_sampler, "sampler", None)
-    own = vars(loader_copy(source))
-    if isinstance(inner, BatchSampler) and any(
-        isinstance(it, loader_iterator_class()) for it in own.values()
-    ):
-        source = object.__new__(DataLoader)
-        vars(source).update(own, batch_sampler=inner)
-    return source
 
 
 class Indexed:
@@ -124,7 +110,7 @@ class IndexedLoader(Indexed):
         self.loader = loader
         self.running: DataLoader[Any] | None = None  # the copy that does the loading
         self._plan: list[Any] = []
-        self._role = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        self._role = role_of(loader)
 
     def _samplers(self) -> tuple[Any, Any]:
         """What gives the plan's entries, and the sampler of single indices in it."""
@@ -177,9 +163,9 @@ class IndexedLoader(Indexed):
         return super().population(plan)
 
     def load(self, plan: list[Any]) -> Iterable[Any]:
-        self._plan[:] = plan
-        if self.running is None or not self.loader.persistent_workers:
-            self.running = loader_copy(self.loader, in_order=True, **{self._role: self._plan})
+        self._plan[:], persists = plan, self.loader.persistent_workers
+        if self.running is None or not persists:
+            self.running = loading(self.loader, self._plan, persistent_workers=persists)
         return self.running
 
     def warn_of_changes(self) -> None:

@@ -1,33 +1,61 @@
-"""A copy of a DataLoader that gives the same samples in other batches, or has other workers."""
+"""Finds the loader inside what a user passed, and makes a copy of it that loads another plan."""
 
 import copy
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
 
 from evalkit.base.errors import InputError
-from evalkit.base.loader_wrappers import rewrapped, unwrap
+from evalkit.base.loader_wrappers import Passthrough, Shared, rewrapped, unwrap
 from evalkit.base.random_state import fixed_seed
-from evalkit.base.torch_private import loader_copy
-from evalkit.changes.settings import Settings
+from evalkit.base.torch_private import loader_copy, loader_iterator_class
 from evalkit.data.accelerate import unprepared
-from evalkit.data.indexed import without_repeating
 from evalkit.data.loaders import double_of
-from evalkit.distributed.sharding import Shard, shard
-from evalkit.timing.phases import Phase
+from evalkit.data.plans import Plan
 
-SORTING = Phase("data", "sorting")
+
+def loading(loader: Any, plan: Iterable[Any], **attributes: Any) -> Any:
+    """A loader like the user's, of its own class, that loads the batches of `plan`.
+
+    The copy has no workers yet, and by default those that it starts last for one pass.
+    """
+    if not isinstance(loader, DataLoader):
+        return Subset(loader, plan)  # type: ignore[arg-type]
+    usual = {role_of(loader): plan, "persistent_workers": False, "in_order": True}
+    return loader_copy(loader, **(usual | attributes))
+
+
+def role_of(loader: DataLoader[Any]) -> str:
+    """The attribute that gives the plan."""
+    return "sampler" if loader.batch_sampler is None else "batch_sampler"
+
+
+class Opened(NamedTuple):
+    loader: Any
+    wrappers: list[Passthrough[Any]]
+    device: torch.device | None  # that accelerate would move the batches to
+    presharded: bool
+
+
+def opened(batches: Any, presharded: bool = False) -> Opened:
+    """The source of all the batches, without what wraps it or shares it out among ranks."""
+    inner, wrappers = unwrap(batches)
+    while isinstance(inner, Shared):
+        presharded |= inner.presharded
+        inner, more = unwrap(inner.source)
+        wrappers[:0] = more
+    loader, device, is_whole = unprepared(_without_repeating(inner))
+    return Opened(loader, wrappers, device, presharded and not is_whole)
 
 
 def with_loader(batches: Any, change: Callable[[Any], Any], on_ranks: bool = False) -> Any:
     """`batches`, with `change` made to the loader inside its wrappers."""
     inner, wrappers = unwrap(batches)
-    if isinstance(inner, Shard):
-        changed = shard(with_loader(inner.source, change, True), presharded=inner.presharded)
-        return rewrapped(wrappers, changed)
-    loader, _, was_split = unprepared(without_repeating(inner))
+    if isinstance(inner, Shared):
+        return rewrapped(wrappers, inner.around(with_loader(inner.source, change, True)))
+    loader, _, was_split = unprepared(_without_repeating(inner))
     if was_split and not on_ranks:
         raise InputError(
             "accelerate has split this loader among its processes, so it cannot be rebuilt. Pass "
@@ -36,71 +64,63 @@ def with_loader(batches: Any, change: Callable[[Any], Any], on_ranks: bool = Fal
     return rewrapped(wrappers, change(loader))
 
 
-def rebuilt(batches: Any, settings: Settings, on_ranks: bool) -> Any:
-    if (settings.batch_size, settings.sort_by, settings.loader_workers) == (None, None, None):
-        return batches
-    return with_loader(batches, functools.partial(_rebuilt, settings), on_ranks)
+def _without_repeating(source: Any) -> Any:
+    """A plain copy of a loader that keeps one endless iterator running, as timm's and YOLO's do."""
+    if not issubclass(type(source), DataLoader) or is_plain_loader(source):
+        return source
+    inner = getattr(source.batch_sampler, "sampler", None)
+    own = vars(loader_copy(source))
+    if isinstance(inner, BatchSampler) and any(
+        isinstance(it, loader_iterator_class()) for it in own.values()
+    ):
+        source = object.__new__(DataLoader)
+        vars(source).update(own, batch_sampler=inner)
+    return source
 
 
-def _rebuilt(settings: Settings, loader: Any) -> DataLoader[Any]:
-    for name in ("batch_size", "sort_by", "loader_workers"):
-        if getattr(settings, name) is not None and (reason := why_not(name, loader)):
-            raise InputError(f"{name} cannot be changed. {reason}")
-    # The copy lasts for one pass, and so must its workers.
-    changes: dict[str, Any] = {"persistent_workers": False}
-    if settings.batch_size or settings.sort_by:
-        size = changes["batch_size"] = settings.batch_size or batch_size_of(loader)
-        if size is None:
-            raise InputError("This loader's batches have no one size. Set batch_size too.")
-        if isinstance(loader.dataset, IterableDataset):
-            changes["batch_sampler"] = BatchSampler(loader.sampler, size, False)
-        else:
-            original, dataset = loader.batch_sampler, loader.dataset
-            changes["batch_sampler"] = Rebatched(original, size, dataset, settings.sort_by)
-    if (workers := settings.loader_workers) == 0:
-        changes |= {"num_workers": 0, "prefetch_factor": None, "timeout": 0}
-    elif workers:
-        changes |= {"num_workers": workers, "prefetch_factor": loader.prefetch_factor or 2}
-    return loader_copy(loader, **changes)
-
-
-def why_not(name: str, loader: Any) -> str:
-    """Why that setting cannot be changed, and what to do. Nothing, if it can."""
-    if not isinstance(loader, DataLoader):
-        return (
-            f"The batches come from a {type(loader).__name__}, and only a DataLoader can be "
-            "rebuilt. Pass DataLoader(dataset, batch_size, collate_fn=...)."
-        )
-    if name != "loader_workers" and loader.batch_sampler is None:
-        return "This loader has batch_size=None, so its dataset makes the batches. Change it there."
-    if not isinstance(loader.dataset, IterableDataset):
-        return ""
-    stream = "This loader reads an IterableDataset"
-    if name == "batch_size" and not loader.drop_last:
-        return ""
-    return {
-        "sort_by": f"{stream}, which has one order. Use a dataset with __getitem__.",
-        "loader_workers": f"{stream}, which each worker might repeat. Set num_workers yourself.",
-        "batch_size": f"{stream} with drop_last=True, so it would drop other samples. "
-        "Set drop_last=False.",
-    }[name]
+def is_plain_loader(source: Any) -> bool:
+    """Whether it is iterated as torch's own DataLoader is."""
+    return isinstance(source, DataLoader) and type(source).__iter__ is DataLoader.__iter__
 
 
 def batch_size_of(loader: DataLoader[Any]) -> int | None:
     return loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
 
 
-def chunks(items: Sequence[Any], size: int) -> list[Any]:
-    return [items[at : at + size] for at in range(0, len(items), size)]
+def why_no_copy(loader: Any) -> str:
+    if isinstance(loader, DataLoader):
+        return ""
+    return (
+        f"The batches come from a {type(loader).__name__}, and only a DataLoader can be rebuilt. "
+        "Pass DataLoader(dataset, batch_size, collate_fn=...)."
+    )
 
 
-class Rebatched:
-    """A batch sampler. It has the original's `sampler` and `drop_last`, which ranks look at."""
+def why_no_plan(loader: Any) -> str:
+    """Why its samples cannot be put into other batches, and what to do. Nothing, if they can."""
+    if not isinstance(loader, DataLoader):
+        return why_no_copy(loader)
+    if loader.batch_sampler is None:
+        return "This loader has batch_size=None, so its dataset makes the batches. Change it there."
+    if isinstance(loader.dataset, IterableDataset):
+        return (
+            "This loader reads an IterableDataset, which has one order. Use a dataset with "
+            "__getitem__."
+        )
+    return ""
+
+
+class Replanned:
+    """A batch sampler that gives `function(plan, dataset)` of a loader, anew for each pass.
+
+    It has the original's `sampler` and `drop_last`, which ranks look at.
+    """
 
     def __init__(
-        self, original: Any, size: int, dataset: Any, key: Callable[[Any], Any] | None
+        self, loader: Any, function: Callable[[Plan, Any], Plan], keeps_sizes: bool
     ) -> None:
-        self._original, self.batch_size, self._dataset, self._key = original, size, dataset, key
+        self._original, self._dataset = loader.batch_sampler, loader.dataset
+        self._function, self._keeps_sizes = function, keeps_sizes
 
     @property
     def drop_last(self) -> bool:
@@ -116,18 +136,14 @@ class Rebatched:
         self._original.sampler = sampler
 
     def __iter__(self) -> Iterator[list[Any]]:
-        indices = [index for batch in self._original for index in batch]
-        if (key := self._key) is not None:
-            with SORTING:
-                indices.sort(key=lambda index: key(self._dataset[index]), reverse=True)
-        yield from chunks(indices, self.batch_size)
+        yield from self._function([list(batch) for batch in self._original], self._dataset)
 
     def __len__(self) -> int:
-        original = double_of(self._original)
-        if type(original) is BatchSampler:
-            sampler: Any = original.sampler
-            samples = min(len(sampler), len(original) * original.batch_size)
-        else:
-            with fixed_seed():
-                samples = sum(map(len, original))
-        return -(-samples // self.batch_size)
+        with fixed_seed():
+            return len(self._outline())
+
+    def _outline(self) -> Plan:
+        """A plan with batches of the right sizes, for which no sample has to be read."""
+        inner = self._original
+        plan = inner._outline() if isinstance(inner, Replanned) else [*map(list, double_of(inner))]
+        return plan if self._keeps_sizes else self._function(plan, self._dataset)

@@ -27,6 +27,7 @@ class Finding:
     _lead: str = field(default="", repr=False)
     _advice: str = field(default="", repr=False)
     _estimate: str = field(default="", repr=False)  # the sentence that a trial makes untrue
+    _change: tuple[str, Any] | None = field(default=None, repr=False)  # its name and value
 
 
 def found(
@@ -39,9 +40,13 @@ def found(
     fix: str = "",
     changes_score: bool = False,
     estimate: str = "",
+    change: tuple[str, Any] | None = None,
     **evidence: Any,
 ) -> Finding:
-    """For a rule to yield. `observation` is one or more sentences, and `advice` is one."""
+    """For a rule to yield. `observation` is one or more sentences, and `advice` is one.
+
+    `change` is the name and the value of a `Change` that a trial can measure.
+    """
     lead, *details = [observation] if isinstance(observation, str) else observation
     finding = Finding(
         "",
@@ -53,8 +58,13 @@ def found(
         _lead=lead,
         _advice=advice,
         _estimate=estimate,
+        _change=change,
     )
     return replace(finding, file=at.file, line=at.line, function=at.function) if at else finding
+
+
+def change_in(finding: Finding) -> tuple[str, Any] | None:
+    return finding._change
 
 
 Rule: TypeAlias = Callable[[Analysis], Iterator[Finding]]

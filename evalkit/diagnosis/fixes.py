@@ -1,8 +1,9 @@
 """Fixes in the terms of the user's framework, and of the way that they started the profile."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from evalkit.base.libraries import within
+from evalkit.changes.change import change_named
 from evalkit.timing.record import Record
 
 Framework = Literal["", "evaluate", "lightning", "trainer", "ignite"]
@@ -12,10 +13,6 @@ _FRAMEWORKS: dict[Framework, tuple[str, ...]] = {
     "trainer": ("transformers.trainer",),
     "ignite": ("ignite.engine",),
 }
-
-
-def _settings(change: str) -> str:
-    return f"settings=evalkit.Settings({change})"
 
 
 def _attach(options: str) -> str:
@@ -78,38 +75,25 @@ class Fixes:
         return fix, "Load batches ahead, with evalkit.prefetch(loader)."
 
     def loader_workers(self, count: int) -> tuple[str, str]:
-        fix = f"{'dataloader_' * (self.framework == 'trainer')}num_workers={count}"
+        fix = self.change("loader_workers", count)
         return fix, f"Load batches in worker processes, with {fix}."
 
     def persistent_workers(self) -> str:
-        return "dataloader_" * (self.framework == "trainer") + "persistent_workers=True"
+        return f"{'dataloader_' if self.framework == 'trainer' else ''}persistent_workers=True"
 
-    def batch_size(self, size: int) -> str:
-        if self.framework == "evaluate":
-            return _settings(f"batch_size={size}")
-        return "per_device_eval_" * (self.framework == "trainer") + f"batch_size={size}"
-
-    def channels_last(self) -> str:
-        if self.framework == "evaluate":
-            return _settings("channels_last=True")
-        return "model = model.to(memory_format=torch.channels_last)"
+    def change(self, name: str, value: Any, device: str = "cpu") -> str:
+        change = change_named(name, value)
+        if self.framework == "evaluate" and change.is_setting:
+            return f"settings=evalkit.Settings({name}={value!r})"
+        return change.argument(self.framework) or change.fix(device)
 
     def sort_by_length(self) -> str:
+        """Only `tune` can find what to sort by."""
         if self.framework == "evaluate":
             return "**evalkit.tune(model, loader, metrics, vary=['sort_by', 'batch_size']).options"
         if self.framework == "trainer":
             return "eval_dataset = sorted(eval_dataset, key=lambda it: len(it['input_ids']))"
-        return "dataset = sorted(dataset, key=length_of_a_sample)"
-
-    def precision(self, device: str, short: str) -> str:
-        if self.framework == "evaluate":
-            return _settings(f"precision={short!r}")
-        if self.framework == "trainer":
-            return f"{short}=True"
-        if self.framework == "lightning":
-            return f"precision={short.removeprefix('fp') + '-mixed'!r}"
-        dtype = {"bf16": "bfloat16", "fp16": "float16"}[short]
-        return f"with torch.autocast({device!r}, torch.{dtype}):"
+        return self.change("sort_by", len)
 
     def less_often(self) -> str:
         settings = {"trainer": "eval_steps", "lightning": "val_check_interval"}
@@ -132,6 +116,6 @@ class Fixes:
         return f"import evalkit\nvalidator = evalkit.BackgroundValidator(model, {job})"
 
     def keep_less(self) -> str:
-        return "preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1)" * (
-            self.framework == "trainer"
-        )
+        if self.framework != "trainer":
+            return ""
+        return "preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1)"

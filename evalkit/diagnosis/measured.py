@@ -8,7 +8,7 @@ from evalkit.diagnosis.finding import Finding
 from evalkit.timing.record import Trial
 
 _MOST = 0.7  # of what a change affects; if the trial covered less, the saving stays an estimate
-_ROUNDING = 5e-3
+_SAME = 1e-4  # a trial gives 0 for outputs that agree, and older profiles have less than this
 
 
 def with_trial(finding: Finding, trial: Trial, run: Analysis) -> Finding | None:
@@ -27,13 +27,13 @@ def with_trial(finding: Finding, trial: Trial, run: Analysis) -> Finding | None:
         finding = replace(finding, seconds=max(gain, 0.0), basis="measured")
         message = message.replace(f" {finding._estimate}", "") if finding._estimate else message
     message += f" In a trial, the model was {trial.speedup:.1f} times as fast, {_outputs(moved)}."
-    differs = (moved or 0) > _ROUNDING and not finding.changes_score
-    if differs and finding.kind == "padding":
-        message += " So it does not use its padding mask everywhere. Mend that first."
+    if (moved is None or moved > _SAME) and not finding.changes_score:
+        message += f" {visible(trial.note)}" if trial.note else ""
+        warning = "That may change the score, as a trial did not give the same outputs."
+        finding = replace(finding, changes_score=True, _advice=f"{finding._advice} {warning}")
     return replace(
         finding,
         message=message,
-        changes_score=finding.changes_score or differs,
         evidence={**finding.evidence, "speedup": trial.speedup, "output_change": moved},
     )
 
@@ -41,5 +41,5 @@ def with_trial(finding: Finding, trial: Trial, run: Analysis) -> Finding | None:
 def _outputs(change: float | None) -> str:
     if change is None:
         return "and its outputs could not be compared"
-    same = change <= 1e-4
+    same = change <= _SAME
     return "with the same outputs" if same else f"and its outputs changed by {percent(change)}"

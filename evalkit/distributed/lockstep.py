@@ -22,8 +22,8 @@ from torch.nn import Module
 from evalkit.base.errors import InputError
 from evalkit.batches.packing import Packed, copy_array, pack
 from evalkit.batches.transfer import move_batch
+from evalkit.changes.change import Call
 from evalkit.changes.eval_mode import autocasting, current_autocasts
-from evalkit.changes.settings import Call
 from evalkit.distributed import sharded_models
 from evalkit.distributed.gather_scatter import Rounds
 from evalkit.distributed.mailbox import Mailbox

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from evalkit.base.errors import InputError
-from evalkit.base.loader_wrappers import LoaderWrapper, through, unwrap
+from evalkit.base.loader_wrappers import Shared, through, unwrap
 from evalkit.base.torch_private import LOADER_ITERATOR
 from evalkit.batches.transfer import move_batch
-from evalkit.data.accelerate import unprepared
-from evalkit.data.indexed import Indexed, IndexedLoader, indexed, warn, without_repeating
+from evalkit.data.indexed import Indexed, IndexedLoader, indexed, warn
 from evalkit.data.loaders import length_of
+from evalkit.data.rebuilding import opened
 from evalkit.distributed import streams
 from evalkit.distributed.audit import Pass, PassLog
 from evalkit.distributed.mailbox import in_process_group
@@ -55,13 +55,7 @@ class Source:
     """What a user passed as batches, without the wrappers that hide its samples."""
 
     def __init__(self, batches: Any, presharded: bool) -> None:
-        inner, self._wrappers = unwrap(batches)
-        while isinstance(inner, Shard):
-            presharded |= inner.presharded
-            inner, wrappers = unwrap(inner.source)
-            self._wrappers[:0] = wrappers
-        self.loader, self._device, whole = unprepared(without_repeating(inner))
-        self.presharded = presharded and not whole
+        self.loader, self._wrappers, self._device, self.presharded = opened(batches, presharded)
         self.indexed: Indexed | None = indexed(self.loader)
         # Without anything to take off, a wrapper is iterated as usual, and can resume an iterator.
         self._as_given = batches if self.loader is unwrap(batches)[0] else None
@@ -106,13 +100,15 @@ class Source:
         return self.load(self.assign(world_size).plan)
 
 
-class Shard(LoaderWrapper[T]):
-    __slots__ = ("_prepared", "presharded", "source")
+class Shard(Shared[T]):
+    __slots__ = ("_prepared",)
 
     def __init__(self, source: Iterable[T], presharded: bool) -> None:
-        super().__init__(source)
-        self.source, self.presharded = source, presharded
+        super().__init__(source, presharded)
         self._prepared = Source(source, presharded)
+
+    def around(self, source: Iterable[T]) -> "Shard[T]":
+        return shard(source, presharded=self.presharded)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.source, self.presharded)

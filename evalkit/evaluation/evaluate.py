@@ -8,8 +8,7 @@ from typing import Any
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import EvalkitWarning, InputError
 from evalkit.base.progress import Progress
-from evalkit.changes.settings import Settings, checked_settings
-from evalkit.data.rebuilding import rebuilt
+from evalkit.changes.settings import Settings, checked_settings, rebuilt
 from evalkit.distributed.launcher import Devices, resolve_devices
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.distributed.sharding import serial_length

@@ -18,6 +18,7 @@ from evalkit.base.system.interrupts import interruptible, uninterrupted
 from evalkit.batches.counting import count_samples
 from evalkit.batches.packing import copy_array, pack
 from evalkit.batches.transfer import move_batch, send_to_device
+from evalkit.changes.change import Call
 from evalkit.changes.eval_mode import (
     autocasting,
     current_autocasts,
@@ -26,7 +27,7 @@ from evalkit.changes.eval_mode import (
     restoring,
     set_eval_mode,
 )
-from evalkit.changes.settings import Call, Settings, applied
+from evalkit.changes.settings import Settings, applied, changes_in
 from evalkit.data.prefetcher import Prefetcher
 from evalkit.data.producer import Limits
 from evalkit.distributed import replicas
@@ -52,7 +53,7 @@ from evalkit.pool.partial_result import sendable
 from evalkit.pool.peeking import Snapshot
 from evalkit.pool.strategies.serial import CPU
 from evalkit.recording.across_ranks import with_every_rank
-from evalkit.recording.session import Session, profiling
+from evalkit.recording.session import Session
 from evalkit.report.profile import Profile, record_of
 from evalkit.timing.phases import LOADER_START, Phase, timed
 from evalkit.timing.record import Record
@@ -83,6 +84,7 @@ class Evaluation:
     device: torch.device | None = None  # for a model that has no tensors to say where it is
     part: Part | None = None  # `batches` and `metrics` already are as it needs them
     history: dict[str, History] | None = None  # of the metrics; a run brings it up to date
+    needs_scores: bool = True  # False for a few batches, which a metric may fail to compute on
 
     @uninterrupted()
     def run(self, report: Report | None, merge_profiles: bool = True) -> Result:
@@ -99,8 +101,7 @@ class Evaluation:
                     tally = self._tally(owned)
                     try:
                         self._predict_all(model, device, pool, tally, report, owned)
-                        reused = isinstance(self.metrics, AsyncEvaluator)
-                        final = pool.compute("compute" if reused else "last")
+                        final = self._computed(pool)
                     except KeyboardInterrupt:
                         final = score_so_far(pool)
                         raise
@@ -139,11 +140,16 @@ class Evaluation:
         owned.enter_context(contextlib.closing(feed))
         if tally and limit is not None:
             feed = tally.until(feed, limit)
-        with applied(self.settings, model, device or CPU, self.steps.output) as call:
+        with applied(changes_in(self.settings), model, device or CPU, self.steps.output) as call:
             if lockstep is not None:
                 call = lockstep.with_whole_outputs(call)
                 feed = lockstep.in_turns(feed, call)
             self._loop(model, call, feed, pool, tally, report)
+
+    def _computed(self, pool: Pool) -> Snapshot:
+        with contextlib.nullcontext() if self.needs_scores else contextlib.suppress(Exception):
+            return pool.compute("compute" if isinstance(self.metrics, AsyncEvaluator) else "last")
+        return Snapshot()
 
     def _tally(self, owned: contextlib.ExitStack) -> Tally | None:
         if self.part is None:
@@ -262,7 +268,7 @@ class Evaluation:
             )
         random_state, reports = RandomState.current(), report is not None
         autocasts = current_autocasts()
-        with uninterrupted(), profiling(auto=False) as profile, interruptible():
+        with uninterrupted(), Session(auto=False) as profile, interruptible():
             with timed.scorer_init:
                 metrics = MetricSet.of(self.metrics)
             refuse_sharded(model := replicas.unwrapped(self.model), "devices=")

@@ -7,7 +7,8 @@ from evalkit.base.errors import InputError
 from evalkit.base.scores import headline
 from evalkit.base.system.files import StrPath, write_atomically
 from evalkit.base.text import counted, visible
-from evalkit.changes.settings import Settings, changes_in, in_words
+from evalkit.changes.change import in_words
+from evalkit.changes.settings import Settings, changes_in
 from evalkit.evaluation import result_pages, result_storage
 from evalkit.evaluation.parts.evidence import Blocks, Cases
 from evalkit.evaluation.parts.versus import versus
@@ -123,3 +124,7 @@ class Result:
         if not self._has_more_to_say:
             return html.fragment(record_of(self.profile), heading=self._heading())
         return html.render(self._scores(), self._heading()) + html.fragment(record_of(self.profile))
+
+
+def exact_metrics(result: Result) -> frozenset[str]:
+    return result._exact

@@ -56,7 +56,7 @@ _LEAST_ROOM = 1 / 16  # of a file's limits, for the profile
 
 def save(result: Any, path: StrPath) -> None:
     fields = {name: getattr(result, own) for name, own in _NAMES.items()}
-    changes = changes_in(result.settings)
+    changes = {it.name: it.value for it in changes_in(result.settings)}
     fields["settings"] = changes | ({"sort_by": True} if "sort_by" in changes else {})
     fields["exact"], fields["directions"] = sorted(fields["exact"]), fields["directions"] or {}
     scores = {name: _encoded(it, name) for name, it in fields.pop("metrics").items()}

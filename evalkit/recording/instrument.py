@@ -5,11 +5,11 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from evalkit.base.errors import EvalkitWarning
 from evalkit.base.text import shortened
-from evalkit.recording.loop_log import LoopLog
+from evalkit.recording.loop_log import LoopLog, Site
 from evalkit.recording.passes import FoundPass
 from evalkit.recording.positions import Positions
 from evalkit.recording.stacks import StackTable
@@ -17,6 +17,15 @@ from evalkit.recording.training import TrainingClock
 from evalkit.timing.record import Record, Repeats, Rows
 from evalkit.timing.recorder import Recorder
 from evalkit.timing.track import Probes
+
+
+class CallKeeper(Protocol):
+    """Is shown some model calls, and runs trials on them once the session has ended."""
+
+    def offer(self, site: Site, model: Any, args: Any, kwargs: Any) -> bool:
+        """Whether it wants to see the next call from there."""
+
+    def added_to(self, record: Record) -> Record: ...
 
 
 @dataclass
@@ -28,7 +37,7 @@ class Context:
     stacks: StackTable
     auto: bool
     stop_after: float | None = None
-    trials: bool = False
+    trials: CallKeeper | None = None
     log: LoopLog = field(default_factory=LoopLog)
     # Called on the sampler's thread, with the time and the nanoseconds since the last call.
     on_tick: list[Callable[[int, int], None]] = field(default_factory=list)
@@ -58,7 +67,7 @@ class Draft:
 class Instrument(ABC):
     """Watches one thing. If it fails, the user gets one warning, and their program goes on.
 
-    The session guards the four methods. An instrument's own hooks call `give_up`.
+    The session guards its three methods. An instrument's own hooks call `give_up`.
     """
 
     measures: ClassVar[str]  # completes "The profile will lack ..."
@@ -77,10 +86,6 @@ class Instrument(ABC):
     @abstractmethod
     def snapshot(self, draft: Draft) -> None:
         """Add what it has seen to `draft`."""
-
-    def finish(self, record: Record) -> Record:
-        """Add what can only be found out once the run has ended. This may take a while."""
-        return record
 
     def stop(self) -> None:
         self.undo.close()

@@ -1,9 +1,8 @@
-"""`profiling()`: starts the instruments, and turns what they saw into a `Profile`."""
+"""A session starts the instruments, and turns what they saw into a `Profile`."""
 
 import contextlib
 import sys
 import time
-from collections.abc import Iterable
 from time import perf_counter_ns
 from types import FrameType
 from typing import Any
@@ -14,7 +13,7 @@ from evalkit.base.plugins import subclasses_in
 from evalkit.base.system import origin
 from evalkit.base.system.interrupts import Lock, interruptible, uninterrupted
 from evalkit.recording.drafting import record_so_far
-from evalkit.recording.instrument import Context, Instrument, warn_of_failure
+from evalkit.recording.instrument import CallKeeper, Context, Instrument, warn_of_failure
 from evalkit.recording.loop_log import TimeIsUp
 from evalkit.recording.stacks import StackTable
 from evalkit.report.profile import Profile, finish, record_of, recording_profile
@@ -27,20 +26,6 @@ _INSTRUMENTS = "evalkit.recording.instruments"
 _TORCH_INSTRUMENTS = "evalkit.recording.torch_instruments"
 
 
-def profiling(*, auto: bool = True, lines: Iterable[Any] = (), trials: bool = False) -> "Session":
-    """Profile a `with` block. The `Profile` that it gives can be read once the block has ended.
-
-    With `auto`, code without `timed` phases is profiled too: the validation passes are found from
-    the model calls, and a stack sampler gives the rest of the time its phase. `lines` are
-    functions to time line by line, which slows them down. With `trials`, a few model calls are
-    replayed when the block ends, to measure what the findings about the model would save.
-    """
-    targets = [lines] if callable(lines) or isinstance(lines, str) else list(lines)
-    if trials and not auto:
-        raise InputError("trials=True replays the model calls that auto=True finds. Use both.")
-    return Session(auto, LineTracer(targets) if targets else None, trials=trials)
-
-
 class Session:
     def __init__(
         self,
@@ -48,7 +33,7 @@ class Session:
         tracer: LineTracer | None = None,
         entry: Any = "python",
         stop_after: float | None = None,
-        trials: bool = False,
+        trials: CallKeeper | None = None,
     ) -> None:
         self._trials = trials
         self._auto, self._tracer, self._entry, self._stop_after = auto, tracer, entry, stop_after
@@ -110,10 +95,12 @@ class Session:
                 self._undo.close()
             finally:
                 finish(self._profile, self._record(end, final=True, error=error))
-        if self._trials and not _ending(error):
-            for instrument in filter(lambda it: it.working, self._instruments):
-                with instrument.guarded(), interruptible():
-                    finish(self._profile, instrument.finish(record_of(self._profile)))
+        if self._trials is not None and not _ending(error):
+            try:
+                with interruptible():
+                    finish(self._profile, self._trials.added_to(record_of(self._profile)))
+            except Exception as failure:
+                warn_of_failure("its trials", failure)
 
     def snapshot(self) -> Record:
         with self._snapshots:

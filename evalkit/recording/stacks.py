@@ -14,7 +14,12 @@ from evalkit.timing.labels import display_name, printable
 from evalkit.timing.record import IMPORTS, PROFILER, Frame, Label, Stack
 
 MAX_DEPTH = 256  # the outermost frames are kept, since blame falls on them
-_PROFILER = ("evalkit.recording", "evalkit.timing.track", "evalkit.timing.assemble")
+_PROFILER = (
+    "evalkit.recording",
+    "evalkit.trials.profiling",
+    "evalkit.timing.track",
+    "evalkit.timing.assemble",
+)
 _HOOKS = {"call", "fetch", "start", "_call_model", "_call_inside", "_open"}  # they run users' code
 
 

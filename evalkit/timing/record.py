@@ -184,7 +184,7 @@ class Trial(Struct, frozen=True):
     kind: str  # of the finding
     speedup: Annotated[float, Meta(gt=0, le=1e18)] | None = None
     output_change: Amount | None = None  # as a share of the largest output
-    note: str = ""  # why there is no speed-up to report
+    note: str = ""  # why there is no speed-up to report, or why the outputs changed
 
 
 class Pass(Struct, frozen=True):

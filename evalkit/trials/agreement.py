@@ -1,7 +1,11 @@
-"""Whether two runs gave the same scores, to the rounding of the type that they are in."""
+"""The one check of whether two runs agree: in their scores, or in a model's whole outputs.
+
+What it cannot compare does not agree.
+"""
 
 import dataclasses
-import re
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from numbers import Number
 from typing import Any, NamedTuple
@@ -10,118 +14,196 @@ import numpy as np
 import torch
 
 from evalkit.base.text import shortened
+from evalkit.batches.walking import Path
+from evalkit.changes.eval_mode import working_dtype
+from evalkit.trials.locating import Array, gaps, least_gap
 
-FLOAT32 = 1e-5
+FLOAT32 = 2e-5  # of a score, when its samples are added up in another order
 _BY_WIDTH = {1: 0.25, 2: 2e-2, 4: FLOAT32}  # bytes of a float, to its relative tolerance
 _FLOAT64 = 1e-9
+_MASK = 1e8  # a value beyond this stands for infinity
+_DEEPEST = 16
 
-_TIMING = re.compile(
-    r"(^|[_/. -])(runtime|time|seconds|secs?|ms|elapsed|duration|latency|throughput|fps"
-    r"|per[_ ](second|sec|s))$",
-    re.IGNORECASE,
-)
-_SCORE = re.compile(
-    r"(^|[_/. -])(loss|err(or)?|mae|r?mse|mape|acc(uracy)?|f1|score)[_/. -]", re.IGNORECASE
-)
-
-
-def without_timings(scores: Any, left_out: set[str]) -> Any:
-    """Frameworks return speeds beside scores, such as `eval_samples_per_second`."""
-    if type(scores) in (list, tuple):
-        return [without_timings(value, left_out) for value in scores]
-    if not isinstance(scores, Mapping):
-        return scores
-    timings = {key for key in scores if _TIMING.search(str(key)) and not _SCORE.search(str(key))}
-    left_out.update(map(str, timings))
-    return {k: without_timings(v, left_out) for k, v in scores.items() if k not in timings}
+Tolerances = Mapping[str | None, float]  # relative: by the name of a score, or under None for all
 
 
 class Difference(NamedTuple):
-    where: str
-    size: float
-    allowed: bool
-    detail: str
+    where: str = ""
+    size: float = 0.0
+    allowed: bool = True
+    detail: str = ""
+
+    @property
+    def severity(self) -> tuple[bool, float]:
+        return not self.allowed, self.size
 
 
-def worst_difference(first: Any, second: Any, tolerances: Mapping[str | None, float]) -> Difference:
-    """`tolerances` are relative: by the name of a score, or under None for all."""
+def worst_difference(first: Any, second: Any, tolerances: Tolerances) -> Difference:
+    """Between two trees of scores. Beyond `tolerances`, each may round as its own type does."""
     found = _differences(first, second, "", tolerances.get(None, 0.0), tolerances)
-    return max(found, key=lambda it: (not it.allowed, it.size), default=Difference("", 0, True, ""))
+    return max(found, key=lambda it: it.severity, default=Difference())
 
 
 def _differences(
-    first: Any, second: Any, where: str, tolerance: float, by_name: Mapping[Any, float]
+    first: Any, second: Any, where: str, tolerance: float, by_name: Tolerances
 ) -> Iterator[Difference]:
     if _is_numeric(first) and _is_numeric(second):
         yield _numeric(first, second, where, tolerance)
         return
-    ours, theirs = _parts(first), _parts(second)
+    ours, theirs = parts_of(first), parts_of(second)
     if ours is not None and theirs is not None and ours.keys() == theirs.keys():
         for key, value in ours.items():
-            own = max(tolerance, by_name.get(key, 0.0))
-            yield from _differences(value, theirs[key], f"{where}.{key}".lstrip("."), own, {})
+            name = f"{where}/{key}" if where else str(key)
+            own = max(by_name.get(name, tolerance), by_name.get(None, 0.0))
+            yield from _differences(value, theirs[key], name, own, by_name)
     elif ours is not None or theirs is not None or not np.array_equal(first, second):
         yield Difference(where, np.inf, False, f"{_shown(first)} against {_shown(second)}")
 
 
-def _shown(value: Any) -> str:
-    if isinstance(value, Mapping):  # its first value would look like the score that differs
-        return f"a dict with the keys {shortened(', '.join(map(str, value)), 80)}"
-    return shortened(repr(value), 40)
+def _numeric(first: Any, second: Any, where: str, tolerance: float) -> Difference:
+    a, b = _array(first), _array(second)
+    if a.squeeze().shape != b.squeeze().shape:
+        return Difference(where, np.inf, False, f"the shape {a.shape} against {b.shape}")
+    differ = gaps(a.reshape(-1), b.reshape(-1)) > 0
+    if not differ.any():
+        return Difference(where)
+    a, b = a.reshape(-1)[differ], b.reshape(-1)[differ]
+    apart, rounding = gaps(a * 1.0, b * 1.0), max(_rounding(first), _rounding(second))
+    rounding = rounding and max(rounding, tolerance)  # counts must be equal
+    allowed = (apart <= rounding * np.maximum(np.abs(a * 1.0), 1e-3)) & np.isfinite(a - b * 1.0)
+    at = int(np.argmax(apart if allowed.all() else np.where(allowed, -1, apart)))
+    detail = f"{a[at]:.10g} against {b[at]:.10g}"
+    return Difference(where, float(apart[at]), bool(allowed.all()), detail)
 
 
-def _parts(value: Any) -> dict[Any, Any] | None:
+def _rounding(score: Any) -> float:
+    """The relative error that its own type explains."""
+    if isinstance(score, torch.Tensor) and score.is_floating_point():
+        return _BY_WIDTH.get(score.element_size(), _FLOAT64)
+    if (array := _array(score)).dtype.kind in "biu":
+        return 0.0
+    with np.errstate(over="ignore"):  # `.item()` of a float32 fills 24 bits, and is not round
+        was_single = type(score) is float and float(np.float32(score)) == score != round(score, 6)
+    return FLOAT32 if was_single else _BY_WIDTH.get(array.itemsize, _FLOAT64)
+
+
+def rounding_of(model: Any, device: torch.device) -> float:
+    """How far another order of additions can move an output, as a share of the largest.
+
+    It is about half of the digits that the model computes with.
+    """
+    dtype, gpu = working_dtype(model, device), torch.backends
+    if dtype is torch.float32 and device.type == "cuda":
+        convolves = isinstance(model, torch.nn.Module) and any(
+            it.ndim > 2 for it in model.parameters()
+        )
+        precisions = gpu.cuda.matmul.fp32_precision, convolves and gpu.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+        dtype = torch.float16 if "tf32" in precisions else dtype  # they have the same digits
+    return math.sqrt(min(torch.finfo(dtype).eps, 2**-7) if dtype.itemsize < 8 else 2**-23) / 3
+
+
+class OutputChange:
+    """Collects pairs of outputs, and says how far they are apart. Every element counts."""
+
+    def __init__(self, in_any_order: bool = False) -> None:
+        """`in_any_order` allows for a collate function that sorts its samples."""
+        self._in_any_order = in_any_order
+        self._gaps: dict[Path, float] = defaultdict(float)
+        self._scales: dict[Path, float] = defaultdict(float)
+
+    @property
+    def size(self) -> float:
+        """The largest gap, as a share of that part's largest value. NaN if nothing was compared.
+
+        It is 1 for ids or texts that differ, and for shapes that do not fit.
+        """
+        shares = (gap / (self._scales[path] or 1.0) for path, gap in self._gaps.items())
+        return max((min(it, 1.0) for it in shares), default=math.nan)
+
+    def add(self, reference: Any, output: Any) -> None:
+        """Of the same batch."""
+        self._add(reference, output, 0, 1, (), is_part=False)
+
+    def add_sample(self, alone: Any, output: Any, row: int, rows: int) -> None:
+        """A sample's output in a batch of its own, which has no padding and no other samples,
+        and the output of a batch that has it in that row."""
+        self._add(alone, output, row, rows, (), is_part=True)
+
+    def _add(self, own: Any, other: Any, row: int, rows: int, path: Path, is_part: bool) -> None:
+        if _is_flat(own) and _is_flat(other):
+            self._add_arrays(_array(own), _array(other), row, rows, path, is_part)
+            return
+        ours, theirs = parts_of(own), parts_of(other)
+        if ours is None or theirs is None or len(path) > _DEEPEST:
+            if type(own) is not type(other):
+                self._gaps[path] = math.inf
+        elif isinstance(other, list | tuple) and (len(ours), len(theirs)) == (1, rows):
+            self._add(own[0], other[row], 0, 1, (*path, 0), is_part)  # an item for each sample
+        elif ours.keys() != theirs.keys():
+            self._gaps[path] = math.inf
+        else:
+            for key, part in ours.items():
+                self._add(part, theirs[key], row, rows, (*path, key), is_part)
+
+    def _add_arrays(
+        self, own: Array, other: Array, row: int, rows: int, path: Path, is_part: bool
+    ) -> None:
+        is_float = own.dtype.kind in "fc"
+        if not is_part:
+            fits = own.shape == other.shape
+            gap = float(gaps(own, other).max(initial=0)) if fits else math.inf
+        elif own.size == other.size == 1 and (rows > 1 or not (path and own.ndim)):
+            return  # it is about the whole batch, as a loss is
+        else:
+            has_rows = other.shape[:1] == (rows,) and (own.ndim < other.ndim or len(own) == 1)
+            has_rows &= not (self._in_any_order and is_float)
+            gap = least_gap(own, other[row : row + 1] if has_rows else other)
+        self._gaps[path] = max(self._gaps[path], gap)
+        if is_float:
+            sizes = np.abs(own)
+            largest = float(sizes.max(initial=0, where=sizes < _MASK))
+            self._scales[path] = max(self._scales[path], largest)
+
+
+def parts_of(value: Any) -> dict[Any, Any] | None:
+    """Of a container, a table or a plain object."""
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
+    if isinstance(value, torch.Tensor):
+        return dict(enumerate(value.unbind())) if value.is_nested else None
     if hasattr(value, "to_dict"):  # pandas
         return value.to_dict()
+    if dataclasses.is_dataclass(value):
+        return {it.name: getattr(value, it.name) for it in dataclasses.fields(value)}
     plain = not any("__eq__" in vars(kind) for kind in type(value).__mro__[:-1])
-    plain = plain or dataclasses.is_dataclass(value)
     return vars(value) if plain and hasattr(value, "__dict__") else None
 
 
 def _is_numeric(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biufc"
-    return isinstance(value, Number | torch.Tensor)
+    return isinstance(value, Number) or (isinstance(value, torch.Tensor) and not value.is_nested)
 
 
-def _numeric(first: Any, second: Any, where: str, tolerance: float) -> Difference:
-    (a, ours), (b, theirs) = _array(first), _array(second)
-    if a.squeeze().shape != b.squeeze().shape:
-        return Difference(where, np.inf, False, f"the shape {a.shape} against {b.shape}")
-    a, b = a.reshape(-1), b.reshape(-1)
-    same = (a == b) | ((a != a) & (b != b))
-    if same.all():
-        return Difference(where, 0.0, True, "")
-    a, b = a[~same], b[~same]
-    gaps = np.nan_to_num(np.abs(a * 1.0 - b * 1.0), nan=np.inf, posinf=np.inf)
-    rounding = max(ours, theirs) and max(ours, theirs, tolerance)  # counts must be equal
-    allowed = np.isfinite(gaps) & (gaps <= rounding * np.maximum(np.abs(a * 1.0), 1e-3))
-    at = int(np.argmax(np.where(allowed, -1, gaps)) if not allowed.all() else np.argmax(gaps))
-    return Difference(
-        where, float(gaps[at]), bool(allowed.all()), f"{a[at]:.10g} against {b[at]:.10g}"
-    )
+def _is_flat(value: Any) -> bool:
+    """Whether it makes one array."""
+    if isinstance(value, list | tuple):
+        return all(isinstance(it, Number | str) for it in value)
+    return _is_numeric(value) or isinstance(value, str | np.ndarray)
 
 
-def _array(value: Any) -> tuple[Any, float]:
-    """The value in NumPy, and the relative error that rounding in its own type explains."""
+def _array(value: Any) -> Array:
     if isinstance(value, torch.Tensor):
-        tensor = value.detach().as_subclass(torch.Tensor).cpu()
-        if tensor.is_floating_point():
-            return tensor.double().numpy(), _BY_WIDTH.get(tensor.element_size(), _FLOAT64)
-        value = tensor.numpy()
+        tensor = value.detach().as_subclass(torch.Tensor).cpu().to_dense()
+        is_short = tensor.is_floating_point() and tensor.element_size() < 4
+        return (tensor.float() if is_short else tensor).numpy(force=True)
     array = np.asarray(value)
-    if array.dtype.kind in "biu":
-        return array, 0.0
-    array = array if array.dtype.kind in "fc" else array.astype(float)
-    was_single = isinstance(value, float) and _fills_a_float32(value)
-    return array, FLOAT32 if was_single else _BY_WIDTH.get(array.itemsize, _FLOAT64)
+    return array.astype(float) if isinstance(value, Number) and array.dtype.hasobject else array
 
 
-def _fills_a_float32(value: float) -> bool:
-    """As `.item()` of a float32 does: 24 bits hold it, and it is not just a round number."""
-    with np.errstate(over="ignore"):
-        return float(np.float32(value)) == value and value != round(value, 6)
+def _shown(value: Any) -> str:
+    if isinstance(value, Mapping):  # its first value would look like the score that differs
+        return f"a dict with the keys {shortened(', '.join(map(str, value)), 80)}"
+    return shortened(repr(value), 40)

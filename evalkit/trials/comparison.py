@@ -1,14 +1,16 @@
 """`compare` and `compare_strategies`: speed counts only once the scores agree."""
 
 import functools
+import itertools
 import math
+import re
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from time import perf_counter
 from typing import Any
 
-from evalkit.base.checks import one_of, relative_tolerance, whole_number
+from evalkit.base import clock
+from evalkit.base.checks import one_of, whole_number
 from evalkit.base.errors import InputError, UnavailableError
 from evalkit.base.progress import Progress
 from evalkit.base.scores import headline
@@ -16,27 +18,38 @@ from evalkit.batches.packing import copy_array, pack
 from evalkit.diagnosis.forecast import is_serial
 from evalkit.evaluation import histories
 from evalkit.evaluation.evaluate import evaluate
-from evalkit.evaluation.result import Result
+from evalkit.evaluation.result import Result, exact_metrics
 from evalkit.pool.evaluator import AsyncEvaluator
 from evalkit.pool.metric_set import Metrics
 from evalkit.pool.strategies import strategy as known
 from evalkit.report.profile import Profile, record_of
-from evalkit.trials.agreement import FLOAT32, Difference, without_timings, worst_difference
+from evalkit.trials.agreement import FLOAT32, Difference, Tolerances, worst_difference
+from evalkit.trials.race import Gain, in_turns
+from evalkit.trials.tolerance import Tolerance, check_names, checked_tolerance
 from evalkit.trials.views.comparison import Comparison, Variant
+
+_TIMING = re.compile(
+    r"(^|[_/. -])(runtime|time|seconds|secs?|ms|elapsed|duration|latency|throughput|fps"
+    r"|per[_ ](second|sec|s))$",
+    re.IGNORECASE,
+)
+_SCORE = re.compile(
+    r"(^|[_/. -])(loss|err(or)?|mae|r?mse|mape|acc(uracy)?|f1|score)[_/. -]", re.IGNORECASE
+)
 
 
 def compare(
     variants: Mapping[str, Callable[[], Any]],
     *,
     repeats: int = 3,
-    tolerance: float | None = None,
+    tolerance: Tolerance = None,
     progress: bool | None = None,
 ) -> Comparison:
     """Time functions that return scores, or a `Result`, against the first of them.
 
     Each runs once to warm up and then `repeats` times, in turns, so that a drift in the machine's
     speed falls on all alike. Scores agree if they differ by no more than their type's rounding,
-    or than the relative `tolerance`.
+    or than the relative `tolerance`, which may be a dict by the scores' names.
     """
     if (
         not isinstance(variants, Mapping)
@@ -47,11 +60,13 @@ def compare(
             "compare() needs functions by name, as in {'before': run_a, 'after': run_b}. "
             "Pass them without calling them."
         )
-    tolerance = relative_tolerance(tolerance)
+    given = checked_tolerance(tolerance)
 
-    def tolerances(reference: Any) -> dict[str | None, float]:
+    def tolerances(reference: Any) -> Tolerances:
         """A model's float32 outputs round differently in batches of another shape."""
-        return {None: max(tolerance or 0.0, FLOAT32 * isinstance(reference, Result))}
+        is_result = isinstance(reference, Result)
+        check_names(given, reference.metrics if is_result else reference)
+        return given | {None: max(given.get(None, 0.0), FLOAT32 if is_result else 0.0)}
 
     return _compare(variants, repeats, progress, tolerances, None)
 
@@ -92,15 +107,15 @@ def compare_strategies(
     return _compare(variants, repeats, progress, _tolerances, options.get("workers"))
 
 
-def _tolerances(reference: Result) -> dict[str | None, float]:
+def _tolerances(reference: Result) -> Tolerances:
     """Any other metric may sum float32 behind a Python float."""
-    return {name: FLOAT32 for name in reference.metrics if name not in reference._exact}
+    return {name: FLOAT32 for name in reference.metrics if name not in exact_metrics(reference)}
 
 
 @dataclass
 class _Runs:
-    times: list[float] = field(default_factory=list)
-    worst: Difference = field(default=Difference("", 0.0, True, ""))
+    times: list[float] = field(default_factory=list)  # the first is cold
+    worst: Difference = field(default=Difference())
     profiles: list[Profile] = field(default_factory=list)
     scores: Any = None
     skipped: str = ""
@@ -110,57 +125,74 @@ def _compare(
     variants: Mapping[str, Callable[[], Any]],
     repeats: int,
     progress: bool | None,
-    tolerances: Callable[[Any], dict[str | None, float]],
+    tolerances: Callable[[Any], Tolerances],
     workers: int | None,
 ) -> Comparison:
-    runs = {name: _Runs() for name in variants}
-    turns = list(variants) * (whole_number("repeats", repeats) + 1)
+    runs, rounds = {name: _Runs() for name in variants}, whole_number("repeats", repeats) + 1
+    first, turns, timings = next(iter(runs.values())), itertools.count(), set[str]()
     reference: Any = None
-    timings: set[str] = set()
-    with Progress("compare", len(turns), "run", progress) as bar:
-        for turn, name in enumerate(turns):
-            mine = runs[name]
-            so_far = headline(reference) if isinstance(reference, Mapping) else ""
-            bar.reach(turn, f"{name} {so_far}")
-            if mine.skipped:
-                continue
-            began = perf_counter()
-            try:
-                outcome = variants[name]()
-            except UnavailableError as error:
-                if not turn:
-                    raise
-                mine.skipped = str(error)
-                continue
-            mine.times.append(perf_counter() - began)
-            mine.scores = outcome.metrics if isinstance(outcome, Result) else outcome
-            if isinstance(outcome, Result):
-                mine.profiles.append(outcome.profile)
-            if mine.scores is None:
-                raise InputError(
-                    f"{name!r} returned None. Return its scores, so they can be checked."
-                )
-            scores = mine.scores if isinstance(outcome, Result) else _scores(name, outcome, timings)
-            if not turn:  # copied, in case later runs return the same object with new values
-                reference, allowed = pack(scores).map(copy_array).unpack(), tolerances(outcome)
-            difference = worst_difference(reference, scores, allowed)
-            mine.worst = max(mine.worst, difference, key=lambda it: (not it.allowed, it.size))
-    first = runs[turns[0]]
+    allowed: Tolerances = {}
+
+    def run(name: str) -> None:
+        nonlocal reference, allowed
+        so_far = headline(reference) if isinstance(reference, Mapping) else ""
+        bar.reach(next(turns), f"{name} {so_far}")
+        if (mine := runs[name]).skipped:
+            return
+        try:
+            began, outcome = clock.now(), variants[name]()
+        except UnavailableError as error:
+            if mine is first:
+                raise
+            mine.skipped = str(error)
+            return
+        mine.times.append(clock.now() - began)
+        if isinstance(outcome, Result):
+            mine.profiles.append(outcome.profile)
+            scores = mine.scores = outcome.metrics
+        else:
+            mine.scores, scores = outcome, _scores(name, outcome, timings)
+        if reference is None:  # copied, in case later runs return the same object with new values
+            reference, allowed = pack(scores).map(copy_array).unpack(), tolerances(outcome)
+        difference = worst_difference(reference, scores, allowed)
+        mine.worst = max(mine.worst, difference, key=lambda it: it.severity)
+
+    with Progress("compare", rounds * len(runs), "run", progress) as bar:
+        list(itertools.islice(in_turns(*(functools.partial(run, it) for it in runs)), rounds))
     forecast = _forecast(first.profiles[1:], workers)
     rows = [_variant(str(n), mine, first, forecast.get(n, math.nan)) for n, mine in runs.items()]
+    faster = (
+        row
+        for row, mine in zip(rows, runs.values(), strict=True)
+        if rows[0].agrees and row.agrees and Gain.of(first.times[1:], mine.times[1:]).is_clear
+    )
+    best = min(faster, key=lambda row: row.seconds, default=rows[0])
     profiles = {name: mine.profiles[-1] for name, mine in runs.items() if mine.profiles}
     all_scores = {name: mine.scores for name, mine in runs.items() if not mine.skipped}
-    return Comparison(tuple(rows), profiles, all_scores, tuple(sorted(timings)))
+    return Comparison(tuple(rows), best, profiles, all_scores, tuple(sorted(timings)))
 
 
 def _scores(name: str, outcome: Any, timings: set[str]) -> Any:
-    scores = without_timings(outcome, timings)
+    if outcome is None:
+        raise InputError(f"{name!r} returned None. Return its scores, so they can be checked.")
+    scores = _without_timings(outcome, timings)
     if isinstance(outcome, Mapping) and len(scores) < len(outcome) and scores.keys() <= {"epoch"}:
         raise InputError(
             f"{name!r} returned only {', '.join(map(str, outcome))}, and no score. Return its "
             "scores too, so they can be checked."
         )
     return scores
+
+
+def _without_timings(scores: Any, left_out: set[str]) -> Any:
+    """Frameworks return speeds beside scores, such as `eval_samples_per_second`."""
+    if type(scores) in (list, tuple):
+        return [_without_timings(value, left_out) for value in scores]
+    if not isinstance(scores, Mapping):
+        return scores
+    timings = {key for key in scores if _TIMING.search(str(key)) and not _SCORE.search(str(key))}
+    left_out.update(map(str, timings))
+    return {k: _without_timings(v, left_out) for k, v in scores.items() if k not in timings}
 
 
 def _forecast(profiles: list[Profile], workers: int | None) -> dict[str, float]:

@@ -1,19 +1,18 @@
 """Copies of a few model calls, for `trials=True` to replay after the run."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.nn import Module
 
+from evalkit.base.libraries import is_installed
+from evalkit.base.torch_private import forward_hooks
 from evalkit.batches.packing import Packed, copy_array, pack
 from evalkit.changes.eval_mode import current_autocasts
-from evalkit.changes.state import has_hooks_of_the_user, state_of
 from evalkit.recording.loop_log import Site
 
-MOST_CALLS = 8  # of each site
+FEWEST_CALLS, FEWEST_ROWS = 8, 256  # of each site, where it has them
 MOST_BYTES = 256 << 20  # of all sites together
 
 
@@ -21,52 +20,46 @@ MOST_BYTES = 256 << 20  # of all sites together
 class SiteCalls:
     model: Module
     autocasts: dict[str, torch.dtype]
+    with_grad: bool
+    left_alone: str  # why
     calls: list[Packed] = field(default_factory=list)  # of (args, kwargs)
-    watched: int = 0
-    left_alone: str = ""  # why
+    rows: int = 0
+    nbytes: int = 0
+    is_full: bool = False
 
 
 class KeptCalls:
     def __init__(self) -> None:
         self.sites: dict[Site, SiteCalls] = {}
-        self._running: tuple[SiteCalls, list[Any]] | None = None
 
-    def before(self, site: Site, model: Module, args: Any, kwargs: Any) -> None:
-        self._running = None
-        kept = self.sites.setdefault(site, SiteCalls(model, current_autocasts()))
-        if kept.model is not model or kept.left_alone or kept.watched >= MOST_CALLS:
-            return
-        if site.train_mode:
-            kept.left_alone = "it is in train mode"
-        elif any("Cache" in type(it).__name__ for it in (*args, *kwargs.values())):
+    def offer(self, site: Site, model: Module, args: Any, kwargs: Any) -> bool:
+        """Whether it wants that site's next call too."""
+        if (kept := self.sites.get(site)) is None:
+            modes = current_autocasts(), torch.is_grad_enabled()
+            kept = self.sites[site] = SiteCalls(model, *modes, _why_not(site, model))
+        if any("Cache" in type(it).__name__ for it in (*args, *kwargs.values())):
             kept.left_alone = "it keeps a cache between calls"
-        elif has_hooks_of_the_user(model):
-            kept.left_alone = "it has hooks, which would be called again"
-        else:
-            with _or_left_alone(kept):
-                call = pack((args, kwargs))
-                others = (it for other, it in self.sites.items() if not other.trains)
-                held = sum(old.nbytes for it in others for old in it.calls)
-                if held + call.nbytes <= MOST_BYTES:
-                    kept.calls.append(call.map(copy_array))
-                self._running = kept, state_of(model)
-
-    def after(self) -> None:
-        if self._running is not None:
-            (kept, before), self._running = self._running, None
-            kept.watched += 1
-            with _or_left_alone(kept):
-                # A first call may fill a table that it then only reads.
-                if kept.watched > 1 and state_of(kept.model) != before:
-                    kept.left_alone = "it keeps state between calls"
-                    kept.calls.clear()
+        if kept.model is not model or kept.left_alone or kept.is_full:
+            return False
+        try:
+            call = pack((args, kwargs))
+            held = sum(it.nbytes for other, it in self.sites.items() if not other.trains)
+            if fits := held + call.nbytes <= MOST_BYTES:
+                kept.calls.append(call.map(copy_array))
+                kept.rows, kept.nbytes = kept.rows + max(site.rows, 1), kept.nbytes + call.nbytes
+            kept.is_full = not fits or (
+                len(kept.calls) >= FEWEST_CALLS and kept.rows >= FEWEST_ROWS
+            )
+        except Exception:  # as for TorchScript's objects, or under torch.func
+            kept.left_alone = "its inputs cannot be copied"
+        return not (kept.is_full or kept.left_alone)
 
 
-@contextlib.contextmanager
-def _or_left_alone(kept: SiteCalls) -> Iterator[None]:
-    """As for TorchScript's objects, or under torch.func. It costs one site its trials, no more."""
-    try:
-        yield
-    except Exception:
-        kept.left_alone = "its inputs or its state cannot be copied"
-        kept.calls.clear()
+def _why_not(site: Site, model: Module) -> str:
+    if site.train_mode:
+        return "it is in train mode"
+    hooks = (hook for module in model.modules() for hook in forward_hooks(module))
+    functions = (getattr(hook, "func", hook) for hook in hooks)
+    codes = (getattr(it, "__code__", None) or type(it).__call__.__code__ for it in functions)
+    is_hooked = not all(is_installed(code.co_filename) for code in codes)
+    return "it has hooks, which would be called again" if is_hooked else ""

@@ -1,4 +1,4 @@
-"""The rows of some model calls, put into other batches."""
+"""Some model calls as a dataset of their rows, so that they can be put into other batches."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,69 +6,67 @@ from typing import Any, NamedTuple
 import torch
 
 from evalkit.batches.packing import Packed
-from evalkit.batches.padding import first_tensors, named_tensors, padded_lengths
+from evalkit.batches.padding import named_tensors, padded_lengths
+from evalkit.data.plans import Plan
 
 
-class Call(NamedTuple):
-    arguments: Packed  # of (args, kwargs)
-    rows: list[tuple[int, int]]  # for each, the call and the row that it first came from
-    work: int  # tokens with their padding, or else rows
+class Row(NamedTuple):
+    call: Packed  # of (args, kwargs)
+    length: int  # 1 where there are no sequences
+    parts: dict[int, torch.Tensor]  # its own part of each leaf that has rows, without padding
 
 
-def as_given(calls: Sequence[Packed]) -> list[Call]:
-    def one(number: int, call: Packed) -> Call:
-        tensors = [it for it in first_tensors(call.unpack()) if it.ndim]
-        rows = len(tensors[0]) if tensors else 1
-        return Call(call, [(number, row) for row in range(rows)], rows)
+class Rows(list[Row]):
+    """`plan` has the calls as they were made."""
 
-    return [one(number, call) for number, call in enumerate(calls)]
+    def __init__(self, calls: Sequence[Packed]) -> None:
+        self.plan: Plan = []
+        self._given: dict[tuple[int, ...], tuple[Packed, int]] = {}
+        self._fills: dict[int, torch.Tensor] = {}  # what each padded leaf is padded with
+        self._on_the_left = False
+        for call in calls:
+            self._add(call)
 
+    def _add(self, call: Packed) -> None:
+        tensors, leaves = named_tensors(call.unpack()), call.leaves
+        count = next((len(it) for _, it in tensors if it.ndim), 1)
+        found = padded_lengths(tensors)
+        found = found if found and len(found[0]) == count else None
+        lengths, width = (found[0].tolist(), found[1]) if found else ([1] * count, 1)
+        own = {at for at, it in enumerate(leaves) if _has_shape(it, count)}
+        padded = {at for at in own if found and _has_shape(leaves[at], count, width)}
+        if min(lengths, default=width) < width:
+            row = {at: leaves[at][lengths.index(min(lengths))] for at in padded}
+            self._on_the_left = _is_padded_on_the_left(list(row.values()), min(lengths))
+            self._fills = {at: it[0 if self._on_the_left else -1] for at, it in row.items()}
+        self.plan.append(list(range(len(self), len(self) + count)))
+        self._given[tuple(self.plan[-1])] = call, width
+        for number, length in enumerate(lengths):
+            real = slice(width - length, None) if self._on_the_left else slice(length)
+            parts = {at: leaves[at][number][real if at in padded else ...] for at in own}
+            self.append(Row(call, length, parts))
 
-def repeated(call: Call, size: int) -> Call:
-    """A larger batch of the same rows."""
-    rows = len(call.rows)
-    times = max(1, size // rows)
+    def tokens(self, batch: list[int]) -> int:
+        """With their padding."""
+        _, width = self._given.get(tuple(batch)) or (None, max(self[it].length for it in batch))
+        return len(batch) * width
 
-    def repeat(array: Any) -> Any:
-        return torch.cat([array] * times) if _has_shape(array, rows) else array
+    def collated(self, batch: list[int]) -> Packed:
+        """Padded only to its longest row, unless it is a call as it was made."""
+        if given := self._given.get(tuple(batch)):
+            return given[0]
+        like = self[batch[0]].call
+        leaves = list(like.leaves)
+        for at in self[batch[0]].parts:
+            parts = [self[it].parts[at] for it in batch]
+            if len({it.shape for it in parts}) > 1:
+                parts = [self._padded(it, max(map(len, parts)), self._fills[at]) for it in parts]
+            leaves[at] = torch.stack(parts)
+        return Packed(like.skeleton, leaves)
 
-    return Call(call.arguments.map(repeat), call.rows * times, rows * times)
-
-
-class _Row(NamedTuple):
-    name: tuple[int, int]
-    length: int
-    parts: list[Any]  # its own part of each leaf, without padding
-
-
-def sorted_by_length(calls: Sequence[Call]) -> tuple[list[Call], list[Call]] | None:
-    """The calls with their work in tokens, and the same rows sorted and padded anew."""
-    rows, before, fills, on_the_left = [], [], {}, False
-    for call in calls:
-        if (found := padded_lengths(named_tensors(call.arguments.unpack()))) is None:
-            return None
-        lengths, width, leaves = found[0].tolist(), found[1], call.arguments.leaves
-        before.append(call._replace(work=len(lengths) * width))
-        if len(leaves) != len(calls[0].arguments.leaves) or len(lengths) != len(call.rows):
-            return None
-        padded = {at for at, it in enumerate(leaves) if _has_shape(it, len(lengths), width)}
-        shortest = lengths.index(min(lengths))
-        if lengths[shortest] < width:
-            on_the_left = _is_padded_on_the_left(
-                [leaves[at][shortest] for at in padded], min(lengths)
-            )
-            fills = {at: leaves[at][shortest, 0 if on_the_left else -1] for at in padded}
-        for row, length in enumerate(lengths):
-            real = slice(width - length, None) if on_the_left else slice(length)
-            parts = [
-                it[row, real] if at in padded else it[row] if _has_shape(it, len(lengths)) else None
-                for at, it in enumerate(leaves)
-            ]
-            rows.append(_Row(call.rows[row], length, parts))
-    rows.sort(key=lambda row: -row.length)
-    size, like = len(calls[0].rows), calls[0].arguments
-    groups = (rows[at : at + size] for at in range(0, len(rows), size))
-    return (before, [_joined(it, like, fills, on_the_left) for it in groups]) if fills else None
+    def _padded(self, part: torch.Tensor, width: int, fill: torch.Tensor) -> torch.Tensor:
+        padding = fill.expand(width - len(part), *part.shape[1:])
+        return torch.cat([padding, part] if self._on_the_left else [part, padding])
 
 
 def _has_shape(leaf: Any, *leading: int) -> bool:
@@ -79,17 +77,3 @@ def _is_padded_on_the_left(row: list[torch.Tensor], length: int) -> bool:
     """Only a mask can tell, as ids that repeat at the start may be real."""
     masks = [it for it in row if it.ndim == 1 and int(it.count_nonzero()) == length]
     return bool(masks) and not masks[0][0]
-
-
-def _joined(rows: list[_Row], like: Packed, fills: dict[int, Any], on_the_left: bool) -> Call:
-    width, leaves = rows[0].length, list(like.leaves)
-
-    def padded(part: torch.Tensor, fill: torch.Tensor) -> torch.Tensor:
-        padding = fill.expand(width - len(part), *part.shape[1:])
-        return torch.cat([padding, part] if on_the_left else [part, padding])
-
-    for at, first in enumerate(rows[0].parts):
-        if first is not None:
-            parts = [row.parts[at] for row in rows]
-            leaves[at] = torch.stack([padded(it, fills[at]) if at in fills else it for it in parts])
-    return Call(Packed(like.skeleton, leaves), [row.name for row in rows], width * len(rows))

@@ -9,8 +9,8 @@ from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
 from evalkit.base.progress import Progress
 from evalkit.evaluation.result import Result
-from evalkit.recording.session import profiling
 from evalkit.report.profile import Profile
+from evalkit.trials.profiling import profiling
 from evalkit.trials.views.scaling import Measurement, Scaling
 
 

@@ -10,8 +10,8 @@ from evalkit.base.text import seconds
 from evalkit.batches.transfer import accelerator
 from evalkit.distributed.launcher import resolve_devices
 from evalkit.pool.strategies.strategy import fixed_strategies
-from evalkit.recording.session import profiling
 from evalkit.trials.comparison import compare
+from evalkit.trials.profiling import profiling
 from evalkit.trials.tuning.tuner import tune
 from evalkit.workloads import digits, mri, tagger, text
 from evalkit.workloads.workload import Workload

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 
 from evalkit.evaluation.evaluate import evaluate
 from evalkit.metrics import Apply, Mean
-from evalkit.recording.session import profiling
 from evalkit.report.profile import Profile
+from evalkit.trials.profiling import profiling
 
 
 def calls(profile: Profile, *phases: str) -> dict[str, int]:

@@ -68,7 +68,8 @@ def gradients(run: Analysis) -> Iterator[Finding]:
             "Call the model under `with torch.no_grad():`.",
             estimate="The 10% saving is an estimate.",
             at=line,
-            fix="with torch.no_grad():",
+            fix=run.fixes.change("no_grad", True),
+            change=("no_grad", True),
             calls=sum(it.calls for it in calls),
         )
 

@@ -63,6 +63,7 @@ def padding(run: Analysis) -> Iterator[Finding]:
         f"That leaves {1 - wasted:.0%} of the tokens.",
         at=run.blame.frame(calls.stack),
         fix="padding='longest'" if fixed else run.fixes.sort_by_length(),
+        change=("sort_by", None),
         padding_share=1 - tokens.real / tokens.padded,
         tokens_left=1 - wasted,
         fixed_length=fixed,
@@ -79,7 +80,7 @@ def has_small_batches(run: Analysis) -> bool:
 def small_batches(run: Analysis) -> Iterator[Finding]:
     if has_small_batches(run) and (calls := run.ledger.busiest):
         batches, loop, size = run.ledger.batches, run.ledger.stages()["in"], round(run.batch_size)
-        fix = run.fixes.batch_size(advised := 128 if size < 16 else 256)
+        fix = run.fixes.change("batch_size", advised := 128 if size < 16 else 256)
         yield found(
             0.8 * loop,
             f"The loop runs {batches:,} batches of {size}, at {seconds(loop / batches)} each.",
@@ -91,6 +92,7 @@ def small_batches(run: Analysis) -> Iterator[Finding]:
             batches=batches,
             batch_size=size,
             advised_size=advised,
+            change=("batch_size", advised),
         )
 
 
@@ -114,7 +116,7 @@ def large_batches(run: Analysis) -> Iterator[Finding]:
         and share > 0.15
         and run.matters(gain := share * run.model_seconds)
     ):
-        fix = run.fixes.batch_size(advised := 8 if size >= 32 else 4)
+        fix = run.fixes.change("batch_size", advised := 8 if size >= 32 else 4)
         yield found(
             gain,
             (
@@ -130,6 +132,7 @@ def large_batches(run: Analysis) -> Iterator[Finding]:
             system_share=share,
             batch_size=size,
             advised_size=advised,
+            change=("batch_size", advised),
         )
 
 
@@ -144,7 +147,7 @@ def precision(run: Analysis) -> Iterator[Finding]:
     # With few rows at a time, a layer waits for its weights, and casting them costs as much.
     dense = _time_in(run, _DENSE)
     if dense > 0.4 * run.model_seconds and run.matters(gain := 0.4 * dense):
-        fix = run.fixes.precision(calls.device, short)
+        fix = run.fixes.change("precision", short, calls.device)
         yield found(
             gain,
             f"{shortened(calls.model, 60)} spends {seconds(dense)} on matrix products in float32.",
@@ -156,6 +159,7 @@ def precision(run: Analysis) -> Iterator[Finding]:
             changes_score=True,
             dense_seconds=dense,
             precision=short,
+            change=("precision", short),
         )
 
 
@@ -171,7 +175,7 @@ def memory_format(run: Analysis) -> Iterator[Finding]:
     if run.record.machine.gpu and calls.dtype == "float32":  # tensor cores need a short float
         return
     if run.matters(gain := 0.2 * (spent := _time_in(run, ("Conv2d",)))):
-        fix = run.fixes.channels_last()
+        fix = run.fixes.change("channels_last", True)
         yield found(
             gain,
             f"{shortened(calls.model, 60)} spends {seconds(spent)} on convolutions "
@@ -182,6 +186,7 @@ def memory_format(run: Analysis) -> Iterator[Finding]:
             at=run.blame.frame(calls.stack),
             fix=fix,
             convolution_seconds=spent,
+            change=("channels_last", True),
         )
 
 

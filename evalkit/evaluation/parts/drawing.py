@@ -7,21 +7,19 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-import numpy as np
-from torch.utils.data import BatchSampler, DataLoader, Subset
+from torch.utils.data import BatchSampler
 
 from evalkit.base.checks import duration, whole_number
 from evalkit.base.errors import InputError
 from evalkit.base.random_state import fixed_seed
-from evalkit.base.torch_private import loader_copy
 from evalkit.batches.counting import count_samples
-from evalkit.changes.settings import Settings
-from evalkit.data.indexed import Indexed
+from evalkit.changes.settings import Settings, changes_in, planned
+from evalkit.data.indexed import Indexed, indexed
 from evalkit.data.loaders import length_of
-from evalkit.data.rebuilding import batch_size_of, chunks, with_loader
+from evalkit.data.plans import chunks, indices_in, shuffled_places
+from evalkit.data.rebuilding import batch_size_of, loading, opened, with_loader
 from evalkit.distributed.gather_scatter import Rounds
 from evalkit.distributed.mailbox import Mailbox
-from evalkit.distributed.sharding import Source
 from evalkit.evaluation.parts.streams import DrawnStream, has_samples
 
 _SORTED_TOGETHER = 8  # batches, under a time limit
@@ -101,8 +99,8 @@ def drawn(
     """`rebuilt` is `given` under the settings."""
     if wanted.takes_all(None):
         return Draw(rebuilt)
-    whole = Source(given, presharded)
-    if (source := whole.indexed) is None and not whole.presharded:
+    whole = opened(given, presharded)
+    if (source := indexed(whole.loader)) is None and not whole.presharded:
         return _of_a_stream(rebuilt, wanted, count)
     sampler: Any = getattr(whole.loader, "batch_sampler", None)
     is_usual = type(sampler) is BatchSampler
@@ -138,18 +136,15 @@ def _of_samples(
     source: Indexed, entries: list[Any], rebuilt: Any, settings: Settings, wanted: Wanted
 ) -> Draw:
     assert source.loader is not None
-    indices, dataset = [it for entry in entries for it in entry], source.loader.dataset
-    places = _shuffled(indices, wanted.seed)[: wanted.how_many(len(indices))]
+    indices, dataset = indices_in(entries), source.loader.dataset
+    places = shuffled_places(indices, wanted.seed)[: wanted.how_many(len(indices))]
     size = settings.batch_size or batch_size_of(source.loader) or 1
     stride = _SORTED_TOGETHER if settings.sort_by and wanted.time_limit is not None else 1
     # Without a time limit they keep the loader's order, which may keep like samples together.
     runs = [sorted(places)] if wanted.time_limit is None else chunks(places, size * stride)
     plan = []
     for run in runs:
-        members = [indices[place] for place in run]
-        if (key := settings.sort_by) is not None:
-            members.sort(key=lambda index: key(dataset[index]), reverse=True)
-        plan += chunks(members, size)
+        plan += planned(changes_in(settings), chunks([indices[at] for at in run], size), dataset)
     return Draw(_loading(rebuilt, plan), "samples", len(indices), plan, source, stride)
 
 
@@ -157,7 +152,7 @@ def _of_batches(
     source: Indexed, entries: list[Any], rebuilt: Any, wanted: Wanted, count: Any
 ) -> Draw:
     """The source makes its own batches, which may have a meaning, so they stay whole."""
-    places, each = _shuffled(entries, wanted.seed), 1
+    places, each = shuffled_places(entries, wanted.seed), 1
     if isinstance(wanted.subset, Integral) and entries:
         with fixed_seed():
             each = _size(next(iter(_loading(rebuilt, [entries[places[0]]]))), count)
@@ -173,7 +168,7 @@ def _of_a_stream(batches: Any, wanted: Wanted, count: Any) -> Draw:
             "its start. Pass subset=, which draws over the whole stream, or use a dataset with "
             "__getitem__."
         )
-    source, size = Source(batches, False).loader, functools.partial(_size, count=count)
+    source, size = opened(batches).loader, functools.partial(_size, count=count)
     stream = DrawnStream(source, wanted.subset, wanted.seed, size)
     unit = "samples" if has_samples(source) else "batches"
     return Draw(with_loader(batches, lambda _: stream, on_ranks=True), unit, stream=stream)
@@ -189,18 +184,5 @@ def _size(batch: Any, count: Any) -> int:
     return max(1, size)
 
 
-def _shuffled(items: list[Any], seed: int) -> list[int]:
-    """Their places. The order in which a loader happens to give them plays no part."""
-    keys = items if all(type(it) is int for it in items) else list(map(repr, items))
-    order = np.argsort(np.array(keys), kind="stable")
-    return order[np.random.RandomState(seed).permutation(len(items))].tolist()  # frozen by NumPy
-
-
-def _loading(batches: Any, entries: list[Any]) -> Any:
-    def cut(loader: Any) -> Any:
-        if not isinstance(loader, DataLoader):
-            return Subset(loader, entries)
-        role = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        return loader_copy(loader, **{role: entries}, persistent_workers=False, in_order=True)
-
-    return with_loader(batches, cut, on_ranks=True)
+def _loading(batches: Any, plan: list[Any]) -> Any:
+    return with_loader(batches, lambda loader: loading(loader, plan), on_ranks=True)

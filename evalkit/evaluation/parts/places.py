@@ -4,11 +4,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 from evalkit.base.loader_wrappers import rewrapped, unwrap
-from evalkit.base.torch_private import loader_copy
 from evalkit.data.indexed import Indexed, indexed
+from evalkit.data.rebuilding import is_plain_loader, loading, role_of
 from evalkit.distributed.sharding import Source, position
 
 
@@ -30,9 +28,8 @@ class Places:
         loader, wrappers = unwrap(batches)
         if not _can_be_copied(loader) or (source := indexed(loader)) is None:
             return batches
-        self._source, role = source, "sampler" if loader.batch_sampler is None else "batch_sampler"
-        noted = _Noted(getattr(loader, role), self._entries)
-        return rewrapped(wrappers, loader_copy(loader, **{role: noted}))
+        self._source, noted = source, _Noted(getattr(loader, role_of(loader)), self._entries)
+        return rewrapped(wrappers, loading(loader, noted))
 
     @property
     def size(self) -> int | None:
@@ -68,8 +65,7 @@ def _plain(index: Any) -> int | str:
 
 def _can_be_copied(loader: Any) -> bool:
     """Running workers have their own random state, and a subclass may keep some on the loader."""
-    is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-    return is_plain and not loader.persistent_workers and loader.in_order
+    return is_plain_loader(loader) and not loader.persistent_workers and loader.in_order
 
 
 class _Noted:

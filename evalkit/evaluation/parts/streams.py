@@ -8,16 +8,13 @@ from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral
 from typing import Any
 
-from torch.utils.data import DataLoader
-
-from evalkit.base.torch_private import loader_copy
 from evalkit.batches.packing import copy_array, pack
+from evalkit.data.rebuilding import is_plain_loader, loading
 
 
 def has_samples(source: Any) -> bool:
     """Whether they can be had before they are put into batches."""
-    is_plain = isinstance(source, DataLoader) and type(source).__iter__ is DataLoader.__iter__
-    return is_plain and source.batch_sampler is not None
+    return is_plain_loader(source) and source.batch_sampler is not None
 
 
 class DrawnStream:
@@ -34,9 +31,7 @@ class DrawnStream:
             return
         # As tensors, each sample on its way from a worker would hold a file descriptor.
         collate = _pickled if loader.num_workers else list
-        lists = loader_copy(
-            loader, collate_fn=collate, pin_memory=False, persistent_workers=False, in_order=True
-        )
+        lists = loading(loader, loader.batch_sampler, collate_fn=collate, pin_memory=False)
         chosen = self._chosen(itertools.chain.from_iterable(lists), lambda sample: 1)
         samples = map(pickle.loads, chosen) if loader.num_workers else chosen
         while batch := list(itertools.islice(samples, loader.batch_sampler.batch_size)):

@@ -11,7 +11,7 @@ from typing import Any
 from evalkit.base.errors import EvalkitWarning, InputError
 from evalkit.base.patches import set_to
 from evalkit.changes.eval_mode import restoring, set_eval_mode
-from evalkit.changes.settings import Settings, applied
+from evalkit.changes.settings import Settings, applied, changes_in
 from evalkit.data.prefetcher import prefetch
 from evalkit.data.rebuilding import with_loader
 from evalkit.distributed.equal_steps import begin_epoch, for_framework, is_real
@@ -97,7 +97,8 @@ def scored(
         begin_epoch(shared)
         if job.prefetch:
             loader = undo.enter_context(prefetch(shared, job.prefetch))
-        call = undo.enter_context(applied(job.settings, trainer.model, trainer.args.device, step))
+        changes = changes_in(job.settings)
+        call = undo.enter_context(applied(changes, trainer.model, trainer.args.device, step))
         undo.enter_context(set_to(trainer.args, "include_for_metrics", []))
         undo.enter_context(set_to(trainer, "prediction_step", prediction_step))
         return loop(loader), pool.compute(allow_empty=True)

@@ -5,7 +5,6 @@ samples share a batch.
 """
 
 import copy
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -15,8 +14,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from evalkit.base.random_state import fixed_seed
 from evalkit.base.torch_private import loader_copy
-from evalkit.changes.settings import Settings
-from evalkit.data.rebuilding import rebuilt, with_loader
+from evalkit.changes.change import Alters
+from evalkit.changes.settings import Settings, changes_in, rebuilt, settings_of
+from evalkit.data.rebuilding import opened, with_loader
 from evalkit.integrations.transformers.loss_shares import Shares
 
 _HOMES = "evalkit_homes"  # in a batch: for each sample, which of Trainer's own batches has it
@@ -24,11 +24,11 @@ _PROBES = 4
 
 
 def regroups(settings: Settings) -> bool:
-    return settings.batch_size is not None or settings.sort_by is not None
+    return any(it.alters is Alters.BATCHES for it in changes_in(settings))
 
 
 def without_regrouping(settings: Settings) -> Settings:
-    return dataclasses.replace(settings, batch_size=None, sort_by=None)
+    return settings_of([it for it in changes_in(settings) if it.alters is not Alters.BATCHES])
 
 
 def regrouped(loader: Any, settings: Settings) -> Any:
@@ -104,7 +104,7 @@ def shares_in_any_batch(
     loader: Any, shares_of: Callable[[Any], Shares | None], tolerance: float
 ) -> Shares | None:
     """A few samples' shares of the loss, if those are the same together as each has alone."""
-    own = with_loader(loader, lambda it: it, True)
+    own = opened(loader).loader
     if isinstance(own.dataset, IterableDataset):
         samples = list(itertools.islice(own.dataset, _PROBES))
     else:

@@ -13,7 +13,6 @@ from types import FrameType, MethodType
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch.nn import Module
 from torch.nn.utils.rnn import PackedSequence
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -26,9 +25,7 @@ from evalkit.recording.instrument import Draft, Instrument
 from evalkit.recording.loop_log import MAX_EVENTS, Site
 from evalkit.recording.model_inputs import Inputs, LastInputs
 from evalkit.timing.labels import code_of, printable
-from evalkit.timing.record import Label, ModelCalls, Record
-from evalkit.trials.kept_calls import KeptCalls
-from evalkit.trials.replay import trials_for
+from evalkit.timing.record import Label, ModelCalls
 
 MAX_SITES = 2000
 _LOOK_EVERY_NS = 5_000_000  # for each site, between two looks at a call's stack and arguments
@@ -46,7 +43,7 @@ class ModelWatcher(Instrument):
         self._sites: dict[tuple[Any, ...], Site] = {}
         self._recent: dict[tuple[Any, ...], tuple[Site, int]] = {}  # by a cheaper key
         self._last_inputs = LastInputs()
-        self._kept = KeptCalls() if self.context.trials else None
+        self._is_wanted = False  # the next call of the site that was last looked at, for trials
         self._checking: Site | None = None  # the site whose submodules are checked for repeats
         self._step: tuple[int, bool] = (0, False)
         self._counted = False  # the running call has had a repeat
@@ -163,7 +160,8 @@ class ModelWatcher(Instrument):
             site, next_look = self._recent.get(key) or (None, 0)
             if (now := perf_counter_ns()) >= next_look or site is None:
                 site = self._look(leaf, module, args, kwargs)
-                patience = _LOOK_EVERY_NS * min(len(self._recent), 8) * (site.calls >= _FIRST_LOOKS)
+                is_known = site.calls >= _FIRST_LOOKS and not self._is_wanted
+                patience = _LOOK_EVERY_NS * min(len(self._recent), 8) if is_known else 0
                 if len(self._recent) < MAX_SITES or key in self._recent:
                     self._recent[key] = site, now + patience
             elif args and type(args[0]) is torch.Tensor and args[0].ndim:
@@ -174,7 +172,7 @@ class ModelWatcher(Instrument):
             return None, None
 
     def _look(self, leaf: FrameType, module: Module, args: Any, kwargs: Any) -> Site:
-        chain = self._stacks.chain(leaf)
+        chain, self._is_wanted = self._stacks.chain(leaf), False
         modes = torch.is_grad_enabled(), getattr(module, "training", False)
         key: tuple[Any, ...] = (*modes, *[(id(frame.f_code), frame.f_lasti) for frame in chain])
         if key not in self._sites and len(self._sites) >= MAX_SITES:
@@ -192,8 +190,8 @@ class ModelWatcher(Instrument):
                     self._stacks.module_names[id(part)] = name
         if not (site.trains or site.in_metric):
             site.rows = site.inputs.look(args, kwargs)
-            if self._kept is not None:
-                self._kept.before(site, module, args, kwargs)
+            if (trials := self.context.trials) is not None:
+                self._is_wanted = trials.offer(site, module, args, kwargs)
             if site.calls < _FIRST_LOOKS and not site.train_mode:
                 site.inputs.looks += 1
                 self._checking, self._counted = site, False
@@ -211,9 +209,6 @@ class ModelWatcher(Instrument):
             after_training = log.last_site is not None and log.last_site.trains
             self._step, log.fetched_at = (log.fetched_at or began, after_training), None
         log.last_site = site
-        if self._kept is not None:
-            with self.guarded():
-                self._kept.after()
         if site.with_grad or site.calls == 1:
             with self.guarded():
                 self._watch_for_backward(site, output)
@@ -239,10 +234,6 @@ class ModelWatcher(Instrument):
         validating = {index for found in draft.passes for index in set(found.calls[:, 2].tolist())}
         sites = [site for site in self._log.sites[:] if site.index in validating]
         draft.fields["model_calls"] = tuple(self._summary(site) for site in sites)
-
-    def finish(self, record: Record) -> Record:
-        kept, self._kept = self._kept, None
-        return replace(record, trials=tuple(trials_for(record, kept))) if kept else record
 
     def _summary(self, site: Site) -> ModelCalls:
         inputs = site.inputs

@@ -1,6 +1,5 @@
 """`tune`: finds faster settings by trying them.
 
-tuner ──► search ──► trials ──► evaluate, on the same `samples` each time
-            │           └─► checks: the same outputs and scores as the baseline?
-            └─► noise: clearly faster than the best so far?
+tuner ──► search ──► race, on `runs` of a few batches from each trial's own plan (`samples`)
+             └─────► checks: a sample can reject a change, and only the whole can accept it
 """

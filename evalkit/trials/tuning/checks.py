@@ -1,140 +1,193 @@
-"""Whether a trial gave the baseline's outputs and scores, and if it did not, why."""
+"""Whether a trial gives the baseline's outputs and scores, and if it does not, why."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from evalkit.base.random_state import fixed_seed
-from evalkit.base.scores import numbers
 from evalkit.base.text import percent, shortened
-from evalkit.changes.eval_mode import current_autocasts
-from evalkit.changes.speed_ups import SHORT_FLOATS
-from evalkit.trials.agreement import FLOAT32, worst_difference
-from evalkit.trials.tuning.mixing import Mixing
-from evalkit.trials.tuning.trials import Changes, Runner, Trial
-from evalkit.trials.views.tuning import ROUNDING
+from evalkit.batches.packing import copy_array, pack
+from evalkit.batches.padding import named_tensors
+from evalkit.changes.change import Alters, Change
+from evalkit.changes.eval_mode import working_dtype
+from evalkit.changes.settings import planned
+from evalkit.data.plans import Plan, indices_in, spread
+from evalkit.trials import reasons
+from evalkit.trials.agreement import (
+    FLOAT32,
+    OutputChange,
+    Tolerances,
+    rounding_of,
+    worst_difference,
+)
+from evalkit.trials.tolerance import check_names, held_to, largest_change
+from evalkit.trials.tuning.runs import Runner, Trial
 
-_BATCHING = {"batch_size", "sort_by"}
+_MOST_BYTES = 256 << 20  # of the outputs that are kept from one run
+_FEWEST_ALONE, _MOST_ALONE = 4, 64
 
 
-class Outcome(NamedTuple):
-    may_keep: bool
-    note: str = ""
-    fault: str = ""  # in the user's code, with its fix
+class Rejected(Exception):
+    """The message is the trial's note."""
+
+    def __init__(self, note: str, blamed: list[Change], fault: str = "") -> None:
+        super().__init__(note)
+        self.blamed = blamed  # in any other trial too
+        self.fault = fault  # in the user's code, with its fix
+
+
+class _Kept(list[Any]):
+    """Copies of a run's outputs, for as long as there is room."""
+
+    room = _MOST_BYTES
+
+    def __call__(self, inputs: Any, output: Any) -> None:
+        if self.room > 0:
+            self.room -= (packed := pack((output,))).nbytes
+            self.append(packed.map(_on_the_host).unpack()[0])
+
+
+def _on_the_host(array: Any) -> Any:
+    return copy_array(array) if getattr(array, "is_cpu", True) else array.cpu()
 
 
 class Checks:
-    def __init__(self, runner: Runner, baseline: Trial, tolerance: float | None) -> None:
-        self._runner, self._baseline, self._tolerance = runner, baseline, tolerance
-        weights = runner.model.parameters() if isinstance(runner.model, torch.nn.Module) else ()
-        short = any(weight.dtype in SHORT_FLOATS.values() for weight in weights)
-        self.in_short_floats = short or bool(current_autocasts())
-        self.is_blind = False  # to what other batches do to the outputs
-        # What another order of additions explains. On a GPU, convolutions use TF32 by default.
-        self._rounding = 5e-2 if self.in_short_floats else 1e-4 if runner.is_on_cpu else 5e-3
+    """On the batches of `plan`."""
 
-    def of(self, trial: Trial, new: Changes, before: Trial) -> Outcome:
-        """Against one that scored the same samples. `new` is what it changes from the best."""
-        tolerance = self._tolerance
-        assert trial.outputs is not None and before.outputs is not None
-        moved = trial.outputs.change_from(before.outputs)
-        if trial.changes.keys() & _BATCHING and "precision" not in trial.changes:
-            moved = self._in_any_layout(moved)
-            self.is_blind |= math.isnan(moved)
-        trial.score_change = max(_relative_changes(before.scores, trial.scores), default=math.nan)
-        scores = worst_difference(
-            before.scores, trial.scores, {None: max(tolerance or 0, ROUNDING)}
-        )
-        # Counts and curves are bound to move with the precision, so only the scores are held to it.
-        change = trial.score_change
-        tolerated = tolerance is not None and (
-            scores.allowed if math.isnan(change) else change <= tolerance
-        )
-        outputs = f"The outputs change by {percent(moved)}." if moved > 0 else ""
-        if "precision" in trial.changes:
-            why = "It needs a tolerance." if tolerance is None else "That is over the tolerance."
-            return Outcome(tolerated, f"{outputs} {why * (not tolerated)}".strip())
-        if moved > self._rounding:
-            return Outcome(False, outputs, self._why_outputs_differ(new))
-        if scores.allowed or (tolerated and self.in_short_floats):
-            return Outcome(True)
-        note = f"{shortened(scores.where or 'The score', 60)} is {scores.detail}."
-        if self.in_short_floats:
-            return Outcome(False, f"{note} In 16 bits, rounding can do that. It needs a tolerance.")
-        return Outcome(False, note, self._why_scores_differ(new, scores.where, math.isnan(moved)))
+    def __init__(self, runner: Runner, plan: Plan, tolerances: Tolerances) -> None:
+        self._runner, self._plan, self._tolerances = runner, plan, tolerances
+        self._rounding = rounding_of(runner.model, runner.device)
+        self._is_in_16_bits = working_dtype(runner.model, runner.device).itemsize < 4
+        self._outputs = _Kept()
+        with fixed_seed():
+            self._scores = runner.run(Trial({}), plan, self._outputs).scores
+        if self._scores:
+            check_names(tolerances, self._scores)
+
+    def of_regrouping(self, trial: Trial) -> None:
+        """Other batches can only agree if each sample's output is its own."""
+        if not (self._mixing <= self._rounding or self._is_noise(self._mixing)):
+            raise self._rejection(self._mixing, _of_kind(trial, Alters.BATCHES))
+
+    def on_the_sample(self, trial: Trial) -> None:
+        samples, regroups = self._runner.samples, Alters.BATCHES in trial.alters
+        plan = planned(trial.changes, self._plan, getattr(samples.loader, "dataset", None))
+        change, outputs, batches = OutputChange(True), iter(self._outputs), iter(plan)
+
+        def compare(inputs: Any, output: Any) -> None:
+            if regroups:
+                self._add_samples(change, next(batches), output)
+            elif (reference := next(outputs, self)) is not self:
+                change.add(reference, output)
+
+        with fixed_seed():
+            scores = self._runner.run(trial, plan, compare).scores
+        trial.score_change = largest_change(self._scores, scores)
+        if Alters.PRECISION in trial.alters:
+            trial.note = _moved(change.size)
+        elif not (change.size <= self._rounding or self._is_noise(change.size)):
+            raise self._rejection(change.size, [_likeliest_cause(trial)])
+        self.of_scores(trial, self._scores, scores, "")
+
+    def of_scores(self, trial: Trial, before: Any, after: Any, where: str) -> None:
+        cause, tolerances = _likeliest_cause(trial), self._tolerances
+        trial.score_change = largest_change(before, after)
+        is_rough = cause.alters is Alters.PRECISION or self._is_in_16_bits
+        if is_rough:
+            before, after = held_to(tolerances, before), held_to(tolerances, after)
+        at_least: Tolerances = {None: max(tolerances.get(None, 0.0), FLOAT32)}
+        found = worst_difference(before, after, {**tolerances, **at_least})
+        if cause.alters is Alters.PRECISION and not tolerances:
+            raise Rejected(f"{trial.note} It needs a tolerance.".strip(), [])
+        if found.allowed:
+            return
+        note = f"{shortened(found.where or 'The score', 60)} is {found.detail}{where}."
+        if is_rough:
+            why = "That is over the tolerance." if tolerances else "In 16 bits, pass a tolerance."
+            raise Rejected(f"{trial.note} {note} {why}".strip(), [])
+        if self._is_random:
+            raise Rejected(note, trial.changes, reasons.RANDOM)
+        regroups = cause.alters is Alters.BATCHES
+        fault = reasons.why_scores_differ(found.where, cause.name == "sort_by") if regroups else ""
+        raise Rejected(note, [cause], fault)
+
+    def _rejection(self, change: float, blamed: list[Change]) -> Rejected:
+        if math.isnan(change):
+            return Rejected("The outputs cannot be compared.", blamed, reasons.NOT_COMPARED)
+        if self._is_random:
+            return Rejected(_moved(change), blamed, reasons.RANDOM)
+        if blamed[0].alters is not Alters.BATCHES:
+            return Rejected(_moved(change), blamed)
+        lengths_vary = self._runner.samples.length is not None
+        fault = reasons.why_outputs_differ(self._model_inputs(), lengths_vary)
+        return Rejected(_moved(change), blamed, fault)
 
     @functools.cached_property
-    def _mixing(self) -> Mixing:
-        return Mixing(self._runner)
+    def _alone(self) -> dict[Any, Any]:
+        """The outputs of some samples in batches of their own, from short ones to long ones."""
+        samples, kept = self._runner.samples, self._plan[: len(self._outputs)]
+        indices = sorted(indices_in(kept), key=samples.length_at)
+        chosen = spread(indices, min(max(2 * len(self._plan), _FEWEST_ALONE), _MOST_ALONE))
+        with fixed_seed():
+            self._runner.run(Trial({}), [[it] for it in chosen], outputs := _Kept(), scored=False)
+        return dict(zip(map(repr, chosen), outputs, strict=False))
+
+    def _add_samples(self, change: OutputChange, batch: list[Any], output: Any) -> None:
+        for row, key in enumerate(map(repr, batch)):
+            if key in self._alone:
+                change.add_sample(self._alone[key], output, row, len(batch))
 
     @functools.cached_property
-    def _is_reordered(self) -> bool:
-        return self._mixing.only_reorders(self._rounding)
+    def _mixing(self) -> float:
+        change = OutputChange(in_any_order=True)
+        for batch, output in zip(self._plan, self._outputs, strict=False):
+            self._add_samples(change, batch, output)
+        return change.size
 
-    def _in_any_layout(self, moved: float) -> float:
-        """The change in the outputs, also if they have no rows, or the collate function sorts."""
-        if math.isnan(moved):
-            return self._mixing.change_anywhere
-        return 0.0 if moved > self._rounding and self._is_reordered else moved
+    def _is_noise(self, change: float) -> bool:
+        """Whether kernels that add in any order, as some on a GPU do, explain the rest of it."""
+        return change <= self._rounding + 3 * min(self._noise, self._rounding)
 
+    @property
     def _is_random(self) -> bool:
-        """Every trial starts from one state of the generators, so this takes another run."""
-        again = Trial({})
+        return self._noise > self._rounding
+
+    @functools.cached_property
+    def _noise(self) -> float:
+        """How far the baseline's outputs are from its own, under another seed."""
         with fixed_seed(1):
-            self._runner.score(again)
-        assert again.outputs is not None and self._baseline.outputs is not None
-        scores = worst_difference(self._baseline.scores, again.scores, {None: FLOAT32})
-        return not scores.allowed or again.outputs.change_from(self._baseline.outputs) > 1e-6
+            self._runner.run(Trial({}), self._plan, again := _Kept(), scored=False)
+        change = OutputChange()
+        for outputs in zip(self._outputs, again, strict=False):
+            change.add(*outputs)
+        return change.size
 
-    def _why_outputs_differ(self, new: Changes) -> str:
-        if self._is_random():
-            return _RANDOM
-        if not new.keys() & _BATCHING:
-            return ""
-        if self._runner.samples.length is not None:
-            return (
-                "The model's output for a sample depends on how far it is padded, so your score "
-                "depends on the batch size. Pass the padding mask to the model, and use it in "
-                "attention and pooling."
-            )
-        return (
-            "The model's output for a sample depends on the others in its batch, so your score "
-            "depends on the batch size. Look for statistics over the batch, and for state that "
-            "is kept between calls."
-        )
+    def _model_inputs(self) -> dict[Any, Any]:
+        """What the model gets for the batch whose lengths differ the most, by name."""
+        found: dict[Any, Any] = {}
+        model, length = self._runner.model, self._runner.samples.length_at
+        batch = max(self._plan, key=lambda it: max(map(length, it)) - min(map(length, it)))
 
-    def _why_scores_differ(self, new: Changes, where: str, unseen: bool) -> str:
-        if self._is_random():
-            return _RANDOM
-        metric = f"The metric {shortened(where, 60)!r}" + ", or the model," * unseen
-        if "sort_by" in new:
-            return (
-                f"{metric} depends on the order of the samples, or on which ones share a batch. "
-                "Add up over the samples, leave out the padding, and divide at the end."
-            )
-        if "batch_size" in new:
-            return (
-                f"{metric} depends on where the batches end, as a mean of the batches' means does. "
-                "Add up over the samples, leave out any padding, and divide at the end."
-            )
-        return ""
+        def note(*arguments: Any) -> None:
+            found.update(found or {path[-1]: it for path, it in named_tensors(arguments)})
+
+        with contextlib.ExitStack() as undo:
+            if isinstance(model, torch.nn.Module) and not isinstance(model, torch.jit.ScriptModule):
+                undo.enter_context(model.register_forward_pre_hook(note, with_kwargs=True))
+            self._runner.run(Trial({}), [batch], lambda inputs, _: note(inputs), scored=False)
+        return found
 
 
-_RANDOM = (
-    "The outputs change from run to run, so other batches cannot give the same scores. Turn off "
-    "random transforms, sampling and dropout for validation."
-)
+def _of_kind(trial: Trial, alters: Alters) -> list[Change]:
+    return [it for it in trial.changes if it.alters is alters]
 
 
-def _relative_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[float]:
-    """Of the scores that are one number, other than counts."""
-    new = dict(numbers(after, "."))
-    for name, value in numbers(before, "."):
-        if not isinstance(value, int):
-            old, now = float(value), float(new.get(name, math.inf))
-            same = old == now or (math.isnan(old) and math.isnan(now))
-            change = 0.0 if same else abs(now - old) / max(abs(old), 1e-3)
-            yield math.inf if math.isnan(change) else change
+def _likeliest_cause(trial: Trial) -> Change:
+    return _of_kind(trial, max(trial.alters))[-1]
+
+
+def _moved(change: float) -> str:
+    return f"The outputs change by {percent(change)}." if change > 0 else ""

@@ -3,110 +3,108 @@
 import math
 from collections.abc import Iterator
 
-from evalkit.base.text import counted, duration, percent
-from evalkit.changes.eval_mode import device_of
-from evalkit.changes.speed_ups import channels_first_weights
-from evalkit.data.rebuilding import why_not
-from evalkit.evaluation.batch_functions import Steps
-from evalkit.trials.tuning.code import code_for
-from evalkit.trials.tuning.contest import Contest
-from evalkit.trials.tuning.trials import SETTINGS, Trial, settings_of
-from evalkit.trials.views.tuning import ROUNDING, Code, Row, Tuning
+from evalkit.base.text import counted, duration, percent, seconds
+from evalkit.changes.change import Alters
+from evalkit.changes.printing import code_for
+from evalkit.changes.settings import settings_of
+from evalkit.data.rebuilding import why_no_plan
+from evalkit.trials.agreement import FLOAT32
+from evalkit.trials.tuning.runs import Trial
+from evalkit.trials.tuning.search import Search
+from evalkit.trials.tuning.whole import Whole
+from evalkit.trials.views.tuning import Code, Row, Tuning
 
 
-def outcome_of(
-    contest: Contest, steps: Steps, ending: str, left: str, padding: tuple[int, float] | None
-) -> Tuning:
-    runner, changes = contest.runner, contest.best.changes
-    options = {name: value for name, value in changes.items() if name not in SETTINGS}
-    if len(options) < len(changes):
-        options["settings"] = settings_of(changes)
-    options |= {name: step for name, step in vars(steps).items() if step is not None}
-    device = getattr(device_of(runner.model), "type", "cpu")
-    size = None if why_not("sort_by", runner.samples.loader) else runner.samples.batch_size
-    volumes = any(weight.ndim == 5 for weight in channels_first_weights(runner.model))
-    return Tuning(
-        options,
-        runner.whole(contest.best),
-        Code(code_for(changes, device, size, volumes)),
-        tuple(_row(contest, trial) for trial in contest.trials),
-        " ".join(filter(None, [_verdict(contest), ending, *_caveats(contest, padding)])),
-        tuple(_footnotes(contest, left)),
-    )
+class Outcome:
+    def __init__(self, search: Search, whole: Whole, kept: Trial) -> None:
+        self._search, self._whole, self._kept = search, whole, kept
+        self._baseline, self._samples = search.baseline, search.runner.samples
 
-
-def _speedup(contest: Contest, trial: Trial) -> float:
-    return contest.runner.whole(contest.baseline) / contest.runner.whole(trial)
-
-
-def _row(contest: Contest, trial: Trial) -> Row:
-    seconds, kept = contest.runner.whole(trial), trial is contest.best
-    speedup = _speedup(contest, trial)
-    return Row(trial.name, seconds, speedup, trial.score_change, trial.memory, kept, trial.note)
-
-
-def _verdict(contest: Contest) -> str:
-    best, whole = contest.best, contest.runner.whole
-    if not contest.baseline.runs:
-        return "Nothing was measured."
-    if best is contest.baseline:
-        lead = min((it for it in contest.trials if it.may_keep), key=whole)
-        if not lead.note and _speedup(contest, lead) > 1.2:
-            return (
-                f"With {lead.name}, validation looks {_speedup(contest, lead):.1f} times as fast, "
-                "but there was no time to check that. Raise seconds=."
-            )
-        if any(it.first for it in contest.trials[1:]):
-            return "Nothing with the same scores was clearly faster, so keep your settings."
-        return "No other settings were measured, so keep yours."
-    scores = "with the same scores"
-    if best.score_change > ROUNDING:
-        scores = f"and the scores move by up to {percent(best.score_change)}"
-    elif "precision" in best.changes:
-        scores += " on these samples"
-    elif contest.checks.is_blind and best.changes.keys() & {"batch_size", "sort_by"}:
-        scores += " on these samples, though their outputs could not be compared"
-    what = "A whole pass" if contest.runner.samples.total else "These batches"
-    return (
-        f"With {best.name}, validation is {_speedup(contest, best):.1f} times as fast, {scores}. "
-        f"{what} should take {duration(whole(best))}, against {duration(whole(contest.baseline))}."
-    )
-
-
-def _caveats(contest: Contest, padding: tuple[int, float] | None) -> Iterator[str]:
-    yield from contest.faults
-    if contest.best.changes.get("compile"):
-        yield next((it.note for it in contest.trials if it.note.startswith("Compiling")), "")
-    if padding is not None:
-        yield (
-            f"Every sample is padded to {padding[0]:,}, and {padding[1]:.0%} of that is padding. "
-            "Pad each batch in the collate function instead, with pad_sequence, or with "
-            "DataCollatorWithPadding in place of padding='max_length'. Then tune again."
+    def tuning(self, unchecked: str, padding: tuple[int, float] | None) -> Tuning:
+        """`unchecked` says why the best trial did not run on all of the data."""
+        runner, changes = self._search.runner, self._kept.changes
+        options = {it.name: it.value for it in changes if not it.is_setting}
+        if len(options) < len(changes):
+            options["settings"] = settings_of(changes)
+        options |= {name: step for name, step in vars(runner.steps).items() if step is not None}
+        sentences = [self._verdict(unchecked), *self._search.faults, *self._caveats(padding)]
+        return Tuning(
+            options,
+            self._whole.seconds(self._kept),
+            Code(code_for(changes, runner.device.type)),
+            tuple(map(self._row, self._search.trials)),
+            " ".join(filter(None, sentences)),
+            tuple(self._footnotes()),
         )
-    trial = contest.withheld
-    if trial and _speedup(contest, trial) > _speedup(contest, contest.best):
-        name, change = trial.changes["precision"], trial.score_change
-        yield f"With {name} too, it would be {_speedup(contest, trial):.1f} times as fast."
-        if math.isfinite(change):
-            allowing = 10 ** math.ceil(math.log10(max(change, 1e-3)))
-            yield f"That moves the scores by {percent(change)}, so it needs tolerance={allowing}."
 
+    def _speedup(self, trial: Trial) -> float:
+        """Whole passes are compared with whole passes, and projections with projections."""
+        if self._whole.has_run(trial):
+            return self._whole.seconds(self._baseline) / self._whole.seconds(trial)
+        return self._baseline.seconds / trial.seconds
 
-def _footnotes(contest: Contest, left: str) -> Iterator[str]:
-    samples = contest.runner.samples
-    unit = ("sample", "samples") if samples.can_rebatch else ("batch", "batches")
-    if samples.is_all:
-        yield f"Every trial scored all {counted(samples.total, *unit)}."
-    else:
-        which = "first" if samples.is_stream else "same random"
-        scaled = f", and the times are projected to all {samples.total:,}" * bool(samples.total)
-        yield f"Every trial scored the {which} {counted(samples.count, *unit)}{scaled}."
-    ran = [it for it in contest.trials if it.measured]
-    if any(contest.runner.timed(it).plan is not samples.plan for it in ran):
-        yield "Larger batches were timed on more samples."
-    once = ", except where a trial ran only once" * any(not it.runs for it in ran)
-    yield f"Warm-up is left out{once}. Memory is the process's peak, or the GPU's."
-    if not samples.can_rebatch:
-        yield f"Other batches were not tried. {why_not('sort_by', samples.loader)}"
-    if left and contest.baseline.runs:
-        yield f"The search ended while it was at {left}. Raise seconds= to try more."
+    def _row(self, trial: Trial) -> Row:
+        speedup, memory = self._speedup(trial), trial.last.memory
+        note = trial.note or self._repayment(trial)
+        time = self._whole.seconds(self._baseline) / speedup
+        return Row(trial.name, time, speedup, trial.score_change, memory, trial is self._kept, note)
+
+    def _verdict(self, unchecked: str) -> str:
+        kept, best = self._kept, self._search.best
+        if not self._baseline.times:
+            return f"Nothing was measured. {unchecked}"
+        if best is not kept:
+            return (
+                f"With {best.name}, validation looks {self._speedup(best):.1f} times as fast, but "
+                f"nothing is kept before it has given the same scores on all the data. {unchecked}"
+            )
+        if kept is self._baseline:
+            if len(self._search.trials) == 1:
+                return "No other settings were measured, so keep your settings."
+            return "Nothing with the same scores was clearly faster, so keep your settings."
+        scores = "with the same scores on all the data"
+        if kept.score_change > FLOAT32:
+            scores = f"and the scores on all the data move by up to {percent(kept.score_change)}"
+        before, after = (duration(self._whole.seconds(it)) for it in (self._baseline, kept))
+        return (
+            f"With {kept.name}, validation is {self._speedup(kept):.1f} times as fast, {scores}. "
+            f"A whole pass takes {after}, against {before}."
+        )
+
+    def _repayment(self, trial: Trial) -> str:
+        gain = self._baseline.seconds - trial.seconds
+        if not (any(it.starts_slowly for it in trial.changes) and trial.start_up > gain > 0):
+            return ""
+        passes = counted(math.ceil(trial.start_up / gain), "pass", "passes")
+        return f"Its first start takes {seconds(trial.start_up)}, which is repaid after {passes}."
+
+    def _caveats(self, padding: tuple[int, float] | None) -> Iterator[str]:
+        yield self._repayment(self._kept)
+        if padding is not None:
+            yield (
+                f"Every sample is padded to {padding[0]:,}, and {padding[1]:.0%} of that is "
+                "padding. Pad each batch in the collate function instead, with pad_sequence, or "
+                "with DataCollatorWithPadding in place of padding='max_length'. Then tune again."
+            )
+        rough = [it for it in self._search.trials if Alters.PRECISION in it.alters and it.is_out]
+        checked = [it for it in rough if math.isfinite(it.score_change)]
+        trial = max(checked, key=self._speedup, default=None)
+        if trial and self._speedup(trial) > self._speedup(self._kept):
+            allowing = 10 ** math.ceil(math.log10(max(trial.score_change, 1e-3)))
+            yield (
+                f"With {trial.name}, it would be {self._speedup(trial):.1f} times as fast. That "
+                f"moves the scores by {percent(trial.score_change)}, so it needs "
+                f"tolerance={allowing}."
+            )
+
+    def _footnotes(self) -> Iterator[str]:
+        samples = self._samples
+        whole = "a whole pass" if samples.is_counted else f"{samples.total:,} batches"
+        yield (
+            f"Trials ran a few batches each, and their times are projected to {whole}. Warm-up is "
+            "left out. Memory is the process's peak, or the GPU's."
+        )
+        if not samples.can_regroup:
+            yield f"Other batches were not tried. {why_no_plan(samples.loader)}"
+        if self._search.step:
+            yield f"The search ended while it was at {self._search.step}. Raise seconds= for more."

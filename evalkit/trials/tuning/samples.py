@@ -1,211 +1,171 @@
-"""The random part of the data that every trial scores, and how it relates to the whole."""
+"""The few batches that stand for a whole pass in a trial."""
 
+import functools
 import itertools
 import random
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, Subset
-
+from evalkit.base import clock
 from evalkit.base.errors import InputError
-from evalkit.base.torch_private import loader_copy
 from evalkit.batches.padding import named_tensors, padded_lengths
-from evalkit.changes.settings import Settings
+from evalkit.changes.change import Alters, Change, change_named
+from evalkit.changes.settings import rebuilt, settings_of
 from evalkit.data.indexed import indexed
 from evalkit.data.loaders import length_of
-from evalkit.data.rebuilding import batch_size_of, chunks, why_not, with_loader
+from evalkit.data.plans import Plan, indices_in, spread
+from evalkit.data.rebuilding import (
+    batch_size_of,
+    loading,
+    opened,
+    role_of,
+    why_no_plan,
+    with_loader,
+)
 from evalkit.trials.tuning.lengths import find_length
 
-Plan = list[list[Any]]  # the indices in each batch
-_CANDIDATES = 16  # batches, of which the most usual are timed
 
+class Outline(NamedTuple):
+    """A pass under some changes, as far as it is known without running it."""
 
-class Timed(NamedTuple):
-    """The samples that a trial is timed on, and the whole as a multiple of them."""
-
-    plan: Plan
-    samples: float
-    tokens: float  # with padding. A few samples sort less well than all do, so they have more.
+    plan: Plan  # in the order of their work
+    work: float  # of the whole pass
+    seconds: float = 0.0  # that making the whole plan takes
 
 
 class Samples:
-    """Whole batches are drawn, so that a loader which already groups lengths keeps its gain.
+    """Where the source makes its own batches, each counts as one sample.
 
-    Where the source makes its own batches, each counts as one sample. A stream gives its first.
+    A stream gives its first batches. Any other source gives some from all over its plan.
     """
 
     def __init__(self, batches: Any) -> None:
-        self._given = batches
-        with_loader(batches, lambda loader: setattr(self, "loader", loader))
-        self.loader: Any
-        self.is_stream = indexed(self.loader) is None
-        self.can_rebatch = not why_not("sort_by", self.loader)
-        self._all = self._whole_plan()
-        self.total = sum(map(len, self._all))  # 0 if it is not known
-        self._order = list(range(len(self._all)))
-        if not self.is_stream:
-            random.Random(0).shuffle(self._order)
+        self.given, self.loader = batches, opened(batches).loader
+        self._source = indexed(self.loader)
+        self.is_stream, self.can_regroup = self._source is None, not why_no_plan(self.loader)
+        entries: Any = (
+            self._source.plan() if self._source is not None else range(_guess(self.loader))
+        )
+        self.plan = [list(it) if self.can_regroup else [it] for it in entries]
+        self.total = sum(map(len, self.plan))
+        self.is_counted = not self.is_stream or length_of(self.loader) is not None
         self.length: Callable[[Any], Any] | None = None
-        self._lengths: dict[Any, float] = {}
-        self._measured: Plan = []  # the batches whose lengths are known
-        self._is_padded = False
-        self._timed: dict[tuple[Any, ...], Timed] = {}
-        self.draw(1)
-
-    def _whole_plan(self) -> Plan:
-        if self.is_stream or not isinstance(self.loader, DataLoader):
-            return [[index] for index in range(length_of(self.loader) or 0)]
-        if self.can_rebatch:
-            return [list(batch) for batch in self.loader.batch_sampler or ()]
-        return [[entry] for entry in self.loader.sampler]
-
-    def draw(self, count: int) -> None:
-        """Take this many batches. It is an odd number of samples, so that a mean of the batches'
-        means shows, as it would with the short last batch of the whole."""
-        plan = [self._all[at] for at in sorted(self._order[:count])]
-        self.plan = [[index] for index in range(count)] if self.is_stream else plan
-        self.is_all = 0 < len(self._all) <= count
-        can_shorten = plan and len(plan[-1]) != 2  # a model that squeezes may fail on one sample
-        if self.can_rebatch and not self.is_all and self.count % 2 == 0 and can_shorten:
-            self.plan = list(filter(None, [*plan[:-1], plan[-1][:-1]]))
-        self.batches = self.loading(self.plan)
-        self._timed.clear()
-
-    @property
-    def count(self) -> int:
-        return sum(map(len, self.plan))
-
-    @property
-    def batch_size(self) -> int:
-        return batch_size_of(self.loader) or round(self.total / len(self._all))
-
-    def loading(self, plan: Plan) -> Any:
-        """The user's batches, cut down to a plan."""
-
-        def cut(loader: Any) -> Any:
-            entries = [batch[0] for batch in plan]
-            if self.is_stream:
-                return _First(loader, len(plan))
-            if not isinstance(loader, DataLoader):
-                part = Subset(loader, entries)
-                return list(part) if isinstance(loader, Sequence) else part  # type: ignore[call-overload]
-            changes = {"batch_sampler": plan} if self.can_rebatch else {"sampler": entries}
-            return loader_copy(loader, **changes)
-
-        return with_loader(self._given, cut)
-
-    def as_batched(self, settings: Settings, plan: Plan | None = None) -> Plan:
-        """The batches that `evaluate` makes of a plan."""
-        plan = self.plan if plan is None else plan
-        if not (settings.batch_size or settings.sort_by):
-            return plan
-        indices = [index for batch in plan for index in batch]
-        if settings.sort_by:
-            indices.sort(key=self._lengths.__getitem__, reverse=True)
-        return chunks(indices, settings.batch_size or self.batch_size)
+        self._lengths: dict[int, float] = {}
+        self._outlines: dict[tuple[Change, ...], tuple[Plan, float]] = {(): (self.plan, 0.0)}
 
     def measure_lengths(self, length: Callable[[Any], Any] | None, seconds: float) -> None:
-        """Of the drawn samples, and of as many others as there is time for."""
-        indices = (index for at in self._order for index in self._all[at])
-        if not self.can_rebatch or not all(type(it) is int for it in self.plan[0]):
+        """If there is no time to read all samples, the trials keep to the batches that were."""
+        if not self.can_regroup or not all(type(it) is int for it in self.plan[0]):
             return
-        dataset, until = self.loader.dataset, time.monotonic() + seconds
-        first = itertools.takewhile(lambda _: time.monotonic() < until, indices)
-        length = length or find_length([dataset[it] for it in itertools.islice(first, 24)])
-        if length is None:
+        dataset, until = self.loader.dataset, clock.now() + seconds
+        order = random.Random(0).sample(range(len(self.plan)), len(self.plan))
+        indices = (index for at in order for index in self.plan[at])
+        some = itertools.takewhile(lambda _: clock.now() < until, itertools.islice(indices, 32))
+        if (length := length or find_length([dataset[it] for it in some])) is None:
             return
         read: list[int] = []
-        for at in self._order:
-            if len(read) >= len(self.plan) + 1 and time.monotonic() > until:
-                break
-            self._lengths |= {it: _checked(length(dataset[it])) for it in self._all[at]}
-            read.append(at)
-        self.length, self._measured = length, [self._all[at] for at in sorted(read)]
-        pair = [self.longest(1) + self.longest(len(self._lengths))[-1:]]
-        self._is_padded = any(real < width for real, width in self._shortest_and_width(pair))
-        self._timed.clear()
+        while order and (len(read) < 2 or clock.now() < until):
+            read.append(order.pop())
+            self._lengths |= {it: _checked(length(dataset[it])) for it in self.plan[read[-1]]}
+        self.length, self._outlines = length, {(): ([self.plan[at] for at in sorted(read)], 0.0)}
 
     @property
-    def knows_all_lengths(self) -> bool:
-        return len(self._measured) == len(self._all)
+    def known(self) -> int:
+        """How many samples the trials draw from."""
+        return sum(map(len, self._outlines[()][0]))
 
-    def longest(self, count: int) -> list[Any]:
-        return sorted(self._lengths, key=self._lengths.__getitem__, reverse=True)[:count]
+    def batch_size(self, changes: Sequence[Change]) -> int:
+        own = batch_size_of(self.loader) or round(self.total / len(self.plan))
+        return settings_of(changes).batch_size or own
+
+    def length_at(self, index: Any) -> float:
+        return max(self._lengths.get(index, 1.0), 1.0) if self._lengths else 1.0
+
+    def work(self, batch: list[Any]) -> float:
+        """Its tokens with their padding, or else its samples."""
+        return len(batch) * max(map(self.length_at, batch)) if self._lengths else len(batch)
+
+    def outline(self, changes: Sequence[Change]) -> Outline:
+        plan, seconds = self._planned(tuple(it for it in changes if it.alters is Alters.BATCHES))
+        scale = self.total / self.known
+        work = sum(map(self.work, plan))
+        return Outline(sorted(plan, key=self.work), work * scale, seconds * scale)
+
+    def _planned(self, changes: tuple[Change, ...]) -> tuple[Plan, float]:
+        """Each step is kept, so that the samples are sorted once for all batch sizes."""
+        if changes not in self._outlines:
+            plan, seconds = self._planned(changes[1:])
+            began, plan = clock.now(), changes[0].on_plan(plan, self.loader.dataset)
+            self._outlines[changes] = plan, seconds + clock.now() - began
+        return self._outlines[changes]
+
+    def some_of(self, plan: Plan, count: int) -> Plan:
+        """A usual batch to begin with, and then `count` more, from the lightest to the heaviest."""
+        if self.is_stream:
+            return plan[: count + 1]
+        middle = len(plan) // 2
+        return [plan[middle], *spread(plan[:middle] + plan[middle + 1 :], count)]
+
+    def loading(self, plan: Plan, changes: Sequence[Change]) -> Any:
+        """The user's batches, cut down to a plan that already has the changes to it."""
+        entries = plan if self.can_regroup else indices_in(plan)
+        copied = [it for it in changes if it.needs_a_copy]
+
+        def cut(loader: Any) -> Any:
+            if self._source is None:
+                return _First(self._stream, len(plan))
+            if copied or not self.has_lasting_workers:
+                return loading(loader, entries)
+            return self._source.load(entries)
+
+        others = settings_of([it for it in copied if it.alters is not Alters.BATCHES])
+        return rebuilt(with_loader(self.given, cut), others, on_ranks=False)
+
+    def whole(self, changes: Sequence[Change]) -> Any:
+        """As `evaluate` will load it. The user's own lasting workers are never started or moved."""
+        if any(it.needs_a_copy for it in changes) or not self.has_lasting_workers:
+            return rebuilt(self.given, settings_of(changes), on_ranks=False)
+        source = self._source
+        loader = self._stream if source is None else source.load(source.plan())
+        return with_loader(self.given, lambda _: loader)
+
+    def close(self) -> None:
+        """Ends the lasting workers of our own copy."""
+        self._source = None
 
     @property
-    def most(self) -> int:
-        """The largest batch that can be timed."""
-        return len(self._lengths) or self.total
+    def has_lasting_workers(self) -> bool:
+        return bool(getattr(self.loader, "persistent_workers", False))
 
-    def hardest(self, size: int) -> list[Any]:
-        """A batch of the longest samples, and then the shortest two, as one may be squeezed."""
-        extra = 1 if size <= 2 else 2
-        drawn = (index for at in self._order for index in self._all[at])
-        ranked = self.longest(len(self._lengths)) or list(itertools.islice(drawn, size + extra))
-        return ranked[:size] + ranked[size:][-extra:]
-
-    def short_to_long(self, count: int) -> list[Any]:
-        """Up to this many samples, evenly spread from a short one to a long one."""
-        drawn = (index for at in self._order for index in self._all[at])
-        some = list(itertools.islice(self._lengths or drawn, 4 * count))
-        some.sort(key=lambda index: self._lengths.get(index, 0))
-        return [
-            some[at] for at in sorted({it * (len(some) - 1) // (count - 1) for it in range(count)})
-        ]
-
-    def to_time(self, settings: Settings, overlaps: bool) -> Timed:
-        """`overlaps` says that work on one batch goes on beside the next."""
-        if (key := (settings.batch_size, bool(settings.sort_by), overlaps)) not in self._timed:
-            plan = self._enough_for(settings, 4 if overlaps else 2 if settings.sort_by else 1)
-            samples = tokens = max(1.0, self.total / sum(map(len, plan)))
-            if self._measured and (part := self._tokens_each(self.as_batched(settings, plan))):
-                tokens *= self._tokens_each(self.as_batched(settings, self._measured)) / part
-            self._timed[key] = Timed(plan, samples, samples if self.is_all else tokens)
-        return self._timed[key]
-
-    def _enough_for(self, settings: Settings, count: int) -> Plan:
-        """The drawn samples if they fill `count` batches, or else usual batches of a whole pass."""
-        if self.is_all or not (settings.batch_size or settings.sort_by):
-            return self.plan
-        size = settings.batch_size or self.batch_size
-        if size * count <= self.count + 1:
-            return self.plan
-        batches = self.as_batched(settings, self._measured or self._all)
-        full = [it for it in batches if len(it) == size] or batches
-        some = full[:: -(-len(full) // _CANDIDATES)]
-        usual = self._tokens_each(batches)
-        excess = [self._tokens_each([it]) - usual for it in some]
-        choices = itertools.combinations(range(len(some)), min(count, len(some)))
-        return [some[at] for at in min(choices, key=lambda it: abs(sum(excess[at] for at in it)))]
-
-    def _tokens_each(self, batches: Plan) -> float:
-        """For a sample, with its padding. It is 1 where there are no lengths."""
-        lengths = [[self._lengths.get(it, 1) for it in batch] for batch in batches]
-        tokens = sum(max(it) * len(it) if self._is_padded else sum(it) for it in lengths)
-        return tokens / sum(map(len, batches))
+    @functools.cached_property
+    def _stream(self) -> Any:
+        if not self.has_lasting_workers:
+            return self.loader
+        return loading(self.loader, getattr(self.loader, role_of(self.loader)))
 
     def fixed_padding(self) -> tuple[int, float] | None:
         """The length that even a sample on its own is padded to, and the share of padding."""
-        if not self.can_rebatch:
+        if not self.can_regroup:
             return None
-        alone = [[index] for batch in self.plan for index in batch][:12]
-        shapes = self._shortest_and_width(alone)
-        if len(shapes) < 2 or len({width for _, width in shapes}) > 1:
-            return None
-        width = shapes[0][1]
-        share = 1 - sum(length for length, _ in shapes) / (width * len(shapes))
-        return (width, share) if width >= 16 and share > 0.25 else None
-
-    def _shortest_and_width(self, plan: Plan) -> list[tuple[int, int]]:
-        """For each batch: its shortest sequence, and what that is padded to. Or else nothing."""
-        options = {"num_workers": 0, "prefetch_factor": None, "persistent_workers": False}
-        loader = loader_copy(self.loader, batch_sampler=plan, timeout=0, **options)
+        alone = [[index] for index in spread(indices_in(spread(self.plan, 12)), 12)]
+        loader = change_named("loader_workers", 0).on_loader(loading(self.loader, alone))
+        shapes: list[tuple[int, int]] = []
         try:
-            found = [padded_lengths(named_tensors(batch)) for batch in loader]
+            for batch in loader:
+                if (found := padded_lengths(named_tensors(batch))) is None:
+                    return None
+                shapes.append((int(found[0].min()), found[1]))
         except Exception:  # its dataset may need a worker, or its collate function other samples
-            return []
-        return [(int(it[0].min()), it[1]) for it in found if it] if all(found) else []
+            return None
+        if len(shapes) < 2 or len(widths := {width for _, width in shapes}) > 1:
+            return None
+        share = 1 - sum(length for length, _ in shapes) / (max(widths) * len(shapes))
+        return (max(widths), share) if max(widths) >= 16 and share > 0.25 else None
+
+
+def _guess(stream: Any) -> int:
+    """A stream that does not say how long it is is timed as if it had this many batches."""
+    return length_of(stream) or 1000
 
 
 def _checked(length: Any) -> float:

@@ -1,86 +1,196 @@
-"""Which changes to try, in which order. Each is tried on top of the best so far."""
+"""The best trial so far, and how another takes its place. Each change is tried on top of it."""
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+import gc
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import psutil
 import torch
 
-from evalkit.base.system.machine import default_workers, usable_cores
-from evalkit.changes import speed_ups
-from evalkit.changes.eval_mode import device_of
-from evalkit.data.rebuilding import why_not
-from evalkit.trials.tuning.batching import TINY, Batching
-from evalkit.trials.tuning.contest import Contest
-from evalkit.trials.tuning.trials import Run
+from evalkit.base import clock
+from evalkit.base.errors import is_out_of_memory
+from evalkit.base.text import megabytes, seconds, shortened
+from evalkit.changes.change import Alters, Change, Job, Options, catalog
+from evalkit.trials.agreement import Tolerances
+from evalkit.trials.race import race
+from evalkit.trials.tuning.checks import Checks, Rejected
+from evalkit.trials.tuning.runs import OutOfTime, Runner, Trial
+from evalkit.workers.failure import describe
 
 Vary = Mapping[str, list[Any] | None]  # what may change, and the values if the user chose them
-_PROMISING = 0.08  # of the time; a smaller phase cannot give a gain that stands out
+
+_RUN, _RACE = 1 / 100, 1 / 10  # of the time for the search
+_PROMISING = 0.08  # of a run; a smaller phase cannot give a gain that stands out
+_CLEARLY = 1.25  # times as slow, or as fast, in one look
+_FINALISTS = 3
 
 
 class Search:
-    def __init__(self, contest: Contest, vary: Vary, asked: bool) -> None:
-        self._contest, self._vary, self._asked = contest, vary, asked
-        self._runner, self._samples = contest.runner, contest.runner.samples
-        self._device = device_of(self._runner.model) or torch.device("cpu")
-        self._batching = Batching(contest, vary.get("batch_size", []), "sort_by" in vary)
-        # Each step, and the time that it could win from.
-        steps: dict[str, tuple[Callable[[], Any], Callable[[Run], float]]] = {
-            "batch_size": (self._batching.run, self._for_batch_size),
-            "channels_last": (self._memory_format, lambda run: run.model * 0.99),
-            "precision": (self._precision, lambda run: run.model * 0.98),
-            "loader_workers": (self._loader_workers, self._for_loader_workers),
-            "prefetch": (lambda: self._each("prefetch", [2]), lambda run: run.data * 0.99),
-            "strategy": (self._strategy, lambda run: run.scoring),
-        }
-        sorts = {"batch_size"} if "sort_by" in vary else set()
+    def __init__(self, runner: Runner, vary: Vary, asked: bool, budget: float) -> None:
+        self.runner, self._vary, self._asked, self._budget = runner, vary, asked, budget
+        self.baseline = Trial({})
+        self.trials = [self.baseline]
+        self._winners = [self.baseline]  # each has beaten the one before
+        self._raced: set[tuple[Trial, Trial]] = set()
+        self._refused: set[str] = set()
+        self._memory_at_start = psutil.Process().memory_info().rss
+        self.faults: dict[str, None] = {}  # in order, and each once
         self.step = ""  # that is running
-        self._left = {name: it for name, it in steps.items() if name in vary.keys() | sorts}
+        self.on_trial: Callable[[Trial], None] = lambda _: None
+        self.deadline: Callable[[], float] = lambda: math.inf
+
+    @property
+    def best(self) -> Trial:
+        return next(it for it in reversed(self._winners) if not it.is_out)
+
+    def start(self, tolerances: Tolerances) -> None:
+        """The baseline's first runs, which warm up all that the trials share."""
+        runner, baseline = self.runner, self.baseline
+        self.on_trial(baseline)
+        self._time(baseline)
+        self.checks = Checks(runner, runner.batches_for(baseline, self._budget * _RUN), tolerances)
+        self._look_again(baseline)
+        baseline.score_change = 0.0
 
     def run(self) -> None:
-        while self._left:
-            last = self._contest.best.last
-            self.step = max(self._left, key=lambda it: self._left[it][1](last))
-            step, promise = self._left.pop(self.step)
-            if self._asked or promise(last) >= _PROMISING * last.growing:
-                step()
-        if "compile" in self._vary:
-            self.step = "compile"
-            self._each("compile", [True])
-        if self._contest.best.changes.keys() & {"channels_last", "precision", "strategy"}:
-            self.step = "batch_size"
-            if "compile" not in self._contest.best.changes:  # or each size would be compiled
-                self._batching.run()  # gains do not multiply, and the best size may have moved
+        """Until no change wins. Gains do not multiply, so one that lost may win after another."""
+        done: set[tuple[str, Trial]] = set()
+        while left := [it for it in self._promising() if (it.name, self.best) not in done]:
+            self.step = left[0].name
+            done.add((self.step, self.best))
+            self._choose_among(self._looks(left[0]))
         self.step = ""
 
-    def _each(self, name: str, usual: Iterable[Any]) -> None:
-        for value in self._vary[name] or usual:
-            self._contest.attempt({name: value})
+    def _promising(self) -> list[type[Change]]:
+        """The largest phase comes first. Changes that are slow to start come last."""
+        shares = {**self.best.last.shares, "": 1.0}
+        kinds = [catalog()[it] for it in self._vary if it not in self._refused]
+        kinds = [it for it in kinds if self._asked or shares.get(it.phase, 0) >= _PROMISING]
+        kinds.sort(key=lambda it: it.order, reverse=True)  # in the order that they are applied
+        return sorted(kinds, key=lambda it: (not it.is_usual, -shares.get(it.phase, 0)))
 
-    def _memory_format(self) -> None:
-        if speed_ups.channels_first_weights(self._runner.model):
-            self._each("channels_last", [True])
+    def _ladders(self, kind: type[Change]) -> Iterable[Iterable[Options]]:
+        if (values := self._vary[kind.name]) is not None:
+            return ([{kind.name: None if it == kind.default else it}] for it in values)
+        runner, samples, best = self.runner, self.runner.samples, self.best
+        size = samples.batch_size(best.changes) if samples.can_regroup else 0
+        each = best.seconds * size / samples.total
+        given = runner.model, runner.device, samples.loader
+        job = Job(*given, size, samples.known, samples.length, each)
+        return () if kind.why_not(samples.loader) else kind.ladders(job)
 
-    def _precision(self) -> None:
-        if self._vary["precision"] or not self._contest.checks.in_short_floats:
-            self._each("precision", speed_ups.fast_precisions(self._device))
+    def _looks(self, kind: type[Change]) -> list[Trial]:
+        seen, best = list[Trial](), self.best
+        for ladder in self._ladders(kind):
+            least, misses = best.seconds, 0
+            for new in ladder:
+                options = {k: it for k, it in (best.options | new).items() if it is not None}
+                if options.keys() - (self._vary.keys() - self._refused):
+                    break
+                if (trial := self._look_at(options, seen[-1] if seen else best)).is_out:
+                    break
+                seen.append(trial)
+                misses = 0 if trial.seconds < least else misses + 1
+                least = min(least, trial.seconds)
+                if misses == 3 or trial.seconds > _CLEARLY * least:
+                    break
+                if clock.now() + 3 * self._budget * _RACE > self.runner.deadline > 0 and (
+                    least * _CLEARLY < best.seconds
+                ):
+                    return seen  # the time that is left is for its race
+            if len(seen) > 1 and least * _CLEARLY < best.seconds and not self._vary[kind.name]:
+                break
+        return seen
 
-    def _for_batch_size(self, run: Run) -> float:
-        """A tiny batch is mostly fixed costs, in every phase."""
-        best = self._contest.best
-        is_tiny = self._samples.can_rebatch and self._batching.seconds_per_batch(best) < TINY
-        return run.growing if is_tiny else max(run.model, run.growing / 4)
+    def _look_at(self, options: Options, like: Trial) -> Trial:
+        """The trial with these options, with a rough time."""
+        if known := next((it for it in self.trials if it.options == options), None):
+            return known
+        self.runner.deadline = self.deadline()
+        if clock.now() > self.runner.deadline:
+            raise OutOfTime
+        self.trials.append(trial := Trial(options, rate=like.rate))
+        with self.trying(trial):
+            self._check_room(trial, like)
+            if Alters.BATCHES in trial.alters:
+                self.checks.of_regrouping(trial)
+            self._time(trial)
+            is_long = trial.last.steady > 3 * _RUN * self._budget  # so it was mostly warm
+            if not is_long or any(it.starts_slowly for it in set(trial.changes) - {*like.changes}):
+                self._look_again(trial)
+        return trial
 
-    def _for_loader_workers(self, run: Run) -> float:
-        """Workers that are not needed cost their start, and a core."""
-        return run.wall if getattr(self._samples.loader, "num_workers", 0) else run.data
+    def _look_again(self, trial: Trial) -> None:
+        """In place of its first run, which was cold."""
+        cold = trial.last
+        trial.times.clear()
+        self._time(trial)
+        trial.start_up = max(cold.wall - trial.last.wall, 0.0)
 
-    def _loader_workers(self) -> None:
-        loader = self._samples.loader
-        if not why_not("loader_workers", loader):
-            most, run = default_workers(usable_cores()), self._contest.best.last
-            starved = run.data >= _PROMISING * run.growing or self._asked
-            counts = [most, max(1, most // 2)] * starved + [0]
-            self._each("loader_workers", [it for it in counts if it != loader.num_workers])
+    def _time(self, trial: Trial) -> float:
+        return self.runner.time(trial, self.runner.batches_for(trial, self._budget * _RUN))
 
-    def _strategy(self) -> None:
-        self._each("strategy", ["gpu"] * (self._device.type != "cpu") + ["thread", "process"])
+    def _check_room(self, trial: Trial, like: Trial) -> None:
+        """A batch cannot be stopped half-way, and a process that is short of memory is killed."""
+        runner, work = self.runner, self.runner.samples.work
+        takes = trial.rate * sum(map(work, runner.batches_for(trial, 0.0)))
+        if clock.now() + 2 * takes > runner.deadline:
+            raise Rejected(f"It was not tried, as a run may take {seconds(takes)}.", [])
+        own, other = (work(runner.samples.outline(it.changes).plan[-1]) for it in (trial, like))
+        needed = (like.last.memory - self._memory_at_start) * (own / other - 1)
+        if runner.device.type == "cpu" and needed > psutil.virtual_memory().available / 2:
+            raise Rejected(f"It was not tried, as it may need {megabytes(needed)} more.", [])
+
+    def _choose_among(self, trials: list[Trial]) -> None:
+        """The quickest few each race the best so far. A winner has to pass the checks."""
+        for trial in sorted(trials, key=lambda it: it.seconds)[:_FINALISTS]:
+            best = self.best
+            is_known = trial in self._winners or (trial, best) in self._raced
+            if not (is_known or trial.is_out) and trial.seconds < 1.1 * best.seconds:
+                self._raced.add((trial, best))
+                with self.trying(trial):
+                    self._challenge(trial, best)
+
+    def _challenge(self, trial: Trial, best: Trial) -> None:
+        self.runner.deadline = self.deadline()
+        if not race(
+            lambda: self._time(best), lambda: self._time(trial), self._budget * _RACE
+        ).is_clear:
+            trial.note = "The gain is within the noise." if trial.seconds < best.seconds else ""
+            return
+        trial.note = ""
+        self.checks.on_the_sample(trial)
+        self._winners.append(trial)
+
+    @contextlib.contextmanager
+    def trying(self, trial: Trial) -> Iterator[None]:
+        """A failure puts the trial out, and becomes its note."""
+        self.on_trial(trial)
+        try:
+            yield
+            return
+        except Rejected as rejection:
+            self._refuse({it.name for it in rejection.blamed})
+            trial.note = str(rejection)
+            self.faults[rejection.fault] = None
+        except Exception as error:
+            cause = shortened(describe(error).splitlines()[0], 200)
+            trial.note = (
+                "It ran out of memory." if is_out_of_memory(error) else f"It failed: {cause}"
+            )
+        except BaseException:
+            trial.note = trial.note or "It was cut short."
+            raise
+        trial.is_out = True
+        gc.collect()  # the traceback may hold the batch that did not fit
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+    def _refuse(self, names: set[str]) -> None:
+        """Any other trial with such a change passed by luck."""
+        self._refused |= names
+        for trial in self.trials:
+            if not trial.is_out and trial.options.keys() & names:
+                trial.is_out, trial.note = True, "Another trial showed that this is not safe."

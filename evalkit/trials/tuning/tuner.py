@@ -1,29 +1,34 @@
-"""`tune`: checks its arguments, runs the search, and says what came of it."""
+"""`tune`: checks its arguments, shares out its time, and leaves no trace."""
 
 import contextlib
-import time
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from evalkit.base.checks import duration, one_of, relative_tolerance, whole_number
+from evalkit.base import clock
+from evalkit.base.checks import duration, one_of
 from evalkit.base.errors import InputError
 from evalkit.base.progress import Progress
 from evalkit.base.random_state import fixed_seed
-from evalkit.data.rebuilding import why_not
+from evalkit.base.text import duration as in_words
+from evalkit.changes.change import Alters, catalog, changes_for
+from evalkit.changes.state import SavedState
+from evalkit.data.rebuilding import opened, why_no_plan
 from evalkit.evaluation.batch_functions import Steps
 from evalkit.evaluation.evaluate import check_job
 from evalkit.pool.evaluator import AsyncEvaluator
 from evalkit.pool.metric_set import Metrics
 from evalkit.pool.strategies.strategy import checked_strategy
-from evalkit.trials.tuning.baseline import measure_baseline
-from evalkit.trials.tuning.contest import Contest
-from evalkit.trials.tuning.outcome import outcome_of
+from evalkit.trials.tolerance import Tolerance, checked_tolerance
+from evalkit.trials.tuning.outcome import Outcome
+from evalkit.trials.tuning.runs import OutOfTime, Runner, Trial
 from evalkit.trials.tuning.samples import Samples
 from evalkit.trials.tuning.search import Search, Vary
-from evalkit.trials.tuning.trials import SETTINGS, OutOfTime, Runner, settings_of
+from evalkit.trials.tuning.whole import Whole
 from evalkit.trials.views.tuning import Tuning
 
-_NAMES = (*SETTINGS, "prefetch", "strategy")
+_SEARCH_SECONDS = 60.0
+_MARGIN = 1.25  # on the time that is set aside for all of the data
 
 
 def tune(
@@ -32,54 +37,93 @@ def tune(
     metrics: Metrics,
     *,
     vary: Iterable[str] | Mapping[str, Iterable[Any] | None] | None = None,
-    tolerance: float | None = None,
-    seconds: float = 60,
+    tolerance: Tolerance = None,
+    seconds: float | None = None,
     length: Callable[[Any], Any] | None = None,
     predict: Callable[[Any, Any], Any] | None = None,
     truth: Callable[[Any], Any] | None = None,
     count: Callable[[Any], int] | None = None,
     progress: bool | None = None,
 ) -> Tuning:
-    """Find faster options for `evaluate`, by trying them on a random part of the data.
+    """Find faster options for `evaluate` on a few batches, and check them on all of the data.
 
     Args:
         vary: What may change: fields of `Settings`, "prefetch" and "strategy". By default it is
             whatever the profile makes promising, other than "compile". A dict gives the values.
-        tolerance: How far a score may move, as a share of it. Without it, only changes that give
-            the same outputs and scores are kept, and lower precision is only shown.
-        seconds: How long it may take. After Ctrl-C it gives the best so far.
+        tolerance: How far a score may move, as a share of it, or a dict of shares by the scores'
+            names. Without it, only changes that give the same outputs and scores are kept.
+        seconds: How long it may take in all. By default it searches for up to a minute, and then
+            takes the time that a whole pass needs, once with the changes and once without.
         length: `sample -> length`, to sort by. Tensors, lists and mappings of them need none.
         predict, truth, count: As for `evaluate`.
     """
     check_job(model, loader, predict)
-    _check(loader, metrics, tolerance, seconds, length)
-    steps = Steps(predict, truth, count)
-    began, ending = time.monotonic(), ""
-    with fixed_seed(), Progress("tune", round(seconds), "s", progress) as bar:
-        runner = Runner(model, metrics, steps, samples := Samples(loader))
-        wanted = _checked_vary(vary, samples)
-        contest = Contest(runner, tolerance, seconds - (time.monotonic() - began))
-        search = Search(contest, wanted, asked=vary is not None)
-        runner.on_batch = lambda: bar.reach(min(int(time.monotonic() - began), round(seconds)))
-        contest.on_trial = lambda trial: bar.reach(int(time.monotonic() - began), trial.name)
-        padding = None
+    _check(loader, metrics, seconds, length)
+    tolerances, steps = checked_tolerance(tolerance), Steps(predict, truth, count)
+    inner, began = opened(loader).loader, clock.now()
+    wanted, budget = _checked_vary(vary, inner), seconds or _SEARCH_SECONDS
+    with (
+        SavedState(model, predict, truth, count, length, metrics, inner) as state,
+        fixed_seed(),
+        Progress("tune", round(seconds) if seconds else None, "s", progress) as bar,
+    ):
+        if not (samples := Samples(loader)).total:
+            raise InputError("There are no batches to tune on. Check that the loader has data.")
+        runner = Runner(model, metrics, steps, samples)
+        search = Search(runner, wanted, vary is not None, budget)
+        schedule = _Schedule(search, Whole(runner, search.baseline, state), began, seconds)
+        runner.on_batch = lambda: bar.reach(int(clock.now() - began))
+        search.on_trial = lambda trial: bar.reach(int(clock.now() - began), trial.name)
+        kept, unchecked, padding = search.baseline, "", None
         try:
-            can_split = samples.can_rebatch and wanted.get("batch_size", []) is None
-            contest.on_trial(contest.baseline)
-            measure_baseline(runner, contest.baseline, seconds, can_split)
             if (padding := samples.fixed_padding()) is None:
-                samples.measure_lengths(length, seconds / 20)
+                samples.measure_lengths(length, budget / 20)
+            search.start(tolerances)
+            kept = schedule.run()
+        except OutOfTime:
+            needed = in_words(schedule.whole.cost(search.best))
+            takes = f"That takes about {needed}, so" if samples.is_counted else "To allow for that,"
+            unchecked = f"{takes} leave out seconds=, or raise it."
+        except KeyboardInterrupt:
+            unchecked = "Ctrl-C stopped it before that."
+        samples.close()
+    return Outcome(search, schedule.whole, kept).tuning(unchecked, padding)
+
+
+class _Schedule:
+    """Searches, and confirms the best trial. If that fails, the search goes on without it."""
+
+    def __init__(self, search: Search, whole: Whole, began: float, seconds: float | None) -> None:
+        self._search, self.whole, self._seconds = search, whole, seconds
+        self._end = began + (seconds or _SEARCH_SECONDS)
+        search.deadline = self._end_of_the_search
+
+    def _end_of_the_search(self) -> float:
+        """A limit has to leave time for all of the data, where that can fit."""
+        search, seconds = self._search, self._seconds
+        if seconds is None or self.whole.seconds(search.baseline) > seconds:
+            return self._end
+        return self._end - min(_MARGIN * self.whole.cost(search.best), 0.7 * seconds)
+
+    def run(self) -> Trial:
+        search, runner = self._search, self._search.runner
+        while True:
             with contextlib.suppress(OutOfTime):
                 search.run()
-            contest.confirm()
-        except OutOfTime:
-            ending = "There was no time to confirm it."
-        except KeyboardInterrupt:
-            ending = "Ctrl-C stopped the search, so that is not confirmed."
-    return outcome_of(contest, steps, ending, search.step, padding)
+            if (best := search.best) is search.baseline:
+                return best
+            began = clock.now()
+            runner.deadline = math.inf if self._seconds is None else self._end
+            if runner.samples.is_counted and began + self.whole.cost(best) > runner.deadline:
+                raise OutOfTime
+            with search.trying(best):
+                self.whole.confirm(best, search.checks, (self._end - began) / _MARGIN)
+                return best
+            if self._seconds is None:
+                self._end += clock.now() - began
 
 
-def _check(loader: Any, metrics: Any, tolerance: Any, seconds: Any, length: Any) -> None:
+def _check(loader: Any, metrics: Any, seconds: Any, length: Any) -> None:
     if isinstance(loader, Iterator):
         raise InputError(
             "The batches are a one-shot iterator, which the first trial would use up. Pass the "
@@ -87,23 +131,23 @@ def _check(loader: Any, metrics: Any, tolerance: Any, seconds: Any, length: Any)
         )
     if isinstance(metrics, AsyncEvaluator):
         raise InputError("tune() chooses the strategy. Pass the metrics, not an AsyncEvaluator.")
-    relative_tolerance(tolerance)
-    if not duration("seconds", seconds):
+    if duration("seconds", seconds) == 0:
         raise InputError(f"seconds must be more than 0, not {seconds!r}.")
     if length is not None and not callable(length):
         raise InputError(f"length must be a function of one sample, not {length!r}.")
 
 
-def _checked_vary(vary: Any, samples: Samples) -> Vary:
+def _checked_vary(vary: Any, loader: Any) -> Vary:
+    kinds = {name: it for name, it in catalog().items() if it.can_be_tuned}
     if vary is None:
-        return {name: None for name in _NAMES if name != "compile"}
+        return {name: None for name, kind in kinds.items() if kind.is_usual}
     if not isinstance(vary, Iterable):
         raise InputError(f"vary must be a list of names, such as ['batch_size'], not {vary!r}.")
-    names = [vary] if isinstance(vary, str) else list(vary)
     checked = {}
-    for name in (one_of("Each name in vary", it, _NAMES) for it in names):
-        kind = name if name == "loader_workers" else "sort_by"
-        if name in SETTINGS[:3] and (reason := why_not(kind, samples.loader)):
+    for name in [vary] if isinstance(vary, str) else vary:
+        kind = kinds[one_of("Each name in vary", name, kinds)]
+        regroups = kind.alters is Alters.BATCHES
+        if reason := why_no_plan(loader) if regroups else kind.why_not(loader):
             raise InputError(f"{name} cannot be tuned. {reason}")
         values = vary[name] if isinstance(vary, Mapping) else None
         checked[name] = None if values is None else _checked_values(name, values)
@@ -115,9 +159,7 @@ def _checked_values(name: str, values: Any) -> list[Any]:
         raise InputError("Pass the function to sort by as length=, and give 'sort_by' no values.")
     values = list(values) if isinstance(values, Iterable) and type(values) is not str else [values]
     for value in values:
-        settings_of({name: value})
-        if name == "prefetch":
-            whole_number(name, value, 0)
-        elif name == "strategy":
+        changes_for({name: value})
+        if name == "strategy":
             checked_strategy(value, None)
     return values

@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
 
-_NOISE = 0.05  # of the first variant's time
-
 
 class Variant(NamedTuple):
     variant: str
@@ -33,6 +31,7 @@ class Variant(NamedTuple):
 @dataclass(frozen=True, repr=False)
 class Comparison(Shown):
     _variants: tuple[Variant, ...]
+    _best: Variant
     profiles: dict[str, Profile]  # the last one of each variant that returned a `Result`
     scores: dict[str, Any]
     _timings: tuple[str, ...] = ()  # keys among the scores that were not compared
@@ -46,19 +45,6 @@ class Comparison(Shown):
     def best(self) -> str:
         """The fastest variant with the same scores, or the first if none is clearly faster."""
         return self._best.variant
-
-    @property
-    def _best(self) -> Variant:
-        first = self._variants[0]
-        faster = (
-            it
-            for it in self._variants
-            if first.agrees
-            and it.agrees
-            and first.seconds - it.seconds
-            > max(_NOISE * first.seconds, (first.spread + it.spread) / 2)
-        )
-        return min(faster, key=lambda variant: variant.seconds, default=first)
 
     def _verdict(self) -> str:
         first, best = self._variants[0], self._best

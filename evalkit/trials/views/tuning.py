@@ -10,12 +10,11 @@ from evalkit.report.pictures import plots
 from evalkit.report.pictures.palette import colour
 from evalkit.report.shown import Shown
 from evalkit.report.table import Bar, Cell, Page, Table
+from evalkit.trials.agreement import FLOAT32
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
-
-ROUNDING = 2e-5  # of a score in float32, when the samples are added up in another order
 
 
 class Row(NamedTuple):
@@ -33,7 +32,7 @@ class Row(NamedTuple):
 
     @property
     def moved(self) -> bool:
-        return self.score_change > ROUNDING
+        return self.score_change > FLOAT32
 
     @property
     def colour(self) -> str:
@@ -74,7 +73,7 @@ class Tuning(Shown):
                 f"{row.speedup:.2f}x" if row.ran else "",
                 _score_change(row),
                 text.megabytes(row.memory) if row.ran else "",
-                "yes" * row.kept,
+                "yes" if row.kept else "",
                 text.shortened(row.note, 240),
             ]
             for row in self._rows
@@ -90,8 +89,8 @@ class Tuning(Shown):
             label, end = "did not run", 0.0
             if row.ran:
                 ax.barh(at, end := row.seconds, 0.65, color=row.colour)
-                moved = f", scores move {_score_change(row)}" * row.moved
-                label = f"{row.speedup:.2f}x{', kept' * row.kept}{moved}"
+                moved = f", scores move {_score_change(row)}" if row.moved else ""
+                label = f"{row.speedup:.2f}x{', kept' if row.kept else ''}{moved}"
             ax.annotate(label, (end, at), (5, 0), textcoords="offset points", va="center")
         plots.name_rows(ax, (row.change for row in self._rows), width=48)
         ax.set_xlim(0, 1.3 * max((row.seconds for row in self._rows if row.ran), default=1))

@@ -1,0 +1,1 @@
+"""One file for each `Change`. `Settings`, `tune` and the contract test find them here."""

@@ -1,0 +1,54 @@
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from evalkit.batches.packing import with_tensors
+from evalkit.changes.change import Alters, Call, Change, Code, Job
+
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_CODE = """\
+torch.nn.utils.convert_conv2d_weight_memory_format(model, torch.channels_last)
+torch.nn.utils.convert_conv3d_weight_memory_format(model, torch.channels_last_3d)"""
+
+
+class ChannelsLast(Change):
+    """Use that memory format for 2D and 3D convolutions."""
+
+    name, default, alters, order = "channels_last", False, Alters.ROUNDING, 5
+
+    @classmethod
+    def values(cls, job: Job) -> Iterable[bool]:
+        return [True] if _channels_first_weights(job.model) else []
+
+    @contextlib.contextmanager
+    def on_call(self, call: Call, model: Any, device: torch.device) -> Iterator[Call]:
+        """A convolution follows its weight's format, so the inputs can stay as they are.
+
+        Each weight gets its own memory back, which an optimiser or DDP may have a view of.
+        """
+        with contextlib.ExitStack() as undo:
+            for weight in _channels_first_weights(model):
+                undo.callback(setattr, weight, "data", weight.data)
+                weight.data = weight.data.contiguous(memory_format=_FORMATS[weight.ndim])
+            yield lambda model, inputs: with_tensors(call(model, inputs), torch.Tensor.contiguous)
+
+    def code(self, device: str) -> Code:
+        return Code(_CODE, "...\n# Give the metrics output.contiguous().")
+
+    def fix(self, device: str) -> str:
+        return _CODE.partition("\n")[0]
+
+
+def _channels_first_weights(model: Any) -> list[nn.Parameter]:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return [
+        weight
+        for module in modules
+        if isinstance(module, _CONVOLUTIONS)
+        for weight in module.parameters(recurse=False)
+        if weight.ndim in _FORMATS and not weight.is_contiguous(memory_format=_FORMATS[weight.ndim])
+    ]

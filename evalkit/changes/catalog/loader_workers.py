@@ -1,0 +1,85 @@
+import ast
+import linecache
+import multiprocessing
+import sys
+import threading
+import traceback
+from collections.abc import Iterable
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from evalkit.base.checks import whole_number
+from evalkit.base.errors import UnavailableError
+from evalkit.base.system.machine import default_workers, usable_cores
+from evalkit.base.torch_private import LOADER_CONTEXT
+from evalkit.changes.change import Alters, Change, Job
+from evalkit.data.rebuilding import loading, role_of, why_no_copy
+
+
+class LoaderWorkers(Change):
+    """The copy's `num_workers`."""
+
+    name, alters, phase, order = "loader_workers", Alters.TIMING, "data", 3
+
+    def checked(self, value: Any) -> int:
+        return whole_number(self.name, value, 0)
+
+    @classmethod
+    def why_not(cls, loader: Any) -> str:
+        if reason := why_no_copy(loader):
+            return reason
+        if isinstance(loader.dataset, IterableDataset):
+            return (
+                "This loader reads an IterableDataset, which each worker might repeat. Set "
+                "num_workers yourself."
+            )
+        return ""
+
+    @classmethod
+    def values(cls, job: Job) -> Iterable[int]:
+        """Workers that are not needed cost their start, and a core."""
+        most = default_workers(usable_cores())
+        counts = dict.fromkeys([most, max(1, most // 2), 0])
+        return [it for it in counts if it != job.loader.num_workers]
+
+    def on_loader(self, loader: Any) -> Any:
+        options: dict[str, Any] = {"num_workers": self.value, "prefetch_factor": None, "timeout": 0}
+        if self.value:
+            options = {"num_workers": self.value, "prefetch_factor": loader.prefetch_factor or 2}
+            if not loader.num_workers:
+                options[LOADER_CONTEXT] = _context()
+        return loading(loader, getattr(loader, role_of(loader)), **options)
+
+    def argument(self, framework: str) -> str:
+        return f"dataloader_num_workers={self.value}" if framework == "trainer" else ""
+
+    def fix(self, device: str) -> str:
+        return f"num_workers={self.value}"
+
+
+def _context() -> Any:
+    """The default one, without fixing it for the rest of the program."""
+    method = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
+    if method != "fork" and _would_run_again():
+        raise UnavailableError(
+            f"Loader workers start by {method!r} here, so each would run this script again. Put "
+            "its work under `if __name__ == '__main__':`, or use prefetch=2 instead."
+        )
+    return multiprocessing.get_context(method)
+
+
+def _would_run_again() -> bool:
+    """Whether importing the main script would come to the line that it is at now."""
+    main = sys.modules["__main__"]
+    file, name = getattr(main, "__file__", None), getattr(main.__spec__, "name", "")
+    if file is None or name.endswith("__main__"):  # multiprocessing imports neither of these
+        return False
+    stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    lines = [line for frame, line in stack if frame.f_locals is vars(main)]
+    tree = ast.parse("".join(linecache.getlines(file)))
+    ifs = (it for it in ast.walk(tree) if isinstance(it, ast.If))
+    guards = [it for it in ifs if "__name__" in ast.unparse(it.test)]
+    return any(
+        not any(it.lineno <= line <= (it.end_lineno or 0) for it in guards) for line in lines[-1:]
+    )

@@ -1,0 +1,21 @@
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from evalkit.changes.change import Alters, Call, Change, Code
+
+
+class NoGrad(Change):
+    """Record no graph. `evaluate` never does, so this is only for other loops."""
+
+    name, default, alters = "no_grad", False, Alters.ROUNDING  # attention may take a faster path
+    is_setting = can_be_tuned = False
+
+    @contextlib.contextmanager
+    def on_call(self, call: Call, model: Any, device: torch.device) -> Iterator[Call]:
+        yield torch.no_grad()(call)
+
+    def code(self, device: str) -> Code:
+        return Code(around="with torch.no_grad():\n    ...")

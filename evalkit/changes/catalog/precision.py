@@ -1,0 +1,92 @@
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from evalkit.base.checks import one_of
+from evalkit.base.errors import UnavailableError
+from evalkit.base.system.machine import cpu_features
+from evalkit.batches.packing import with_tensors
+from evalkit.changes.change import Alters, Call, Change, Code, Job
+from evalkit.changes.eval_mode import working_dtype
+from evalkit.changes.state import dropping_caches
+
+_SHORT_FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_TF32 = """\
+matmul = torch.backends.cuda.matmul
+before, matmul.allow_tf32 = matmul.fp32_precision, True
+try:
+    ...
+finally:
+    matmul.allow_tf32, matmul.fp32_precision = before == 'tf32', before"""
+
+
+class Precision(Change):
+    """Either "bf16" or "fp16" for autocast, or "tf32". It changes the outputs slightly."""
+
+    name, alters, order = "precision", Alters.PRECISION, 4
+
+    def checked(self, value: Any) -> str:
+        return one_of(self.name, value, (*_SHORT_FLOATS, "tf32"))
+
+    def __str__(self) -> str:
+        return self.value
+
+    @classmethod
+    def values(cls, job: Job) -> Iterable[str]:
+        """Those that this device has instructions for."""
+        if working_dtype(job.model, job.device).itemsize < 4:
+            return []
+        if job.device.type == "cuda":  # tensor cores came with capability 7, bf16 and TF32 with 8
+            major = torch.cuda.get_device_capability(job.device)[0]
+            return [it for it, since in (("tf32", 8), ("bf16", 8), ("fp16", 7)) if major >= since]
+        return {"bf16"} & set(cpu_features()) if job.device.type == "cpu" else ["fp16"]
+
+    @contextlib.contextmanager
+    def on_call(self, call: Call, model: Any, device: torch.device) -> Iterator[Call]:
+        """The metrics, between the calls, are not affected."""
+        kind = device.type
+        if self.value == "tf32" and kind != "cuda":
+            raise UnavailableError(
+                f"precision='tf32' needs a CUDA GPU, and the model is on {kind}. Use 'bf16'."
+            )
+
+        def in_tf32(model: Any, inputs: Any) -> Any:
+            matmul = torch.backends.cuda.matmul
+            if (before := matmul.fp32_precision) == "tf32":
+                return call(model, inputs)
+            try:
+                matmul.allow_tf32 = True  # which sets torch's older switch and its newer one
+                return call(model, inputs)
+            finally:
+                matmul.allow_tf32, matmul.fp32_precision = False, before
+
+        def in_16_bits(model: Any, inputs: Any) -> Any:
+            with torch.autocast(kind, _SHORT_FLOATS[self.value]):
+                output = call(model, inputs)
+            return with_tensors(output, _widened)
+
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(dropping_caches(model))
+            if self.value in _SHORT_FLOATS:
+                # This changes nothing, but torch keeps the cast weights while any block is open.
+                own = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+                undo.enter_context(torch.autocast(kind, *own))
+                undo.callback(torch.clear_autocast_cache)
+            yield in_16_bits if self.value in _SHORT_FLOATS else in_tf32
+
+    def code(self, device: str) -> Code:
+        if self.value == "tf32":
+            return Code(around=_TF32)
+        block = f"with torch.autocast({device!r}, {_SHORT_FLOATS[self.value]}):"
+        return Code(around=f"{block}\n    ...\n# Give the metrics output.float().")
+
+    def argument(self, framework: str) -> str:
+        if framework == "lightning" and self.value in _SHORT_FLOATS:
+            return f"precision='{self.value.removeprefix('fp')}-mixed'"
+        return f"{self.value}=True" if framework == "trainer" else ""
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype in _SHORT_FLOATS.values() else tensor

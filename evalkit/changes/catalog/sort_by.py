@@ -1,0 +1,49 @@
+from collections.abc import Iterable
+from typing import Any
+
+from evalkit.base.errors import InputError
+from evalkit.changes.change import Alters, Change, Job, Options
+from evalkit.data.plans import Plan, longest_first
+from evalkit.data.rebuilding import Replanned, loading, why_no_plan
+from evalkit.timing.phases import Phase
+
+_SORTING = Phase("data", "sorting")
+
+
+class SortBy(Change):
+    """`sample -> length`. The longest come first, and each sample is read once more."""
+
+    name, alters, phase, order = "sort_by", Alters.BATCHES, "", 2
+
+    def checked(self, value: Any) -> Any:
+        if not callable(value):
+            raise InputError(
+                "sort_by must be a function of one sample, such as "
+                f"lambda sample: len(sample['input_ids']), not {value!r}."
+            )
+        return value
+
+    def __str__(self) -> str:
+        return "sorted"
+
+    @classmethod
+    def why_not(cls, loader: Any) -> str:
+        return why_no_plan(loader)
+
+    @classmethod
+    def ladders(cls, job: Job) -> Iterable[Iterable[Options]]:
+        """Batches of one have no padding, so there it can only pay with larger ones."""
+        if job.length is None:
+            return ()
+        larger = {"batch_size": 4} if job.batch_size == 1 else {}
+        return [[{cls.name: job.length, **larger}]]
+
+    def on_plan(self, plan: Plan, dataset: Any) -> Plan:
+        with _SORTING:
+            return longest_first(plan, lambda index: self.value(dataset[index]))
+
+    def on_loader(self, loader: Any) -> Any:
+        return loading(loader, Replanned(loader, self.on_plan, keeps_sizes=True))
+
+    def fix(self, device: str) -> str:
+        return "dataset = sorted(dataset, key=length_of_a_sample)"

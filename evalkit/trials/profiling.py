@@ -1,0 +1,51 @@
+"""`profiling()`: a recording session, and the trials that may follow it. This imports no torch."""
+
+import functools
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from evalkit.base.errors import InputError
+from evalkit.recording.loop_log import Site
+from evalkit.recording.session import Session
+from evalkit.timing.lines import LineTracer
+from evalkit.timing.record import Record
+
+if TYPE_CHECKING:
+    from evalkit.trials.kept_calls import KeptCalls
+
+
+def profiling(*, auto: bool = True, lines: Iterable[Any] = (), trials: bool = False) -> Session:
+    """Profile a `with` block. The `Profile` that it gives can be read once the block has ended.
+
+    With `auto`, code without `timed` phases is profiled too: the validation passes are found from
+    the model calls, and a stack sampler gives the rest of the time its phase. `lines` are
+    functions to time line by line, which slows them down. With `trials`, a few model calls are
+    replayed when the block ends, to measure what the findings about the model would save.
+    """
+    targets = [lines] if callable(lines) or isinstance(lines, str) else list(lines)
+    if trials and not auto:
+        raise InputError("trials=True replays the model calls that auto=True finds. Use both.")
+    tracer = LineTracer(targets) if targets else None
+    return Session(auto, tracer, trials=Trials() if trials else None)
+
+
+class Trials:
+    """Keeps some of a session's model calls, and replays them when it has ended."""
+
+    @functools.cached_property
+    def _kept(self) -> "KeptCalls":
+        from evalkit.trials.kept_calls import KeptCalls
+
+        return KeptCalls()
+
+    def offer(self, site: Site, model: Any, args: Any, kwargs: Any) -> bool:
+        return self._kept.offer(site, model, args, kwargs)
+
+    def added_to(self, record: Record) -> Record:
+        if (kept := vars(self).pop("_kept", None)) is None:
+            return record
+        from evalkit.trials.replay import trials_for
+
+        return replace(record, trials=tuple(trials_for(record, kept)))

@@ -1,0 +1,60 @@
+"""Whether one way is faster than another. They run in turns, so that drift falls on both."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from evalkit.base import clock
+
+T = TypeVar("T")
+
+LEAST_GAIN = 1.05  # a smaller one is not worth a change
+MOST_ROUNDS = 8
+# A few runs may agree by chance, so two more are assumed, with a busy machine's spread.
+_ASSUMED_RUNS, _ASSUMED_SPREAD = 2, 0.07
+
+
+class Gain(NamedTuple):
+    """How many times as fast. Each bound holds with 95% confidence."""
+
+    ratio: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, plain: Sequence[float], changed: Sequence[float]) -> "Gain":
+        """From the seconds that each took in the same rounds."""
+        from scipy.special import stdtrit
+
+        logs = [math.log(max(a, 1e-9) / max(b, 1e-9)) for a, b in zip(plain, changed, strict=True)]
+        mean, freedom = statistics.mean(logs), _ASSUMED_RUNS + len(logs) - 1
+        squares = _ASSUMED_RUNS * _ASSUMED_SPREAD**2 + sum((it - mean) ** 2 for it in logs)
+        margin = float(stdtrit(freedom, 0.95)) * math.sqrt(squares / freedom / len(logs))
+        return cls(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether it is worth a change, and stands out from the noise."""
+        return self.ratio >= LEAST_GAIN and self.low > math.sqrt(LEAST_GAIN)
+
+
+def in_turns(*ways: Callable[[], T]) -> Iterator[list[T]]:
+    """What each gives, round after round. Every other round goes backwards."""
+    for step in itertools.cycle((1, -1)):
+        yield [way() for way in ways[::step]][::step]
+
+
+def race(plain: Callable[[], float], changed: Callable[[], float], seconds: float) -> Gain:
+    """Each way runs once in a round, and gives its time. It ends once the answer is known, or
+    before a second or later round that would not end within `seconds`."""
+    began, rounds = clock.now(), list[list[float]]()
+    for times in in_turns(changed, plain):
+        rounds.append(times)
+        gain = Gain.of([it for _, it in rounds], [it for it, _ in rounds])
+        is_hopeless = gain.high < LEAST_GAIN or (gain.ratio < 1 and len(rounds) > 1)
+        is_late = (clock.now() - began) * (1 + 1 / len(rounds)) > seconds
+        if gain.is_clear or is_hopeless or is_late or len(rounds) == MOST_ROUNDS:
+            break
+    return gain

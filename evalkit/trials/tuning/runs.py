@@ -1,0 +1,163 @@
+"""Runs `evaluate` with some changes, and works out what a whole pass would take."""
+
+import contextlib
+import dataclasses
+import math
+import statistics
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from evalkit.base import clock
+from evalkit.changes.change import Alters, Change, Options, changes_for, in_words
+from evalkit.changes.eval_mode import device_of
+from evalkit.changes.settings import settings_of
+from evalkit.data.plans import Plan
+from evalkit.diagnosis.analysis import Analysis
+from evalkit.evaluation.batch_functions import Steps
+from evalkit.evaluation.loop import Evaluation
+from evalkit.metrics.composed import PerBatch
+from evalkit.pool.metric_set import Metrics
+from evalkit.report.profile import record_of
+from evalkit.timing.phases import Wait
+from evalkit.trials.tuning.samples import Samples
+
+Watch = Callable[[Any, Any], None]  # (inputs, output)
+
+
+class OutOfTime(BaseException):
+    """It is no `Exception`, so that handlers in the user's code let it pass."""
+
+
+class Run(NamedTuple):
+    """Times are in seconds."""
+
+    scores: Mapping[str, Any] = {}
+    wall: float = 0.0
+    first_call: float = 0.0  # of the model
+    steady: float = 0.0  # what all batches but the first took
+    shares: Mapping[str, float] = {}  # of the wall time, by phase
+    memory: float = math.nan  # the peak in bytes, on the GPU if there is one
+
+
+@dataclass(eq=False)
+class Trial:
+    options: Options
+    times: list[float] = field(default_factory=list)  # for a whole pass, from each run
+    last: Run = field(default_factory=Run)
+    rate: float = math.inf  # seconds for a unit of work
+    call_rate: float = math.inf  # the same for a first call of the model, when that is warm
+    start_up: float = 0.0  # what its very first run took beyond a later one
+    score_change: float = math.nan
+    note: str = ""
+    is_out: bool = False  # something speaks against it
+
+    @property
+    def changes(self) -> list[Change]:
+        return changes_for(self.options)
+
+    @property
+    def name(self) -> str:
+        return in_words(self.changes) or "baseline"
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.times or [math.nan])
+
+    @property
+    def alters(self) -> set[Alters]:
+        return {it.alters for it in self.changes}
+
+
+@dataclass(frozen=True)
+class _Watched(Steps):
+    around: Callable[[Callable[[], Any], Any], Any]
+
+    def output(self, model: Any, inputs: Any) -> Any:
+        return self.around(lambda: Steps.output(self, model, inputs), inputs)
+
+
+class Runner:
+    def __init__(self, model: Any, metrics: Metrics, steps: Steps, samples: Samples) -> None:
+        self.model, self.metrics, self.steps, self.samples = model, metrics, steps, samples
+        self.device = device_of(model) or torch.device("cpu")
+        self.deadline = math.inf
+        self.on_batch: Callable[[], None] = lambda: None
+
+    def batches_for(self, trial: Trial, seconds: float) -> Plan:
+        """About as many as take that long. Workers each load one at a time, so they get a round."""
+        samples, changes = self.samples, trial.changes
+        plan = samples.outline(changes).plan
+        workers = trial.options.get("loader_workers", getattr(samples.loader, "num_workers", 0))
+        each = max(trial.rate * samples.work(plan[len(plan) // 2]), 1e-6)
+        step = max(workers, 1)
+        return samples.some_of(plan, step * max(1, int(seconds / each / step)))
+
+    def time(self, trial: Trial, plan: Plan) -> float:
+        """A whole pass, from a run of a few of its batches.
+
+        All that comes before the end of the first batch or after the last, such as starting
+        workers and `compute`, is paid once. Only the time in between grows with the work.
+        """
+        outline, work = self.samples.outline(trial.changes), self.samples.work
+        trial.last = run = self.run(trial, plan)
+        trial.call_rate = run.first_call / work(plan[0])
+        done = sum(map(work, plan[1:]))
+        trial.rate = run.steady / done if done else trial.call_rate
+        left = max(outline.work - done - work(plan[0]), 0.0)
+        trial.times.append(run.wall + left * trial.rate + outline.seconds)
+        return trial.times[-1]
+
+    def run(
+        self, trial: Trial, plan: Plan | None, watch: Watch | None = None, scored: bool = True
+    ) -> Run:
+        """Without a plan, it runs all of the data."""
+        changes, samples, ends, first_call = trial.changes, self.samples, list[float](), 0.0
+
+        def around(call: Callable[[], Any], inputs: Any) -> Any:
+            nonlocal first_call
+            called, output = clock.now(), call()
+            if self.device.type != "cpu" and len(ends) + 1 in (1, len(plan or ())):
+                torch.accelerator.synchronize(self.device)
+            ends.append(now := clock.now())
+            first_call = first_call if len(ends) > 1 else now - called
+            if watch is not None:
+                watch(inputs, output)
+            self.on_batch()
+            if now > self.deadline:
+                raise OutOfTime
+            return output
+
+        steps = self.steps if scored else dataclasses.replace(self.steps, truth=_nothing)
+        evaluation = Evaluation(
+            self.model,
+            samples.whole(changes) if plan is None else samples.loading(plan, changes),
+            self.metrics if scored else {"none": PerBatch(_nothing)},
+            _Watched(steps.predict, steps.truth, steps.count, around),
+            strategy=trial.options.get("strategy", "serial"),
+            workers=None,
+            prefetch=trial.options.get("prefetch", 0),
+            to_device=True,
+            settings=settings_of(changes),
+            needs_scores=plan is None,
+        )
+        # The baseline shows the user's own warnings.
+        is_quiet = changes or not scored
+        with warnings.catch_warnings(action="ignore") if is_quiet else contextlib.nullcontext():
+            began, result = clock.now(), evaluation.run(None)
+            wall = clock.now() - began
+        seen = Analysis(record := record_of(result.profile))
+        steady = ends[-1] - ends[0] if ends else 0.0
+        # Metrics that are slower than the model fall behind, and catch up at the end.
+        behind = (steady + seen.ledger.time_in(Wait.drain)) * (1 - 1 / max(len(ends), 1))
+        spent = seen.ledger.seconds | {"predict": seen.model_seconds}
+        shares = {phase: it / (record.wall or 1.0) for phase, it in spent.items()}
+        peak = record.memory.device_peak or record.memory.host_peak if record.memory else 0
+        return Run(result.metrics, wall, first_call, max(steady, behind), shares, peak)
+
+
+def _nothing(*_: Any) -> None:
+    return None

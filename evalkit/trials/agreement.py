@@ -152,7 +152,7 @@ class OutputChange:
         if not is_part:
             fits = own.shape == other.shape
             gap = float(gaps(own, other).max(initial=0)) if fits else math.inf
-        elif own.size == other.size == 1 and (rows > 1 or not (path and own.ndim)):
+        elif own.size == other.size == 1 < rows:
             return  # it is about the whole batch, as a loss is
         else:
             has_rows = other.shape[:1] == (rows,) and (own.ndim < other.ndim or len(own) == 1)
@@ -196,7 +196,7 @@ def _is_flat(value: Any) -> bool:
 
 def _array(value: Any) -> Array:
     if isinstance(value, torch.Tensor):
-        tensor = value.detach().as_subclass(torch.Tensor).cpu().to_dense()
+        tensor = value.detach().to_dense().as_subclass(torch.Tensor).cpu()
         is_short = tensor.is_floating_point() and tensor.element_size() < 4
         return (tensor.float() if is_short else tensor).numpy(force=True)
     array = np.asarray(value)

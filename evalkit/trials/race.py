@@ -37,7 +37,7 @@ class Gain(NamedTuple):
     @property
     def is_clear(self) -> bool:
         """Whether it is worth a change, and stands out from the noise."""
-        return self.ratio >= LEAST_GAIN and self.low > math.sqrt(LEAST_GAIN)
+        return self.ratio >= LEAST_GAIN and self.low > 1.03
 
 
 def in_turns(*ways: Callable[[], T]) -> Iterator[list[T]]:

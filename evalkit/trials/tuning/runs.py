@@ -93,8 +93,9 @@ class Runner:
         plan = samples.outline(changes).plan
         workers = trial.options.get("loader_workers", getattr(samples.loader, "num_workers", 0))
         each = max(trial.rate * samples.work(plan[len(plan) // 2]), 1e-6)
-        step = max(workers, 1)
-        return samples.some_of(plan, step * max(1, int(seconds / each / step)))
+        fewest = 2 if samples.work(plan[-1]) > 2 * samples.work(plan[len(plan) // 4]) else 1
+        count, step = max(fewest, int(seconds / each)), max(workers, 1)
+        return samples.some_of(plan, step * math.ceil(count / step))
 
     def time(self, trial: Trial, plan: Plan) -> float:
         """A whole pass, from a run of a few of its batches.

@@ -24,6 +24,8 @@ from evalkit.data.rebuilding import (
 )
 from evalkit.trials.tuning.lengths import find_length
 
+_WAYS = 8  # to choose the batches of a run
+
 
 class Outline(NamedTuple):
     """A pass under some changes, as far as it is known without running it."""
@@ -51,7 +53,8 @@ class Samples:
         self.is_counted = not self.is_stream or length_of(self.loader) is not None
         self.length: Callable[[Any], Any] | None = None
         self._lengths: dict[int, float] = {}
-        self._outlines: dict[tuple[Change, ...], tuple[Plan, float]] = {(): (self.plan, 0.0)}
+        self._plans: dict[tuple[Change, ...], tuple[Plan, float]] = {(): (self.plan, 0.0)}
+        self._outlines: dict[tuple[Change, ...], Outline] = {}
 
     def measure_lengths(self, length: Callable[[Any], Any] | None, seconds: float) -> None:
         """If there is no time to read all samples, the trials keep to the batches that were."""
@@ -67,12 +70,12 @@ class Samples:
         while order and (len(read) < 2 or clock.now() < until):
             read.append(order.pop())
             self._lengths |= {it: _checked(length(dataset[it])) for it in self.plan[read[-1]]}
-        self.length, self._outlines = length, {(): ([self.plan[at] for at in sorted(read)], 0.0)}
+        self.length, self._plans = length, {(): ([self.plan[at] for at in sorted(read)], 0.0)}
 
     @property
     def known(self) -> int:
         """How many samples the trials draw from."""
-        return sum(map(len, self._outlines[()][0]))
+        return sum(map(len, self._plans[()][0]))
 
     def batch_size(self, changes: Sequence[Change]) -> int:
         own = batch_size_of(self.loader) or round(self.total / len(self.plan))
@@ -86,25 +89,33 @@ class Samples:
         return len(batch) * max(map(self.length_at, batch)) if self._lengths else len(batch)
 
     def outline(self, changes: Sequence[Change]) -> Outline:
-        plan, seconds = self._planned(tuple(it for it in changes if it.alters is Alters.BATCHES))
-        scale = self.total / self.known
-        work = sum(map(self.work, plan))
-        return Outline(sorted(plan, key=self.work), work * scale, seconds * scale)
+        if (
+            key := tuple(it for it in changes if it.alters is Alters.BATCHES)
+        ) not in self._outlines:
+            (plan, seconds), scale = self._planned(key), self.total / self.known
+            work = sum(map(self.work, plan)) * scale
+            self._outlines[key] = Outline(sorted(plan, key=self.work), work, seconds * scale)
+        return self._outlines[key]
 
     def _planned(self, changes: tuple[Change, ...]) -> tuple[Plan, float]:
         """Each step is kept, so that the samples are sorted once for all batch sizes."""
-        if changes not in self._outlines:
+        if changes not in self._plans:
             plan, seconds = self._planned(changes[1:])
             began, plan = clock.now(), changes[0].on_plan(plan, self.loader.dataset)
-            self._outlines[changes] = plan, seconds + clock.now() - began
-        return self._outlines[changes]
+            self._plans[changes] = plan, seconds + clock.now() - began
+        return self._plans[changes]
 
     def some_of(self, plan: Plan, count: int) -> Plan:
-        """A usual batch to begin with, and then `count` more, from the lightest to the heaviest."""
+        """A batch to begin with, and then `count` more, whose mean work is near that of all."""
         if self.is_stream:
             return plan[: count + 1]
-        middle = len(plan) // 2
-        return [plan[middle], *spread(plan[:middle] + plan[middle + 1 :], count)]
+        first, rest = plan[len(plan) // 2], plan[: len(plan) // 2] + plan[len(plan) // 2 + 1 :]
+        if count >= len(rest):
+            return [first, *rest]
+        usual = sum(map(self.work, spread(rest, 1000))) / min(len(rest), 1000)
+        ways = min(_WAYS, len(rest) // count)
+        choices = (spread(rest, count * ways)[at::ways] for at in range(ways))
+        return [first, *min(choices, key=lambda it: abs(sum(map(self.work, it)) - usual * count))]
 
     def loading(self, plan: Plan, changes: Sequence[Change]) -> Any:
         """The user's batches, cut down to a plan that already has the changes to it."""

@@ -82,35 +82,42 @@ class Search:
         return () if kind.why_not(samples.loader) else kind.ladders(job)
 
     def _looks(self, kind: type[Change]) -> list[Trial]:
-        seen, best = list[Trial](), self.best
+        seen: list[Trial] = []
         for ladder in self._ladders(kind):
-            least, misses = best.seconds, 0
-            for new in ladder:
-                options = {k: it for k, it in (best.options | new).items() if it is not None}
-                if options.keys() - (self._vary.keys() - self._refused):
-                    break
-                if (trial := self._look_at(options, seen[-1] if seen else best)).is_out:
-                    break
-                seen.append(trial)
-                misses = 0 if trial.seconds < least else misses + 1
-                least = min(least, trial.seconds)
-                if misses == 3 or trial.seconds > _CLEARLY * least:
-                    break
-                if clock.now() + 3 * self._budget * _RACE > self.runner.deadline > 0 and (
-                    least * _CLEARLY < best.seconds
-                ):
-                    return seen  # the time that is left is for its race
-            if len(seen) > 1 and least * _CLEARLY < best.seconds and not self._vary[kind.name]:
+            seen += (rungs := list(self._climb(ladder)))
+            if len(rungs) > 1 and self._is_far_ahead(min(it.seconds for it in rungs)):
                 break
         return seen
+
+    def _is_far_ahead(self, seconds: float) -> bool:
+        return seconds * _CLEARLY < self.best.seconds
+
+    def _climb(self, ladder: Iterable[Options]) -> Iterator[Trial]:
+        """Until one fails or is clearly worse, or three in a row are no better."""
+        last, least, misses = self.best, self.best.seconds, 0
+        for new in ladder:
+            options = {name: it for name, it in (self.best.options | new).items() if it is not None}
+            if options.keys() - (self._vary.keys() - self._refused):
+                return
+            if (last := self._look_at(options, last)).is_out:
+                return
+            yield last
+            least, misses = (last.seconds, 0) if last.seconds < least else (least, misses + 1)
+            needs_a_race = self._is_far_ahead(least) and self._left < 2 * _RACE * self._budget
+            if misses == 3 or last.seconds > _CLEARLY * least or needs_a_race:
+                return
+
+    @property
+    def _left(self) -> float:
+        return self.deadline() - clock.now()
 
     def _look_at(self, options: Options, like: Trial) -> Trial:
         """The trial with these options, with a rough time."""
         if known := next((it for it in self.trials if it.options == options), None):
             return known
-        self.runner.deadline = self.deadline()
-        if clock.now() > self.runner.deadline:
+        if self._left < 0:
             raise OutOfTime
+        self.runner.deadline = self.deadline()
         self.trials.append(trial := Trial(options, rate=like.rate))
         with self.trying(trial):
             self._check_room(trial, like)
@@ -155,9 +162,8 @@ class Search:
 
     def _challenge(self, trial: Trial, best: Trial) -> None:
         self.runner.deadline = self.deadline()
-        if not race(
-            lambda: self._time(best), lambda: self._time(trial), self._budget * _RACE
-        ).is_clear:
+        allowed = max(self._budget * _RACE, self._left / 4)
+        if not race(lambda: self._time(best), lambda: self._time(trial), allowed).is_clear:
             trial.note = "The gain is within the noise." if trial.seconds < best.seconds else ""
             return
         trial.note = ""

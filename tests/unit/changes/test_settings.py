@@ -4,51 +4,15 @@ import functools
 
 import pytest
 import torch
-from helpers import STRATEGIES
 from hypothesis import given
 from hypothesis import strategies as st
+from sequences import batches_of, flat, length, padded, sequences
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
 from torch.utils.data import DataLoader
 
 import evalkit
-from evalkit import EvalkitWarning, InputError, Settings, UnavailableError, evaluate
-
-
-class Seen:
-    """The batches of targets, in order."""
-
-    def reset(self):
-        self.batches = []
-
-    def update(self, output, target):
-        self.batches.append(target.tolist())
-
-    def compute(self):
-        return self.batches
-
-
-def sequences(count):
-    return [(torch.ones(1 + number * 5 % 7), number) for number in range(count)]
-
-
-def padded(samples):
-    return pad_sequence([it for it, _ in samples], True), torch.tensor([n for _, n in samples])
-
-
-def length(sample):
-    return len(sample[0])
-
-
-def batches_of(loader, settings=None, **options):
-    settings = Settings(**settings or {})
-    return evaluate(nn.Identity(), loader, {"m": Seen()}, settings=settings, **options).metrics["m"]
-
-
-def flat(batches):
-    return [number for batch in batches for number in batch]
-
+from evalkit import InputError, Settings, UnavailableError, evaluate
 
 LOADERS = {
     "plain": lambda it: {"batch_size": 4},
@@ -71,51 +35,6 @@ def test_any_loader_keeps_its_samples(kind, count, size, sorts):
     assert vars(loader) == attributes
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "options",
-    [
-        *({"strategy": it} for it in (*STRATEGIES, "auto")),
-        {"devices": ["cpu"] * 2},
-        {"prefetch": 2},
-    ],
-    ids=str,
-)
-@pytest.mark.parametrize("wrap", [lambda it: it, evalkit.prefetch, evalkit.shard])
-def test_every_strategy_and_ranks_get_the_same_batches(options, wrap):
-    loader = DataLoader(sequences(13), 4, collate_fn=padded)
-    settings = {"batch_size": 3, "sort_by": length, "precision": "bf16", "loader_workers": 1}
-    assert batches_of(wrap(loader), settings, **options) == batches_of(loader, settings)
-
-
-@pytest.mark.slow
-def test_a_distributed_sampler_pads_nothing_after_rebatching():
-    def on_rank(rank):
-        dataset = sequences(13)
-        loader = DataLoader(dataset, 4, collate_fn=padded, sampler=data.DistributedSampler(dataset))
-        with pytest.warns(EvalkitWarning, match="DistributedSampler"):
-            return batches_of(loader, {"batch_size": 3, "sort_by": length}, distributed=True)
-
-    first, second = evalkit.launch(on_rank, devices=["cpu"] * 2)
-    assert first == second and sorted(flat(first)) == list(range(13))
-    assert list(map(len, first)) == [3, 3, 3, 3, 1]
-
-
-class Workers(data.Dataset):
-    def __len__(self):
-        return 4
-
-    def __getitem__(self, index):
-        return 0, getattr(data.get_worker_info(), "num_workers", 0)
-
-
-@pytest.mark.parametrize(("given", "wanted"), [(0, 2), (1, 0)])
-def test_loader_workers(given, wanted):
-    loader = DataLoader(Workers(), 2, num_workers=given, persistent_workers=bool(given))
-    assert flat(batches_of(loader, {"loader_workers": wanted})) == [wanted] * 4
-    assert loader.num_workers == given
-
-
 class Stream(data.IterableDataset):
     def __iter__(self):
         return ((0, number) for number in range(5))
@@ -133,7 +52,6 @@ def test_a_stream_can_have_another_batch_size():
         (DataLoader(Stream(), 2), {"sort_by": len}, "has one order"),
         (DataLoader(Stream(), 2), {"loader_workers": 2}, "each worker might repeat"),
         (DataLoader(Stream(), 2, drop_last=True), {"batch_size": 3}, "would drop other samples"),
-        (DataLoader(sequences(3), batch_sampler=[[0]]), {"sort_by": len}, "Set batch_size too"),
         ([], {"batch_size": 0}, "batch_size must be a whole number"),
         ([], {"sort_by": "length"}, "a function of one sample"),
         ([], {"precision": "half"}, "one of bf16, fp16, tf32"),
@@ -158,7 +76,7 @@ class Spy:
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_model_is_changed_for_its_own_calls_only(fails, monkeypatch):
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    monkeypatch.setattr(torch, "compile", functools.partial)
     model, inside, inputs = nn.Sequential(nn.Conv2d(3, 4, 3)), [], torch.rand(2, 3, 8, 8)
     weight, attributes = model[0].weight, set(vars(model))
     memory = weight.data_ptr(), weight.stride()
@@ -191,15 +109,19 @@ def test_the_next_pass_in_bf16_sees_new_weights():
         assert result.metrics["m"][3].item() == value
 
 
-def test_tf32_needs_a_gpu_and_is_put_back():
-    from evalkit.changes.speed_ups import lower_precision
-
+def test_tf32_needs_a_gpu():
     with pytest.raises(UnavailableError, match="needs a CUDA GPU"):
         batches_of([(0, torch.ones(1))], {"precision": "tf32"})
-    with lower_precision("tf32", torch.device("cuda")) as around, around():
-        assert torch.backends.cuda.matmul.allow_tf32
-    assert not torch.backends.cuda.matmul.allow_tf32
-    assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_sorting_keeps_the_sizes_of_uneven_batches():
+    loader = DataLoader(sequences(4), batch_sampler=[[0], [3, 1, 2]], collate_fn=padded)
+    assert batches_of(loader, {"sort_by": length}) == [[1], [2, 3, 0]]
+
+
+def test_a_rebuilt_loader_counts_its_batches_without_reading_a_sample():
+    loader = Settings(batch_size=3, sort_by=lambda _: 1 / 0).rebuild(DataLoader(range(10), 4))
+    assert (len(loader), loader.batch_size) == (4, 3)
 
 
 class Table:

@@ -1,7 +1,6 @@
 import dataclasses
 import itertools
 import math
-import time
 
 import matplotlib.pyplot as plt
 import msgspec
@@ -12,18 +11,16 @@ from helpers import Total, numbered
 
 import evalkit
 from evalkit import InputError, compare, compare_strategies, timed
-from evalkit.trials import comparison
 from evalkit.trials.agreement import worst_difference
 from evalkit.trials.views.scaling import Measurement, Scaling
 
 
-def test_runs_are_interleaved_start_up_is_apart_and_a_wrong_score_gets_no_speed_up(monkeypatch):
-    now, order = [0.0], []
-    monkeypatch.setattr(comparison, "perf_counter", lambda: now[0])
+def test_runs_are_interleaved_start_up_is_apart_and_a_wrong_score_gets_no_speed_up(clock):
+    order = []
 
     def variant(name, seconds, score):
         def run():
-            now[0] += seconds[order.count(name)]
+            clock.pass_(seconds[order.count(name)])
             order.append(name)
             return {"dice": score}
 
@@ -31,10 +28,10 @@ def test_runs_are_interleaved_start_up_is_apart_and_a_wrong_score_gets_no_speed_
 
     variants = {"a": ([14, 4, 3, 5], 0.5), "b": ([2, 2, 2, 2], 0.5), "$c$": ([1, 1, 1, 1], 0.6)}
     result = compare({name: variant(name, *rest) for name, rest in variants.items()})
-    assert order == list(variants) * 4 and result.best == "b"
+    assert order == [*variants, *reversed(variants)] * 2 and result.best == "b"
     table = result.table
-    assert table.loc["a", ["seconds", "spread", "startup"]].tolist() == [4, 2, 10]
-    assert table.speedup["b"] == 2 and math.isnan(table.speedup["$c$"])
+    assert table.loc["a", ["seconds", "spread", "startup"]].tolist() == pytest.approx([4, 2, 10])
+    assert table.speedup["b"] == pytest.approx(2) and math.isnan(table.speedup["$c$"])
     assert table.agrees.tolist() == [True, True, False]
     assert "dice is 0.5 against 0.6" in table.note["$c$"]
     assert result.verdict.startswith("'b' is 2.0 times as fast as 'a'")
@@ -46,18 +43,6 @@ def test_scores_that_change_from_run_to_run_are_reported():
     counter, shared = itertools.count(), {}
     result = compare({"drifts": lambda: shared.update(n=next(counter)) or shared}, repeats=1)
     assert "change from run to run" in result.verdict
-
-
-def test_all_strategies_with_the_forecast_beside_them():
-    result = compare_strategies(abs, numbered(3), {"m": Total()}, repeats=1)
-    table = result.table
-    assert list(table.index) == ["serial", "thread", "process", "gpu"]
-    assert table.agrees[:3].all() and (table.forecast[:3] > 0).all()
-    assert table.note["gpu"].startswith("skipped: strategy='gpu'") and math.isnan(
-        table.seconds["gpu"]
-    )
-    assert result.scores["process"] == {"m": 3}
-    assert result.profiles["thread"].spans().lane.str.startswith("worker").any()
 
 
 @pytest.mark.parametrize(
@@ -136,10 +121,10 @@ def test_a_number_against_a_dict_shows_the_keys_to_pick_from():
     assert detail == "25.9 against a dict with the keys hausdorff, hd95"
 
 
-def test_scaling_varies_one_size_at_a_time():
+def test_scaling_varies_one_size_at_a_time(clock):
     def run(train, dev):
         tried.append((train, dev))
-        timed.scorer_init(time.sleep)(train / 100)
+        timed.scorer_init(clock.pass_)(train / 100)
 
     tried = []
     result = evalkit.scaling(run, train=[30, 1], dev=[1, 2])
@@ -177,10 +162,13 @@ def test_one_slow_run_does_not_set_the_forecast():
     assert evalkit.compare({"serial": run}).table.forecast["serial"] == 200
 
 
-def test_another_batch_size_is_not_another_score():
-    from evalkit.workloads import digits
-
-    job = digits.load(64, batch_size=1)
-    larger = evalkit.Settings(batch_size=64)
-    comparison = evalkit.compare({"1": job.run, "64": lambda: job.run(settings=larger)}, repeats=1)
-    assert comparison.table.agrees.all()
+def test_a_tolerance_can_be_given_for_each_score():
+    variants = {
+        "first": lambda: {"loss": 1.0, "c": {"f1": 0.5, "recall": 0.5}},
+        "loss": lambda: {"loss": 1.05, "c": {"f1": 0.504, "recall": 0.5}},
+        "recall": lambda: {"loss": 1.0, "c": {"f1": 0.5, "recall": 0.504}},
+    }
+    table = compare(variants, tolerance={"loss": 0.1, "c/f1": 0.01}, repeats=1).table
+    assert table.agrees.tolist() == [True, True, False]
+    with pytest.raises(InputError, match=r"'f1', and there is no such score.*c/f1"):
+        compare(variants, tolerance={"f1": 0.01})

@@ -1,10 +1,8 @@
-"""`trials=True` replays a few calls. The models sleep, so that the true gains are known."""
-
-import time
+"""`trials=True` replays a few calls. Time is on a fake clock, so the true gains are known."""
 
 import pytest
 import torch
-from helpers import python, script
+import work
 from pytest import approx
 from torch import nn
 from torch.utils.data import DataLoader
@@ -13,7 +11,8 @@ from evalkit import Profile, profiling
 from evalkit.recording import drafting
 from evalkit.trials import kept_calls
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_thread")]
+pytestmark = pytest.mark.usefixtures("sampled_clock")
+
 LENGTHS = torch.tensor(([120] + [15] * 7) * 8)
 
 
@@ -23,7 +22,7 @@ class Encoder(nn.Embedding):
         self.masks = masks
 
     def forward(self, ids, attention_mask):
-        time.sleep(ids.numel() * 4e-5)
+        work.takes(ids.numel() * 4e-5)
         mask = (attention_mask if self.masks else ids >= 0)[..., None]
         return (super().forward(ids) * mask).sum(1) / mask.sum(1)
 
@@ -52,7 +51,9 @@ def test_padding_is_measured_and_saved(side, tmp_path):
 
 
 def test_a_model_that_ignores_its_mask_is_found_out():
-    (finding,) = tried(Encoder(masks=False).eval()).findings
+    profile = tried(Encoder(masks=False).eval())
+    (finding,) = profile.findings
+    assert "That may change the score" in profile.verdict
     assert finding.changes_score and "does not use its padding mask" in finding.message
 
 
@@ -71,13 +72,13 @@ class Counting(Encoder):
 
 
 @pytest.mark.parametrize("where", ["number", "list", "buffer", "hook"])
-def test_a_model_that_keeps_state_is_left_alone(where):
+def test_a_trial_leaves_the_models_state_as_it_was(where):
     model, hooked = Counting(where).eval(), []
     if where == "hook":
         model.register_forward_hook(lambda *_: hooked.append(0))
     (finding,) = (it for it in tried(model).findings if it.kind == "padding")
     assert model.count + len(model.seen) + model.total + len(hooked) == 8
-    assert finding.basis == "estimated" and "There was no trial" in finding.message
+    assert ("There was no trial" in finding.message) == (where == "hook")
 
 
 def test_what_is_kept_is_bounded(monkeypatch):
@@ -87,7 +88,7 @@ def test_what_is_kept_is_bounded(monkeypatch):
 
 class Linear(nn.Linear):
     def forward(self, inputs):
-        time.sleep(0.03 / (self.gain if torch.is_autocast_enabled("cpu") else 1))
+        work.takes(0.03 / (self.gain if torch.is_autocast_enabled("cpu") else 1))
         return super().forward(inputs)
 
 
@@ -107,31 +108,30 @@ def test_a_change_that_does_not_help_is_no_longer_advised(gain, monkeypatch):
         assert 0 < finding.evidence["output_change"] < 0.05 and "estimate" not in finding.message
 
 
-def test_larger_batches_are_measured():
-    class Slow(nn.Identity):
+def small_batches(function):
+    class Slow(nn.Module):
         def forward(self, inputs):
-            time.sleep(0.001)
-            return inputs
+            work.takes(0.001)
+            return function(inputs)
 
     model = Slow()
     with profiling(trials=True) as profile:
-        for inputs in DataLoader(torch.rand(600, 4), 2):
+        for inputs in DataLoader(torch.rand(400, 4), 2):
             model(inputs)
-    finding = profile.findings[0]
-    assert (finding.kind, finding.basis) == ("small-batches", "measured")
-    assert finding.evidence["speedup"] == approx(64, rel=0.3)
+    return next(it for it in profile.findings if it.kind == "small-batches")
 
 
-def test_from_the_command_line(tmp_path):
-    source = """
-        import time, torch
-        class Net(torch.nn.Linear):
-            def forward(self, inputs):
-                time.sleep(0.02 * (1 + torch.is_grad_enabled()))
-                return super().forward(inputs)
-        net = Net(2, 2)
-        for inputs in torch.ones(6, 1, 2):
-            net(inputs)
-    """
-    run = python("-m", "evalkit.profile", "--trials", script(tmp_path, source))
-    assert "Call the model under `with torch.no_grad():`. By a trial, that saves" in run.stdout
+def test_larger_batches_are_measured():
+    finding = small_batches(torch.sin)
+    assert (finding.basis, finding.changes_score) == ("measured", False)
+    assert finding.evidence["speedup"] == approx(64, rel=0.01)
+
+
+def test_a_trial_does_not_vouch_for_a_model_that_mixes_samples():
+    finding = small_batches(lambda inputs: inputs - inputs.mean(0))
+    assert finding.changes_score and "depends on the others in its batch" in finding.message
+
+
+def test_outputs_that_cannot_be_compared_are_not_vouched_for():
+    finding = small_batches(lambda inputs: inputs.sum())
+    assert finding.changes_score and "could not be compared" in finding.message

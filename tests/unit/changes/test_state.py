@@ -1,0 +1,142 @@
+"""`SavedState` puts back what a run changed, whatever holds it."""
+
+import collections
+import dataclasses
+import functools
+import io
+import random
+import threading
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from evalkit.changes.state import SavedState, dropping_caches
+
+COUNT, TABLES = 0, {}
+
+
+@functools.cache
+def table_for(size):
+    return torch.ones(size)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+
+class Keeper(nn.Embedding):
+    calls, shared = 0, []
+
+    def __init__(self):
+        super().__init__(3, 4, max_norm=0.1)  # which rewrites the weights that it reads
+        self.register_buffer("total", torch.zeros(2))
+        self.register_buffer("growing", torch.zeros(0))
+        self.lock, self.array, self.slotted = threading.Lock(), np.zeros((2, 2)).T, Slotted()
+        self.recent, self.names = collections.deque(maxlen=2), set()
+        self.counter, self.ordered = collections.Counter(), collections.OrderedDict(a=1, b=2)
+        self.config = types.SimpleNamespace(deep=[{"step": 0}], swapped=torch.zeros(1))
+        self.python, self.numpy = random.Random(0), np.random.default_rng(0)
+        self.legacy, self.own = np.random.RandomState(0), torch.Generator()
+        seen = 0
+
+        def closure(log=[]):  # noqa: B006
+            nonlocal seen
+            seen += 1
+            log.append(0)
+            return seen, len(log)
+
+        self.closure = closure
+
+    @torch.no_grad()
+    def forward(self, ids):
+        global COUNT
+        COUNT += 1
+        Keeper.calls += 1
+        before = self.weight.sum().item()
+        super().forward(ids)
+        self.total.data += 1
+        self.growing.resize_(len(self.growing) + 1)
+        self.array += 1
+        self.slotted.count += 1
+        self.config.deep[0]["step"] += 1
+        self.config.swapped.data = self.config.swapped + 1
+        self.made = getattr(self, "made", 0) + 1
+        self.ordered.move_to_end(next(iter(self.ordered)))
+        self.counter["calls"] += 1
+        for add in (self.recent.append, self.names.add, self.shared.append):
+            add(COUNT)
+        TABLES[COUNT] = table_for(COUNT)
+        draws = [it.random() for it in (self.python, self.numpy, self.legacy, random, np.random)]
+        draws += [torch.rand(1, generator=it) for it in (self.own, None)]
+        held = {k: v for k, v in vars(self).items() if k not in ("closure", "lock", "own")}
+        outside = COUNT, Keeper.calls, self.shared, TABLES, table_for.cache_info(), self.closure()
+        return repr((before, draws, held, outside))
+
+
+def test_a_model_runs_afterwards_as_if_it_had_not_run():
+    table_for.cache_clear()
+    model, ids = Keeper(), torch.arange(3)
+    with pytest.raises(KeyError), SavedState(model) as state:
+        first = model(ids)
+        assert model(ids) != first
+        state.restore()
+        assert model(ids) == first
+        raise KeyError
+    assert model(ids) == first
+
+
+def test_a_lazy_model_stays_lazy():
+    model = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())
+    with SavedState(model):
+        first = model(torch.ones(2, 3))
+    assert type(model[0]) is nn.LazyLinear and model[0].has_uninitialized_params()
+    assert torch.equal(model(torch.ones(2, 3)), first)
+
+
+def test_samples_that_are_changed_in_place_are_put_back():
+    rows = torch.zeros(2000, 2)
+    samples = [
+        {"x": row, "ids": [1, 2], "nan": torch.full([1], torch.nan).expand(3)} for row in rows
+    ]
+    with SavedState(samples):
+        for sample in samples:
+            sample.pop("x").add_(1)
+            sample["ids"].append(3)
+    assert not rows.any() and {(*it, len(it["ids"])) for it in samples} == {("x", "ids", "nan", 2)}
+
+
+def test_an_object_that_follows_an_open_file_is_left_as_it_is():
+    from PIL import Image
+
+    Image.new("L", (2, 2), 7).save(file := io.BytesIO(), "png")
+    with SavedState(images := [Image.open(file)]):
+        images[0].load()
+    assert images[0].getpixel((0, 0)) == 7
+
+
+def test_an_unchanged_tensor_is_not_written_to():
+    weight = torch.ones(2, requires_grad=True)
+    loss = (weight * weight).sum()
+    with SavedState([weight]):
+        pass
+    loss.backward()
+    assert weight.grad.tolist() == [2, 2]
+
+
+class Caching(nn.Module):
+    shared = None
+
+    def forward(self, x):
+        Caching.shared = x if Caching.shared is None else Caching.shared
+        return Caching.shared, TABLES.setdefault("x", x), table_for(9)
+
+
+def test_tensors_that_are_cached_outside_the_model_are_dropped_too():
+    model, one, two = Caching(), torch.ones(1), torch.ones(1)
+    with dropping_caches(model):
+        table = model(one)[2]
+    assert not {id(it) for it in model(two)} & {id(one), id(table)}

@@ -74,6 +74,16 @@ def pack_plain(value: object) -> Packed | None:
     return Packed(b"", leaves)
 
 
+def tiny_size(values: tuple[Any, ...]) -> int:
+    """The bytes in a few small CPU tensors, which take less time to copy than to time. Else 0."""
+    total = 0
+    for it in values:
+        if type(it) is not torch.Tensor or not it.is_cpu or it.requires_grad or it.is_sparse:
+            return 0
+        total += it.numel() * it.itemsize
+    return total if total < _PARALLEL_COPY else 0
+
+
 def with_tensors(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """The same nest, with `function` applied to each plain tensor."""
 

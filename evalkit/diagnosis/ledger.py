@@ -83,13 +83,11 @@ class Ledger:
     def entries(self) -> list[Entry]:
         record, rows = self.record, self.record.spans.rows
         width = max(len(record.labels), 1)
-        keys, groups = np.unique(
-            rows["lane"].astype(np.int64) * width + rows["label"], return_inverse=True
-        )
+        keys = rows["lane"].astype(np.int64) * width + rows["label"]
+        counts, sums = np.bincount(keys), np.bincount(keys, rows["own"]) / 1e9
         totals: defaultdict[tuple[int, int], list[float]] = defaultdict(lambda: [0, 0.0])
-        sums = np.bincount(groups, rows["own"]) / 1e9
-        for key, calls, seconds in zip(keys.tolist(), np.bincount(groups), sums, strict=True):
-            totals[divmod(key, width)] = [calls, seconds]
+        for key in np.flatnonzero(counts).tolist():
+            totals[divmod(key, width)] = [counts[key], sums[key]]
         for total in record.folded:
             totals[total.lane, total.label][0] += total.count
             totals[total.lane, total.label][1] += total.seconds

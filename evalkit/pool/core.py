@@ -12,7 +12,7 @@ from evalkit.base.checks import duration, whole_number
 from evalkit.base.errors import InputError
 from evalkit.base.scores import numbers
 from evalkit.batches.counting import count_samples
-from evalkit.batches.packing import Packed, pack, pack_plain
+from evalkit.batches.packing import Packed, pack, pack_plain, tiny_size
 from evalkit.batches.transfer import off_host
 from evalkit.metrics.contract import accepts, needs_no_copy
 from evalkit.pool.follower import Follower
@@ -99,22 +99,19 @@ class Pool:
     ) -> int:
         """Gives the batch's index."""
         self._poll()
-        self._follower.before_batch(self._updates)
+        if self._updates == 1 or self._follower.moves:
+            self._follower.before_batch(self._updates)
         if self._follower.is_due:
             self._renew()
         if samples is None:
             samples = count_samples(*(args or kwargs.values()))
         else:
             samples = whole_number("samples", samples, 0)
-        if kwargs:
-            self._check_keywords(kwargs)
-            args = (*args, *kwargs.values())
-        if (packed := pack_plain(args)) is None:
-            with PACKING:
-                packed = pack(args)
-        small = self._shrunk(packed) if self._all_shrink and not kwargs else None
-        number, autocast = self._checked_index(index), cpu_autocast()
-        batch = Batch(number, small or packed, samples, autocast, tuple(kwargs), small is not None)
+        if not kwargs and (size := tiny_size(args)):
+            number = self._checked_index(index)
+            batch = Batch(number, Packed(b"", [*args]), samples, cpu_autocast(), (), False, size)
+        else:
+            batch = self._packed(args, kwargs, samples, index)
         try:
             self.backend.submit(batch)
         except BaseException as error:
@@ -129,6 +126,19 @@ class Pool:
         if index is not None:
             self._given.add(batch.number)
         return batch.number
+
+    def _packed(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], samples: int | None, index: int | None
+    ) -> Batch:
+        if kwargs:
+            self._check_keywords(kwargs)
+            args = (*args, *kwargs.values())
+        if (packed := pack_plain(args)) is None:
+            with PACKING:
+                packed = pack(args)
+        small = self._shrunk(packed) if self._all_shrink and not kwargs else None
+        number, autocast = self._checked_index(index), cpu_autocast()
+        return Batch(number, small or packed, samples, autocast, tuple(kwargs), small is not None)
 
     def _shrunk(self, packed: Packed) -> Packed | None:
         """None unless a large batch would be copied."""
@@ -288,7 +298,8 @@ class Pool:
             )
 
     def _poll(self) -> None:
-        self._check_open()
+        if self.backend.has_workers or not self.is_open:
+            self._check_open()
         try:
             self.backend.poll()
         except BaseException as error:

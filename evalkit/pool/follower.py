@@ -33,7 +33,7 @@ class Follower:
         self._unsettled: set[str] = set()  # changed within an epoch, when a scorer may decline
         self._resets, self._is_unused = 0, True
         self.is_due = True
-        self._moves = False  # whether a metric changes from batch to batch
+        self.moves = False  # whether a metric changes from batch to batch
         self._changed()
         if merges:
             self.metrics = self.metrics.checked_for_merging(history=self._history)
@@ -47,8 +47,8 @@ class Follower:
         A model's own loss does, if it reads what `forward` has left on the model.
         """
         if batches == 1:
-            self._moves = self._signatures_now() != self._signatures
-        self.is_due |= self._moves
+            self.moves = self._signatures_now() != self._signatures
+        self.is_due |= self.moves
 
     def note(self, part: PartialResult) -> None:
         """Keep what a `compute` has left."""

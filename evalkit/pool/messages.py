@@ -21,6 +21,7 @@ class Batch(NamedTuple):
     autocast: torch.dtype | None
     keywords: tuple[str, ...] = ()  # the names of the last arguments in `packed`
     is_shrunk: bool = False  # then `packed` has each metric's own arguments, by its name
+    tiny_size: int = 0  # in bytes, if it is only a few small CPU tensors
 
     def with_arguments(self, packed: Packed) -> "Batch":
         return Batch(self.number, packed, *self[2:])  # `_replace` takes three times as long

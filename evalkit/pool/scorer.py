@@ -33,7 +33,9 @@ from evalkit.pool.partial_result import (
 )
 from evalkit.timing.phases import COPIES
 from evalkit.workers.failure import Failure
-from evalkit.workers.threads import Modes
+from evalkit.workers.threads import Modes, are_for_scoring
+
+_clone = torch.Tensor.clone
 
 
 def _arguments(packed: Packed, shares_arrays: bool) -> Any:
@@ -144,20 +146,21 @@ class Scorer:
 
     def score(self, names: tuple[str, ...], batch: Batch, may_keep: bool) -> dict[str, Any]:
         """Update `names` with copies of the batch. With `may_keep`, the last gets the original."""
-        if not Modes.are_for_scoring(batch.autocast):
+        if not are_for_scoring(batch.autocast):
             with Modes(cpu_autocast=batch.autocast).applied():
-                return self._score(names, batch, may_keep)
-        return self._score(names, batch, may_keep)
-
-    def _score(self, names: tuple[str, ...], batch: Batch, may_keep: bool) -> dict[str, Any]:
+                return self.score(names, batch, may_keep)
         values = {}
         token = contract.batch_index.set(batch.number)
         try:
             for name in names:
                 metric = self.metrics[name]
                 kwargs: dict[str, Any] = {}
+                args: Any
                 shares = name in self._need_no_copy or (may_keep and name == names[-1])
-                args = _arguments(batch.packed, shares)
+                if batch.tiny_size:  # copied in the metric's own span, as that takes no time
+                    args = batch.packed.leaves if shares else map(_clone, batch.packed.leaves)
+                else:
+                    args = _arguments(batch.packed, shares)
                 if batch.is_shrunk:
                     args = args[name]
                 if batch.keywords:

@@ -63,7 +63,6 @@ class StackTable:
         self._lock = Lock()
         self.points: list[Point] = []
         self.module_call: CodeType | None = None  # the code of `nn.Module.__call__`
-        self.running_modules: list[Any] = []  # one for each such frame, outermost first
         self.module_names: dict[int, str] = {}
 
     def chain(self, frame: FrameType | None) -> list[FrameType]:
@@ -91,16 +90,16 @@ class StackTable:
 
     def walk(self, leaf: FrameType) -> Walk:
         """Of the current thread's own stack."""
-        return self._walk([(it, it.f_lasti) for it in self.chain(leaf)], self.running_modules[:])
+        return self._walk([(it, it.f_lasti) for it in self.chain(leaf)])
 
-    def walk_another(self, places: list[Place], modules: list[Any]) -> Walk:
-        """Of a stack that was read `at_one_moment` with its `running_modules`."""
+    def walk_another(self, places: list[Place]) -> Walk:
+        """Of a stack that was read `at_one_moment`."""
         below = list(itertools.takewhile(lambda it: it[0] not in self._above, places))
-        return self._walk(below[: -MAX_DEPTH - 1 : -1], modules)
+        return self._walk(below[: -MAX_DEPTH - 1 : -1])
 
-    def _walk(self, places: list[Place], running: list[Any]) -> Walk:
+    def _walk(self, places: list[Place]) -> Walk:
         stack: list[int] = []
-        constructor, depth, in_metric, modules = None, 0, False, iter(running)
+        constructor, depth, in_metric = None, 0, False
         self._classes.keep_only(dict(places))
         for frame, offset in places:
             function = self.function(frame)
@@ -113,7 +112,7 @@ class StackTable:
             if function.may_have_role and (not in_metric or code.co_name == "_find_and_load"):
                 role = roles.role(frame, self._classes.of)
                 in_metric = role is not None and function.in_metric_library
-            elif code is self.module_call and (module := next(modules, None)) is not None:
+            elif code is self.module_call and (module := _called_in(frame)) is not None:
                 submodule = id(module), type(module).__name__
             if (
                 constructor is None
@@ -176,6 +175,11 @@ class StackTable:
                 )
             )
         return tuple(frames)
+
+
+def _called_in(frame: FrameType) -> Any:
+    """`Module.__call__` never assigns to a variable, so reading them again frees nothing."""
+    return frame.f_locals.get("self")
 
 
 def _line_at(code: CodeType, offset: int) -> int:

@@ -29,6 +29,12 @@ def cpu_autocast() -> torch.dtype | None:
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
 
 
+def are_for_scoring(autocast: torch.dtype | None) -> bool:
+    """Whether this thread is in `Modes(cpu_autocast=autocast)`. Quicker than comparing those."""
+    in_another = torch.is_grad_enabled() or torch.is_inference_mode_enabled()
+    return not in_another and cpu_autocast() == autocast
+
+
 class Modes(NamedTuple):
     """The switches that torch keeps for each thread."""
 
@@ -42,12 +48,6 @@ class Modes(NamedTuple):
 
     def applied(self) -> contextlib.AbstractContextManager[None]:
         return _AS_THEY_ARE if self == self.current() else self._switched()
-
-    @classmethod
-    def are_for_scoring(cls, autocast: torch.dtype | None) -> bool:
-        """Whether they already are `Modes(cpu_autocast=autocast)`. Quicker than `applied`."""
-        in_another = torch.is_grad_enabled() or torch.is_inference_mode_enabled()
-        return not in_another and cpu_autocast() == autocast
 
     @contextlib.contextmanager
     def _switched(self) -> Iterator[None]:

@@ -9,9 +9,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol, Self
 
+import torch
+
 from evalkit.base.errors import BackgroundError, EvalkitWarning
 from evalkit.base.system.interrupts import Lock, uninterrupted
 from evalkit.base.system.machine import default_workers, usable_cores
+from evalkit.batches.packing import Packed
 from evalkit.batches.transfer import snapshot_to_host
 from evalkit.pool.messages import Batch, BatchInterrupted, Message, Purpose, Report, Resume, Take
 from evalkit.pool.metric_set import MetricSet
@@ -78,6 +81,9 @@ class Dispatcher(Strategy):
 
     def _job(self, batch: Batch, nbytes: int) -> Job:
         """Copy the batch."""
+        if batch.tiny_size and not torch.is_inference_mode_enabled():
+            copy = batch.with_arguments(Packed(b"", [it.clone() for it in batch.packed.leaves]))
+            return Job(batch.number, nbytes, lambda: copy)
         packed, ready = snapshot_to_host(batch.packed)
         snapshot = batch.with_arguments(packed)
 
@@ -119,7 +125,7 @@ class Dispatcher(Strategy):
         return not self._bytes or self._bytes + nbytes <= self.options.max_bytes
 
     def submit(self, batch: Batch) -> None:
-        nbytes = batch.packed.nbytes + _JOB_BYTES
+        nbytes = (batch.tiny_size or batch.packed.nbytes) + _JOB_BYTES
         if not self._has_room(nbytes):  # before the copy, which would itself break the bound
             with Wait.full:
                 with self._lock:

@@ -78,7 +78,7 @@ class Processes(Dispatcher):
         return _Worker(child, Setup(slot, self.options.on_batch is not None), self._progress_file)
 
     def _job(self, batch: Batch, nbytes: int) -> Job:
-        on_host = not off_host(batch.packed)
+        on_host = batch.tiny_size or not off_host(batch.packed)
         if on_host and (job := self._shared(batch, nbytes)):
             return job
         job = super()._job(batch, nbytes)

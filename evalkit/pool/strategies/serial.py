@@ -56,7 +56,7 @@ class Serial(Strategy):
             self.options.on_batch(batch.number, values)
 
     def _moved(self, batch: Batch) -> Batch:
-        return on_host(batch)
+        return batch if batch.tiny_size else on_host(batch)
 
     def _score(self, batch: Batch) -> dict[str, object]:
         return self._scorer.score(self._names, batch, may_keep=False)

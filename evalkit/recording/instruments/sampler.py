@@ -140,9 +140,9 @@ class Sampler(Instrument):
             self._tick(due, gil.hurried_nap(jitter(gil.NAP, 4 * gil.NAP)) if naps else [])
 
     def _tick(self, due: int, nap: list[Callable[[], None]]) -> None:
-        spans, running = self._recorder.caller.stack, self.context.stacks.running_modules
-        places, (*_, now, (*_, top), root, modules) = at_one_moment(
-            self._target, *nap, perf_counter_ns, spans.copy, spans[0].copy, running.copy
+        spans = self._recorder.caller.stack
+        places, (*_, now, (*_, top), root) = at_one_moment(
+            self._target, *nap, perf_counter_ns, spans.copy, spans[0].copy
         )
         self._hurry(None)
         elapsed, self._previous = now - self._previous, now
@@ -151,8 +151,8 @@ class Sampler(Instrument):
         if self._stacks is not None:
             uncovered = self._share(now - root[START] - root[NESTED]) if code < 0 else 0
             with no_collection():
-                number = self._number(self._stacks.walk_another(places, modules))
-        del places, modules
+                number = self._number(self._stacks.walk_another(places))
+        del places
 
         ticks = self._ticks[code] = self._ticks[code] + 1
         if top[START] < due and now - due > _LATE_TICK_NS:

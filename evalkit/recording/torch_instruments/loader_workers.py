@@ -103,7 +103,7 @@ class _StartSampling:
             while left and os.fstat(file).st_nlink:
                 time.sleep(SAMPLE_SECONDS)
                 with no_collection():
-                    stack = table.walk_another(*at_one_moment(target)).stack
+                    stack = table.walk_another(at_one_moment(target)[0]).stack
                 took, previous = time.perf_counter() - previous, time.perf_counter()
                 if len(stack) > 1 and table.points[stack[1]].function.code.co_name == "fetch":
                     new = None if stack in numbers else table.frames((), (), only=stack[2:])

@@ -1,4 +1,4 @@
-"""Exact spans for outermost model calls in unedited code, and the submodule that is running.
+"""Exact spans for outermost model calls in unedited code.
 
 Global module hooks make torch.compile warn and recompile. So the hook is a class attribute that
 every eager call consults, and that the compiler never looks at.
@@ -46,33 +46,29 @@ class ModelWatcher(Instrument):
         self._is_wanted = False  # the next call of the site that was last looked at, for trials
         self._checking: Site | None = None  # the site whose submodules are checked for repeats
         self._step: tuple[int, bool] = (0, False)
+        self._depth = 0  # of the running module, while they are checked
         self._counted = False  # the running call has had a repeat
         self._stacks.module_call = Module.__call__.__code__
         owner, hook, plain_call = torch_private.module_call_hook()
-        log, running = self._log, self._stacks.running_modules
+        log, watcher = self._log, self
         jit_is_tracing, is_capturing = torch_private.capture_checks()
 
         def wrap(outer: Any) -> Any:  # `outer` is another profile's hook, or None
             def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
                 run = (outer and outer.__get__(module)) or plain_call(module)
-                depth = len(running)
-                try:
-                    running.append(module)
-                    # A tracer would record our own operations on its tensors.
-                    if not log.busy and self.working and not is_capturing():
-                        return self._call_model(module, run, args, kwargs)
-                    if self._checking is not None and not is_capturing():
-                        return self._call_inside(module, run, args, kwargs)
+                if not self.working or is_capturing():  # a tracer would record our own operations
                     return run(*args, **kwargs)
-                finally:
-                    del running[depth:]
+                if log.busy:
+                    return self._call_inside(module, run, args, kwargs)
+                return self._call_model(module, run, args, kwargs)
 
             class Hook:
                 def __get__(self, module: Module | None, kind: Any = None) -> Any:
                     if module is None:
                         return self
+                    is_inside = log.busy and watcher._checking is None
                     # torch.jit.trace also saves the Python stack, so it gets none of our frames.
-                    if get_ident() != log.thread or jit_is_tracing():
+                    if is_inside or get_ident() != log.thread or jit_is_tracing():
                         return outer and outer.__get__(module)
                     return MethodType(call, module)
 
@@ -119,19 +115,21 @@ class ModelWatcher(Instrument):
 
     def _call_inside(self, module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Time a module that has just been run on the same input from another site."""
-        site = self._checking
-        if site is None or not self._is_repeat(site, module, args, kwargs):
-            return run(*args, **kwargs)
-        self._checking, began = None, perf_counter_ns()
-        output = run(*args, **kwargs)
-        self._note_repeat(site, module, began)
-        return output
+        site, self._depth = self._checking, self._depth + 1
+        try:
+            if site is None or not self._is_repeat(site, module, args, kwargs):
+                return run(*args, **kwargs)
+            self._checking, began = None, perf_counter_ns()
+            output = run(*args, **kwargs)
+            self._note_repeat(site, module, began)
+            return output
+        finally:
+            self._depth -= 1
 
     def _is_repeat(self, site: Site, module: Module, args: Any, kwargs: Any) -> bool:
         try:
             site.inputs.is_packed |= bool(args) and isinstance(args[0], PackedSequence)
-            near_the_top = len(self._stacks.running_modules) <= 2
-            if near_the_top or self._last_inputs.knows(module):
+            if self._depth <= 2 or self._last_inputs.knows(module):
                 return self._last_inputs.is_repeat(module, args, kwargs, site)
         except Exception as error:
             self.give_up(error)
@@ -154,8 +152,9 @@ class ModelWatcher(Instrument):
             if (code := _labels.get(id(type(module))) or _label_of(type(module))) != _PREDICT:
                 return code, None
             caller = leaf.f_back or leaf
-            # Without fetches, only the order of the sites shows where a batch begins.
-            place = caller.f_lasti if self._log.in_loader else _offsets(caller)
+            # Without fetches or phases, only the order of the sites shows where a batch begins.
+            is_marked = self._log.in_loader or len(self._track.stack) > 1
+            place = caller.f_lasti if is_marked else _offsets(caller)
             key = id(caller.f_code), place, id(module), torch.is_grad_enabled()
             site, next_look = self._recent.get(key) or (None, 0)
             if (now := perf_counter_ns()) >= next_look or site is None:
@@ -164,8 +163,8 @@ class ModelWatcher(Instrument):
                 patience = _LOOK_EVERY_NS * min(len(self._recent), 8) if is_known else 0
                 if len(self._recent) < MAX_SITES or key in self._recent:
                     self._recent[key] = site, now + patience
-            elif args and type(args[0]) is torch.Tensor and args[0].ndim:
-                site.rows = args[0].size(0)
+            elif args and type(args[0]) is torch.Tensor and not args[0].is_nested:
+                site.rows = (args[0].shape or (0,))[0]
             return (None, None) if site.in_metric else (code, site)
         except Exception as error:
             self.give_up(error)

@@ -158,7 +158,7 @@ def test_a_few_odd_samples_anywhere_in_the_data_are_caught(seconds):
 
 def test_what_the_whole_rejects_does_not_cost_the_other_changes():
     listed = {"last": PerBatch(lambda _, target: target, lambda it: torch.cat(it)[200:].sum())}
-    tuned = tune(Pooling(), texts(), listed, vary=["sort_by", "batch_size"])
+    tuned = tune(Pooling(), texts(size=2), listed, vary=["sort_by", "batch_size"])
     assert "'last', or the model on a few samples, depends on the order" in tuned.verdict
     assert tuned.options["settings"].sort_by is None and tuned.options["settings"].batch_size
 

@@ -4,11 +4,11 @@ import contextlib
 from typing import Any
 
 from evalkit.distributed.mailbox import in_process_group
-from evalkit.integrations.timings import Timings
 from evalkit.recording.across_ranks import with_every_rank
 from evalkit.recording.session import profiling
 from evalkit.report.profile import Profile
 from evalkit.timing.phases import Phase
+from evalkit.validator.timings import Timings
 
 
 class EpochTimer:

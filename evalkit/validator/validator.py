@@ -30,7 +30,6 @@ from evalkit.workers.failure import Failure
 
 T = TypeVar("T")
 
-_OWN_OPTIONS = ("max_pending", "when_full", "threads", "distributed")
 _OPTIONS = ("predict", "truth", "count", "settings", "strategy", "workers", "prefetch", "to_device")
 
 
@@ -190,12 +189,6 @@ class BackgroundValidator(Validator):
             threads=threads,
             distributed=distributed,
         )
-
-
-def split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """`BackgroundValidator`'s, as those for `Validator` and those for `task_of`."""
-    own = {name: it for name, it in options.items() if name in _OWN_OPTIONS}
-    return own, {name: it for name, it in options.items() if name not in own}
 
 
 def _stop(local: Local | None, owner: int) -> None:

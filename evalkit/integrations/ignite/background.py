@@ -1,24 +1,22 @@
 """Validates a copy of the model while an ignite trainer goes on."""
 
-import contextlib
-import os
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from ignite.engine import Engine, Events
-from ignite.handlers import Checkpoint
 
 from evalkit.base.errors import InputError
 from evalkit.base.scores import numbers
 from evalkit.base.system.files import StrPath, absolute, check_writable
-from evalkit.integrations.best_so_far import BestSoFar, mode_for
-from evalkit.integrations.ignite.best_file import BestFile
-from evalkit.integrations.ignite.events import add_first, is_left_to_us, put_scores
-from evalkit.integrations.timings import Timings
+from evalkit.distributed.sharded_models import refuse_sharded
+from evalkit.integrations.ignite.events import add_first, checkpointed_by, is_left_to_us, put_scores
 from evalkit.pool.metric_set import Metrics
+from evalkit.validator.best import BestFile
+from evalkit.validator.late_scores import LateScores, rewound
 from evalkit.validator.result import StepResult
-from evalkit.validator.validator import BackgroundValidator
+from evalkit.validator.validator import task_of
 
 _LIVE = (torch.nn.Module, torch.optim.Optimizer)  # which have moved on when a score comes
 
@@ -49,12 +47,16 @@ def attach_background(
         raise InputError(f"attach_background() needs an ignite Engine first, not a {kind}.")
     if path is not None and monitor is None:
         raise InputError("path= is for the best weights. Say by which score, with monitor=.")
+    best = BestFile(metrics, monitor, mode, patience)
     if path is not None:
-        check_writable(path := absolute(path))
-    best = BestSoFar(
-        monitor, mode_for(monitor, mode, metrics), patience, path=os.fspath(path or "")
-    )
-    return Background(trainer, event, best, (model, loader, metrics), options)
+        best.path = str(absolute(path))
+        check_writable(best.path)
+
+    def start() -> LateScores:
+        refuse_sharded(model, "BackgroundValidator")
+        return LateScores(functools.partial(task_of, model, loader, metrics), options)
+
+    return Background(trainer, event, best, start)
 
 
 class _Scored:
@@ -68,16 +70,12 @@ class _Scored:
 
 class Background:
     def __init__(
-        self, trainer: Engine, event: Any, best: BestSoFar, job: Any, options: dict[str, Any]
+        self, trainer: Engine, event: Any, best: BestFile, start: Callable[[], LateScores]
     ) -> None:
         self.evaluator = Engine(lambda engine, batch: None)  # it never runs, and only has handlers
         self.weights = _Scored()
-        self._trainer, self._best, self._job, self._options = trainer, best, job, options
-        self._file, self._is_new = BestFile(best), True
-        self._validator: BackgroundValidator | None = None
-        self._epochs: dict[int, int] = {}  # of the iterations that are pending
-        self._timings = Timings()
-        self._held = contextlib.ExitStack()
+        self._trainer, self._best, self._start, self._is_new = trainer, best, start, True
+        self._late: LateScores | None = None
         trainer.add_event_handler(Events.STARTED, self._began)
         trainer.add_event_handler(Events.EPOCH_STARTED, self._began_an_epoch)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._report)
@@ -98,68 +96,53 @@ class Background:
         """By the first, a handler may have loaded the run that it resumes."""
         if self._is_new:
             self._is_new = False
-            self._file.begin(resumes=bool(self._trainer.state.iteration))
+            self._best.begin(resumes=bool(self._trainer.state.iteration))
 
-    def _started(self) -> BackgroundValidator:
-        if self._validator is None:
-            self._refuse_checkpoints_of_the_model()
-            self._timings.training_began()
-            validator = BackgroundValidator(*self._job, **self._options)
-            self._validator = self._held.enter_context(validator)
-        return self._validator
-
-    def _refuse_checkpoints_of_the_model(self) -> None:
-        handlers = (it for own in self.evaluator._event_handlers.values() for it in own)
-        for handler, arguments, _ in handlers:
-            if isinstance(checkpoint := getattr(handler, "__wrapped__", handler), Checkpoint):
-                saved = [checkpoint.to_save, *(it for it in arguments if isinstance(it, dict))]
-                if any(isinstance(it, _LIVE) for own in saved for it in own.values()):
-                    raise InputError(
-                        "This Checkpoint would save the wrong weights or optimiser, as a score "
-                        "comes after training has moved on. Give it {'model': background.weights}, "
-                        "or pass monitor= and path= to attach_background()."
-                    )
+    def _started(self) -> LateScores:
+        if self._late is None:
+            if any(isinstance(it, _LIVE) for it in checkpointed_by(self.evaluator)):
+                raise InputError(
+                    "This Checkpoint would save the wrong weights or optimiser, as a score comes "
+                    "after training has moved on. Give it {'model': background.weights}, or pass "
+                    "monitor= and path= to attach_background()."
+                )
+            self._late = self._start()
+        return self._late
 
     def _submit(self) -> None:
-        state, running = self._trainer.state, self._validator is not None
-        validator = self._started()
-        with self._timings.pausing():
-            if state.iteration not in self._epochs and validator.submit(state.iteration):
-                self._epochs[state.iteration] = state.epoch
+        state, running, late = self._trainer.state, self._late is not None, self._started()
+        if all(it.step != state.iteration for it in late.pending):
+            late.take(state.iteration, state.epoch)
         self._report() if running else self._ended()  # the event may come after the end
 
     def _report(self) -> None:
-        for result in self._validator.finished() if self._validator else ():
-            self._run_handlers(result, self._epochs.pop(result.step))
+        if (late := self._late) is None:
+            return
+        for result, moment in late.arrived():
+            self._run_handlers(result, moment.epoch, late.timings.of(result.profile))
             scores = dict(numbers(self.evaluator.state.metrics, "/"))
             if self._best.is_beaten_by(scores, result.step) and self._best.path and result.weights:
-                self._file.save(result.weights)
+                self._best.save(result.weights)
             if self._best.is_out_of_patience:
                 self._trainer.terminate()
 
-    def _run_handlers(self, result: StepResult, epoch: int) -> None:
-        """The trainer's counters go back meanwhile, as loggers read their step from those."""
-        ours, theirs = self.evaluator.state, self._trainer.state
-        now = theirs.iteration, theirs.epoch
-        ours.metrics, self.weights.result = {}, result
+    def _run_handlers(self, result: StepResult, epoch: float, timings: dict[str, float]) -> None:
+        then = {"iteration": result.step, "epoch": epoch}
+        vars(self.evaluator.state).update(then, metrics={}, validation_time=timings)
         put_scores(self.evaluator, result.metrics)
-        ours.validation_time = self._timings.of(result.profile)  # type: ignore[attr-defined]
-        try:
-            ours.iteration, ours.epoch = theirs.iteration, theirs.epoch = result.step, epoch
+        with rewound(self._trainer.state, **then), rewound(self.weights, result=result):
             self.evaluator.fire_event(Events.EPOCH_COMPLETED)
             self.evaluator.fire_event(Events.COMPLETED)
-        finally:
-            (theirs.iteration, theirs.epoch), self.weights.result = now, None
 
     def _ended(self) -> None:
-        if self._validator is not None:
-            with self._timings.pausing():
-                self._held.close()
+        if self._late is not None:
+            self._late.close()
             self._report()
-            self._validator = None
+            self._late = None
 
     def _failed(self, engine: Engine, error: BaseException) -> None:
-        self._validator, self._epochs = None, {}
-        self._held.__exit__(type(error), error, error.__traceback__)
+        late, self._late = self._late, None
+        if late is not None:
+            late.__exit__(type(error), error, error.__traceback__)
         if is_left_to_us(engine, self._failed):
             raise error

@@ -1,10 +1,11 @@
-"""What evalkit's two ways into ignite share."""
+"""What evalkit's two ways into ignite share, and all that they use of its private API."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from ignite.engine import Engine, Events
+from ignite.handlers import Checkpoint
 
 from evalkit.base.libraries import within
 
@@ -15,6 +16,14 @@ def add_first(engine: Engine, event: Any, handler: Callable[..., Any]) -> Any:
     queue = engine._event_handlers[event]
     queue.insert(0, queue.pop())
     return handle
+
+
+def checkpointed_by(engine: Engine) -> Iterator[Any]:
+    """The objects that its `Checkpoint` handlers save."""
+    for handler, arguments, _ in (it for own in engine._event_handlers.values() for it in own):
+        if isinstance(checkpoint := getattr(handler, "__wrapped__", handler), Checkpoint):
+            for saved in (checkpoint.to_save, *(it for it in arguments if isinstance(it, dict))):
+                yield from saved.values()
 
 
 def put_scores(engine: Engine, scores: Mapping[str, Any]) -> None:

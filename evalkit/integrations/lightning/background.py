@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 import warnings
-from collections import deque
 from collections.abc import Container, Iterable
 from typing import Any
 
@@ -13,20 +13,18 @@ import torch
 
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import EvalkitWarning, InputError
-from evalkit.batches.packing import Packed
 from evalkit.distributed.sharded_models import refuse_sharded
-from evalkit.integrations.best_so_far import BestSoFar, mode_for
 from evalkit.integrations.lightning import schedule
 from evalkit.integrations.lightning.batch_hooks import with_batch_hooks
 from evalkit.integrations.lightning.best_checkpoint import BestCheckpoint, teach_trainers_the_best
 from evalkit.integrations.lightning.classes import Callback
 from evalkit.integrations.lightning.stand_in import keeping_its_trainer, stand_in
 from evalkit.integrations.lightning.validation_hooks import save_and_stop, validating
-from evalkit.integrations.score_names import ScoreNames
-from evalkit.integrations.timings import Timings
 from evalkit.pool.metric_set import Metrics, MetricSet, is_builder
+from evalkit.validator.late_scores import LateScores
+from evalkit.validator.score_names import ScoreNames
 from evalkit.validator.snapshot import Task
-from evalkit.validator.validator import Validator, split_options, task_of
+from evalkit.validator.validator import task_of
 
 
 class BackgroundValidation(Callback):
@@ -59,17 +57,15 @@ class BackgroundValidation(Callback):
                 f"monitor={monitor!r} is not a score. Choose one of: {', '.join(self._own_names)}. "
                 "For a metric that gives a dict, add the key, as in 'name/accuracy'."
             )
-        self._best = BestSoFar(monitor, mode_for(monitor, mode, self._metrics), patience)
-        self._checkpoint = BestCheckpoint(self._best, dirpath)
+        self._best = BestCheckpoint(self._metrics, monitor, mode, patience)
+        self._best.dirpath = dirpath
         self._every = (
             None if every_n_steps is None else whole_number("every_n_steps", every_n_steps)
         )
         self._loader, self._options = loader, options
-        self._validator: Validator | None = None
+        self._late: LateScores | None = None
         self._submitted = 0  # the last step
-        self._pending: deque[tuple[int, Packed | None]] = deque()  # their epochs and checkpoints
         self._stoppers: list[Any] = []
-        self._timings = Timings()
         self._held = contextlib.ExitStack()
         teach_trainers_the_best(BackgroundValidation)
 
@@ -86,14 +82,13 @@ class BackgroundValidation(Callback):
         return self._generate_state_key(monitor=self._best.monitor, mode=self._best.mode)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._checkpoint.state()
+        return self._best.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._checkpoint.load(state_dict)
+        self._best.load(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        idle: dict[str, Any] = {"_validator": None, "_stoppers": [], "_pending": deque()}
-        return {**vars(self), **idle, "_held": contextlib.ExitStack()}
+        return {**vars(self), "_late": None, "_stoppers": [], "_held": contextlib.ExitStack()}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         refuse_sharded(pl_module, "BackgroundValidation")
@@ -105,17 +100,16 @@ class BackgroundValidation(Callback):
                 EvalkitWarning,
                 stacklevel=1,
             )
-        self._timings.training_began()
         teach_trainers_the_best(BackgroundValidation)  # a spawned rank has only a copy of this
-        self._checkpoint.begin(trainer)
-        self._submitted, self._pending = trainer.global_step, deque()
-        own, options = split_options({"distributed": trainer.world_size > 1, **self._options})
+        self._best.begin(trainer)
+        self._submitted = trainer.global_step
+        options = {"distributed": trainer.world_size > 1, **self._options}
         with keeping_its_trainer(pl_module):
-            validator = Validator(lambda: self._task(trainer, options), **own)
-        self._validator = self._held.enter_context(validator)
+            late = LateScores(functools.partial(self._task, trainer), options)
+        self._late = self._held.enter_context(late)
         self._held.enter_context(schedule.after_each_batch(trainer, self._after_batch))
 
-    def _task(self, trainer: Any, options: dict[str, Any]) -> Task:
+    def _task(self, trainer: Any, /, **options: Any) -> Task:
         module = trainer.lightning_module
         task = task_of(module, self._loader, self._metrics, **with_batch_hooks(trainer, options))
         return task._replace(
@@ -169,43 +163,42 @@ class BackgroundValidation(Callback):
         self._report(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        assert self._validator is not None
-        with self._timings.pausing():
-            self._validator.close()
+        assert self._late is not None
+        self._late.close()
         self._report(trainer, may_stop=False)
-        self._checkpoint.end(trainer)
+        self._best.end(trainer)
         self._end(None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._end(exception)
 
     def _end(self, error: BaseException | None) -> None:
-        self._validator, self._stoppers = None, []
+        self._late, self._stoppers = None, []
         self._held.__exit__(type(error) if error else None, error, None)
 
     def _submit(self, trainer: Any) -> None:
-        assert self._validator is not None
+        assert self._late is not None
         self._submitted = trainer.global_step
-        with self._timings.pausing(), validating(trainer, self._loader):
+        with self._late.timings.pausing(), validating(trainer, self._loader):
             with keeping_its_trainer(trainer.lightning_module):
-                is_taken = self._validator.submit(trainer.global_step)
-            if is_taken:
-                self._pending.append((trainer.current_epoch, self._checkpoint.outline(trainer)))
+                moment = self._late.take(trainer.global_step, trainer.current_epoch)
+            if moment is not None:
+                moment.checkpoint = self._best.outline(trainer)
         save_and_stop(trainer, self._loader)
 
     def _report(self, trainer: Any, may_stop: bool = True) -> None:
-        assert self._validator is not None
-        for result in self._validator.finished():
-            self.scores, (epoch, outline) = result.metrics, self._pending.popleft()
+        assert self._late is not None
+        for result, moment in self._late.arrived():
+            self.scores = result.metrics
             scores = {name: float(it) for name, it in self._names.numbers(result.metrics).items()}
             self._check_monitors(trainer, scores)
             trainer.callback_metrics.update({name: torch.tensor(it) for name, it in scores.items()})
-            timings = self._timings.of(result.profile, "validation_time/")
+            timings = self._late.timings.of(result.profile, "validation_time/")
             for logger in trainer.loggers:
-                logger.log_metrics({**scores, **timings, "epoch": epoch}, step=result.step)
+                logger.log_metrics({**scores, **timings, "epoch": moment.epoch}, step=result.step)
                 logger.save()
             if self._best.is_beaten_by(scores, result.step):
-                self._checkpoint.save(trainer, result, outline)
+                self._best.save(trainer, result, moment.checkpoint)
             if self._best.monitor is not None:
                 trainer.progress_bar_metrics[self._best.monitor] = scores[self._best.monitor]
             if may_stop:

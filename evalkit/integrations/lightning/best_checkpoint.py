@@ -11,8 +11,8 @@ import fsspec
 import torch
 
 from evalkit.batches.packing import Packed, copy_array, is_plain, pack
-from evalkit.integrations.best_so_far import BestSoFar, unused
 from evalkit.integrations.lightning.classes import CheckpointConnector
+from evalkit.validator.best import Best, unused
 from evalkit.validator.result import StepResult
 
 _KEYS = ("score", "step", "path", "since")
@@ -22,18 +22,17 @@ class _Key(NamedTuple):
     name: str  # in the module's `state_dict`
 
 
-class BestCheckpoint:
+class BestCheckpoint(Best):
     """Lightning's own checkpoints are written before their step's score has come.
 
     So the state in them names a note, which is kept up to date beside the best weights.
     """
 
-    def __init__(self, best: BestSoFar, dirpath: str | os.PathLike[str] | None) -> None:
-        self._best, self._dirpath = best, dirpath
-        self._folder = self._note = self._written = ""
+    dirpath: str | os.PathLike[str] | None = None
+    _folder = _note = _written = ""
 
     def state(self) -> dict[str, Any]:
-        return {key: getattr(self._best, key) for key in _KEYS} | {"note": self._note}
+        return {key: getattr(self, key) for key in _KEYS} | {"note": self._note}
 
     def load(self, state: dict[str, Any]) -> None:
         with contextlib.suppress(OSError, ValueError):
@@ -41,37 +40,37 @@ class BestCheckpoint:
                 with fsspec.open(note) as file:
                     later = json.load(file)
                 state = state if later["path"] == state["path"] else later
-        vars(self._best).update({key: state[key] for key in _KEYS})
-        self._best.path = self._found(state["path"])
-        if not self._best.path:  # a score is of no use without its weights
-            self._best.forget()
+        vars(self).update({key: state[key] for key in _KEYS})
+        self.path = self._found(state["path"])
+        if not self.path:  # a score is of no use without its weights
+            self.forget()
 
     def _found(self, path: str) -> str:
         """Also if the folder has been moved, and is now `dirpath`."""
-        if path and self._dirpath and not _exists(path):
-            path = os.path.join(self._dirpath, os.path.basename(path))
+        if path and self.dirpath and not _exists(path):
+            path = os.path.join(self.dirpath, os.path.basename(path))
         return path if path and _exists(path) else ""
 
     def begin(self, trainer: Any) -> None:
-        if self._best.monitor is None:
+        if self.monitor is None:
             return
         if not trainer.global_step:  # the same callback in another run
-            self._best.forget()
-            self._best.path = self._written = ""
+            self.forget()
+            self.path = self._written = ""
         root = trainer.log_dir or trainer.default_root_dir
-        folder = os.fspath(self._dirpath or os.path.join(root, "checkpoints"))
+        folder = os.fspath(self.dirpath or os.path.join(root, "checkpoints"))
         self._folder = folder if "://" in folder else os.path.abspath(folder)
         self._note = os.path.join(self._folder, f".best-{uuid.uuid4().hex[:12]}.json")
         state = trainer.strategy.broadcast(self.state())  # only rank 0 need see the files
         self._note = state.pop("note")
-        vars(self._best).update(state)
+        vars(self).update(state)
 
     def outline(self, trainer: Any) -> Packed | None:
         """This moment's checkpoint, in case its score is the best. It has no optimiser's state.
 
         Its weights are only named, since the score brings them. Hooks may have moved them about.
         """
-        if self._best.monitor is None or not trainer.is_global_zero:
+        if self.monitor is None or not trainer.is_global_zero:
             return None
         weights = trainer.lightning_module.state_dict()
         keys = {_place_of(it): _Key(key) for key, it in weights.items()}
@@ -80,7 +79,7 @@ class BestCheckpoint:
 
     def save(self, trainer: Any, result: StepResult, outline: Packed | None) -> None:
         path = unused(os.path.join(self._folder, f"best-step={result.step}.ckpt"), _exists)
-        self._best.path = path = trainer.strategy.broadcast(path)
+        self.path = path = trainer.strategy.broadcast(path)
         if (weights := result.weights) is None or outline is None:
             return
         leaves = [weights[it.name] if isinstance(it, _Key) else it for it in outline.leaves]
@@ -96,8 +95,8 @@ class BestCheckpoint:
         """A spawned rank ends with `fit`, and Lightning hands this one path back to its parent."""
         is_spawned = hasattr(trainer.strategy.launcher, "_start_method")
         carrier = trainer.checkpoint_callback
-        if is_spawned and carrier and self._best.path and not _has_its_own_best(trainer):
-            carrier.best_model_path = self._best.path
+        if is_spawned and carrier and self.path and not _has_its_own_best(trainer):
+            carrier.best_model_path = self.path
 
 
 @functools.cache

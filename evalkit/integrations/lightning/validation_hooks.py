@@ -24,8 +24,8 @@ from evalkit.integrations.lightning.classes import (
     ThroughputMonitor,
     has_own,
 )
-from evalkit.integrations.swaps import glance_at
 from evalkit.metrics.adapters import library_of
+from evalkit.validator.late_scores import glance_at
 
 _STARTS = ("on_validation_start", "on_validation_epoch_start")
 _ENDS = ("on_validation_epoch_end", "on_validation_end")

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from transformers import Seq2SeqTrainer, Trainer, TrainerCallback
@@ -14,14 +14,14 @@ from evalkit.base.errors import InputError
 from evalkit.base.patches import set_to
 from evalkit.batches.transfer import checked_device
 from evalkit.distributed.sharded_models import refuse_sharded
-from evalkit.integrations.swaps import glance_at
-from evalkit.integrations.timings import Timings
 from evalkit.integrations.transformers.foreground import Job
 from evalkit.integrations.transformers.regrouping import regrouped, regroups, without_regrouping
 from evalkit.integrations.transformers.stand_in import stand_in, take_over_traces, tracing
+from evalkit.validator.late_scores import LateScores, glance_at, rewound
 from evalkit.validator.result import StepResult
 from evalkit.validator.snapshot import Task
-from evalkit.validator.validator import Validator, split_options, task_of
+from evalkit.validator.timings import Timings
+from evalkit.validator.validator import task_of
 
 PATCHED = ("train", "evaluation_loop", "log")  # by `attach`
 _FOREGROUND = "or leave out background=True."
@@ -70,8 +70,7 @@ class InBackground(TrainerCallback):
     ) -> None:
         self._trainer, self._job, self._options = trainer, job, options
         self._ignore_keys, self._timings, self._report = ignore_keys, timings, report
-        self._validators: dict[str, Validator] = {}  # by prefix
-        self._epochs: dict[int, float] = {}  # by step
+        self._validators: dict[str, LateScores] = {}  # by prefix
         self.held = contextlib.ExitStack()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -82,18 +81,19 @@ class InBackground(TrainerCallback):
         if _was_pending_when_saved(args, state):
             self._submit()
 
-    def _started(self, name: str | None) -> Validator:
+    def _started(self, name: str | None) -> LateScores:
         refuse_sharded(self._trainer.model, "background=True")
-        own, _ = split_options({"distributed": self._trainer.args.world_size > 1, **self._options})
+        options = {"distributed": self._trainer.args.world_size > 1, **self._options}
         job = self._job
         if regroups(job.settings):
             job = job.fitted_to(self._trainer, self._trainer.get_eval_dataloader(name))
-        return self.held.enter_context(Validator(lambda: self._task(job, name), **own))
+        late = LateScores(functools.partial(self._task, job, name), options, self._timings)
+        return self.held.enter_context(late)
 
-    def _task(self, job: Job, name: str | None) -> Task:
+    def _task(self, job: Job, name: str | None, **given: Any) -> Task:
         """From the Trainer as it is now, since a loss may depend on any part of it."""
         trainer = self._trainer
-        device = checked_device(self._options.get("device", trainer.args.device))
+        device = checked_device(given.get("device", trainer.args.device))
         twin = stand_in(trainer, device, (*PATCHED, "_evalkit"))
         step = job.step(twin, self._ignore_keys)
         options = {key: getattr(job, key) for key in ("prefetch", "strategy", "workers")}
@@ -125,20 +125,22 @@ class InBackground(TrainerCallback):
 
     def _submit(self) -> None:
         trainer, state = self._trainer, self._trainer.state
-        self._epochs[state.global_step] = state.epoch
         if callable(to_eval := getattr(trainer.optimizer, "eval", None)):
             to_eval()  # a schedule-free optimiser has other weights for evaluation
-        with self._timings.pausing():
-            for validator in self._validators.values():
-                validator.submit(state.global_step)
+        for validator in self._validators.values():
+            validator.take(state.global_step, state.epoch)
 
     def _collect(self, wait: bool) -> None:
+        """Logging a score clears `should_log`, which is for the step that training is at."""
+        trainer = self._trainer
         for prefix, validator in self._validators.items():
-            with self._timings.pausing():
-                results = validator.wait() if wait else validator.finished()
-            for result in results:
-                with self._back_at(result.step):
-                    take_over_traces(self._trainer, result.metrics)
+            for result, moment in validator.arrived(wait):
+                with (
+                    rewound(trainer.state, global_step=moment.step, epoch=moment.epoch),
+                    rewound(trainer.control, should_log=trainer.control.should_log),
+                    set_to(trainer.model, "training", False),  # by which a subclass names logs
+                ):
+                    take_over_traces(trainer, result.metrics)
                     self._tell_trainer(self._report(result, prefix), prefix)
 
     def _tell_trainer(self, scores: dict[str, Any], prefix: str) -> None:
@@ -163,18 +165,6 @@ class InBackground(TrainerCallback):
             folder = os.path.join(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
             if trainer._determine_best_metric(scores, None) and os.path.exists(folder):
                 state.best_model_checkpoint = folder
-
-    @contextlib.contextmanager
-    def _back_at(self, step: int) -> Iterator[None]:
-        """Loggers read their step from the state, and logging clears what is due now."""
-        state, control = self._trainer.state, self._trainer.control
-        now = state.global_step, state.epoch, control.should_log
-        state.global_step, state.epoch = step, self._epochs[step]
-        try:
-            with set_to(self._trainer.model, "training", False):  # by which a subclass names logs
-                yield
-        finally:
-            state.global_step, state.epoch, control.should_log = now
 
 
 def _nothing(batch: Any) -> None:

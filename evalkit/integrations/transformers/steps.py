@@ -13,13 +13,13 @@ from transformers.trainer_pt_utils import EvalLoopContainer, find_batch_size
 from evalkit.base.errors import InputError
 from evalkit.batches.packing import copy_array, pack
 from evalkit.evaluation.batch_functions import Steps
-from evalkit.integrations.score_names import ScoreNames
 from evalkit.integrations.transformers.loss_shares import Shares, cross_entropies, shares_of
 from evalkit.integrations.transformers.regrouping import apart_from_homes, losses_at_home
 from evalkit.metrics.composed import Apply, PerBatch
 from evalkit.metrics.contract import needs_no_copy, shrink_of
 from evalkit.pool.metric_set import MetricSet, is_builder
 from evalkit.timing.phases import timed
+from evalkit.validator.score_names import ScoreNames
 from evalkit.workers import pickling
 
 _GATHERED = "compute_metrics"

@@ -8,8 +8,8 @@ from evalkit.report.profile import Profile
 
 
 class Timings:
-    def __init__(self) -> None:
-        self._began: float | None = None
+    def __init__(self, is_training: bool = False) -> None:
+        self._began = time.perf_counter() if is_training else None
         self._paused = 0.0  # seconds for which training has waited for validation
 
     def training_began(self) -> None:
@@ -23,9 +23,10 @@ class Timings:
 
     @contextlib.contextmanager
     def pausing(self) -> Iterator[None]:
-        began = time.perf_counter()
+        """A pause inside another counts once."""
+        began, before = time.perf_counter(), self._paused
         yield
-        self.add_pause(time.perf_counter() - began)
+        self._paused = before + time.perf_counter() - began
 
     def of(self, profile: Profile, prefix: str = "") -> dict[str, float]:
         """One validation's seconds, in all and by phase, and the share of training so far."""

@@ -4,11 +4,12 @@ Importing this file touches none of them. If a release of torch drops one, only 
 needs it fails, with an error that says so. The profiler turns that error into one warning.
 """
 
+import contextlib
 import copy
 import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -134,6 +135,18 @@ def without_subclass(tensor: torch.Tensor) -> torch.Tensor:
 @_guarded
 def with_subclass(kind: Any, tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     return torch.Tensor._make_subclass(kind, tensor, requires_grad)
+
+
+@contextlib.contextmanager
+def intercepting_calls(module: Module, ours: Callable[..., Any]) -> Iterator[None]:
+    """`module(...)` becomes `ours(call, ...)`, where `call` runs its hooks and its `forward`."""
+    _, name, eager = module_call_hook()
+    own, before = vars(module), vars(module).get(name)
+    own[name] = functools.partial(ours, getattr(module, name) or eager(module))
+    try:
+        yield
+    finally:
+        own.pop(name) if before is None else own.update({name: before})
 
 
 def loader_copy(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:

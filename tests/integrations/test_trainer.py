@@ -186,7 +186,7 @@ def test_it_takes_what_tune_found(tmp_path, kind, passes):
     expected = scores(classifier(tmp_path, kind, compute_metrics=accuracy).evaluate())
     assert scores(trainer.evaluate()) == pytest.approx(expected)
     probes = 5  # four samples together, and each alone
-    assert calls[probes:] == [(7, 8)] * passes + [(6, 4)] * passes
+    assert calls[probes:] == [(7, 8)] * passes + [(6, 4)]
 
 
 def test_a_failing_metric_leaves_the_trainer_usable(tmp_path):

@@ -1,13 +1,13 @@
 """One batch of a Trainer's evaluation, and the metrics that score what comes of it."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import EvalPrediction, Seq2SeqTrainer, Trainer
+from transformers import EvalPrediction, Seq2SeqTrainer
 from transformers.trainer_pt_utils import EvalLoopContainer, find_batch_size
 
 from evalkit.base.errors import InputError
@@ -15,6 +15,7 @@ from evalkit.batches.packing import copy_array, pack
 from evalkit.evaluation.batch_functions import Steps
 from evalkit.integrations.transformers.loss_shares import Shares, cross_entropies, shares_of
 from evalkit.integrations.transformers.regrouping import apart_from_homes, losses_at_home
+from evalkit.integrations.transformers.shared_call import SharedCall
 from evalkit.metrics.composed import Apply, PerBatch
 from evalkit.metrics.contract import needs_no_copy, shrink_of
 from evalkit.pool.metric_set import MetricSet, is_builder
@@ -101,23 +102,25 @@ class Step:
 
     @torch.no_grad()
     def _by_the_users_function(self, model: Any, batch: Any) -> tuple[Any, Any, Any]:
-        """The loss takes a second forward pass, unless the model has just given it."""
-        assert self.steps.predict is not None
-        trainer, losses = self.trainer, []
+        predict, trainer = self.steps.predict, self.trainer
+        assert predict is not None
+        batch = trainer._prepare_input(batch)  # moved once, so that both get the same tensors
         inputs = trainer._prepare_inputs(batch)
         labels = self._labels(inputs)
+        if any(it is None for it in labels):
+            loss, output = None, predict(model, inputs)
+        else:
+            loss, output = self._shared_call.run(
+                model,
+                inputs,
+                lambda: self._by_trainer(model, batch, True)[0],
+                lambda: predict(model, inputs),
+            )
+        return loss, output, labels[0] if len(labels) == 1 else labels
 
-        def keep_the_loss(module: Any, arguments: Any, output: Any) -> None:
-            if isinstance(output, Mapping) and output.get("loss") is not None:
-                losses.append(output["loss"].mean())
-
-        with model.register_forward_hook(keep_the_loss):
-            output = self.steps.predict(model, inputs)
-        custom = type(trainer).compute_loss is not Trainer.compute_loss
-        if custom or trainer.label_smoother or trainer.compute_loss_func or len(losses) != 1:
-            has_labels = all(it is not None for it in labels)
-            losses = [self._by_trainer(model, batch, True)[0] if has_labels else None]
-        return losses[0], output, labels[0] if len(labels) == 1 else labels
+    @functools.cached_property
+    def _shared_call(self) -> SharedCall:
+        return SharedCall(self.trainer.label_names)
 
 
 def loss_weight(trainer: Any) -> int | None:

@@ -21,7 +21,7 @@ Sentence = list[Token]
 
 
 def read_conllu(path: StrPath, limit: int | None = None) -> list[Sentence]:
-    """The first `limit` sentences of a file, which may be compressed."""
+    """The first `limit` sentences of a file."""
     sentences: list[Sentence] = [[]]
     # Not splitlines(), which would also break at separators that a word may contain.
     for number, line in enumerate(io.StringIO(read_text(path, MAX_BYTES), newline=None), 1):

@@ -1,7 +1,6 @@
 """`cases`, `versus`, and saved results."""
 
 import dataclasses
-import gzip
 import json
 import math
 
@@ -214,7 +213,7 @@ def test_a_saved_result_comes_back_whole(tmp_path):
     result = evaluate(same, masks(60), metrics, subset=0.9, settings=settings, **options)
     result.save(path := tmp_path / "result.json")
     json.loads(path.read_text(), parse_constant=refuse)
-    path.write_bytes(gzip.compress(path.read_text().encode("utf-16")))
+    path.write_bytes(path.read_text().encode("utf-16"))
     loaded = Result.load(path)
     assert repr(loaded.metrics) == repr({**result.metrics, "tensor": [0.5, math.inf]})
     assert repr(loaded.intervals) == repr(result.intervals) and repr(loaded) == repr(result)

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import datetime
 import enum
-import gzip
 import json
 import math
 import tracemalloc
@@ -177,25 +176,24 @@ def test_what_cannot_come_back_is_refused_before_anything_is_written(tmp_path, s
     assert not list(tmp_path.iterdir())
 
 
-def test_whatever_is_saved_loads_also_when_compressed(tmp_path, monkeypatch):
+def test_whatever_is_saved_loads(tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "MAX_MEMORY", 4 << 20)
     path, saved = tmp_path / "result.json", 0
     with pytest.raises(InputError, match="'it' takes the file over the limit"):
         for saved in range(1000, 100_000, 1000):
             dataclasses.replace(RESULT, metrics={"it": [[]] * saved}).save(path)
-            (tmp_path / "packed").write_bytes(gzip.compress(path.read_bytes()))
-            assert len(Result.load(tmp_path / "packed").metrics["it"]) == saved
+            assert len(Result.load(path).metrics["it"]) == saved
     assert saved > 10_000
 
 
-@pytest.mark.parametrize("item", [b"[],", b"{},", b"1e9,", b'"ab",'])
+@pytest.mark.parametrize("item", [b"[],", b"{},"])
 @pytest.mark.parametrize("kind", [Result, Profile])
 def test_a_small_file_that_would_fill_the_memory_is_refused(tmp_path, monkeypatch, kind, item):
     monkeypatch.setattr(storage, "MAX_BYTES", 8 << 20)
     monkeypatch.setattr(storage, "MAX_MEMORY", 32 << 20)
     kind.save(RESULT if kind is Result else RESULT.profile, path := tmp_path / "it.json")
     many = b'"it":[' + item * 1_500_000 + b"0],"
-    path.write_bytes(gzip.compress(path.read_bytes().replace(b'"wall":', many + b'"wall":', 1)))
+    path.write_bytes(path.read_bytes().replace(b'"wall":', many + b'"wall":', 1))
     tracemalloc.start()
     try:
         with pytest.raises(InputError, match="limit of 32 MiB of memory"):

@@ -60,7 +60,7 @@ def test_nobody_elses_file_is_replaced(tmp_path, content):
 
 def test_released_and_edited_files_count_as_their_kind(tmp_path):
     edited = json.dumps({"a": 1, **json.loads(SAVED.read_text())}, indent=2).encode("utf-16")
-    for content in (SAVED.read_bytes(), gzip.compress(edited)):
+    for content in (SAVED.read_bytes(), edited):
         (path := tmp_path / "it").write_bytes(content)
         PROFILE.save(path)
         assert path.read_bytes() != content

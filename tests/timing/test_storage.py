@@ -1,4 +1,3 @@
-import gzip
 import json
 import os
 
@@ -39,7 +38,6 @@ def test_a_profile_of_format_1_opens_whole():
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
         lambda text: json.dumps(json.loads(text, parse_int=float)).encode(),
-        lambda text: gzip.compress(text.encode()),
         lambda text: (
             json.dumps(json.loads(text), indent=2, sort_keys=True).replace("\n", "\r\n").encode()
         ),
@@ -66,15 +64,11 @@ def test_a_bad_file_gets_the_cause_and_the_fix(tmp_path, content, message):
         Profile.load(tmp_path / "p")
 
 
-def test_a_file_past_the_limit_is_refused_also_when_compressed(tmp_path, monkeypatch):
+def test_a_file_past_the_limit_is_refused(tmp_path):
     (tmp_path / "huge").touch()
     os.truncate(tmp_path / "huge", storage.MAX_BYTES + 1)
     with pytest.raises(InputError, match="limit of 256 MiB"):
         Profile.load(tmp_path / "huge")
-    monkeypatch.setattr(storage, "MAX_BYTES", 1 << 20)
-    (tmp_path / "bomb").write_bytes(gzip.compress(bytes(4 << 20)))
-    with pytest.raises(InputError, match="limit of 1 MiB"):
-        Profile.load(tmp_path / "bomb")
 
 
 def test_what_is_saved_is_never_past_the_limit(tmp_path, monkeypatch):

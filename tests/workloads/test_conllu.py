@@ -1,6 +1,5 @@
 import contextlib
 import gzip
-import lzma
 import os
 
 import pytest
@@ -36,10 +35,8 @@ SENTENCES = [
         (TEXT + "\n\n\n").encode("utf-8-sig"),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         TEXT.replace("\n", " \r").encode(),
-        gzip.compress(TEXT.encode()),
-        lzma.compress(TEXT.encode("utf-8-sig")),
     ],
-    ids=["plain", "bom", "crlf utf-16", "cr", "gz", "xz"],
+    ids=["plain", "bom", "crlf utf-16", "cr"],
 )
 def test_files_are_read_as_people_save_them(tmp_path, saved):
     (tmp_path / "t").write_bytes(saved)
@@ -54,7 +51,7 @@ def test_files_are_read_as_people_save_them(tmp_path, saved):
         (TEXT.replace("2.1", "two").encode(), r"t, line 5: .*number"),
         (TEXT.replace("Case=Acc", "Acc").encode(), r"t, line 4: .*Name=Value"),
         (TEXT.encode("latin-1", "ignore"), r"t, line 8: not UTF-8"),
-        (gzip.compress(TEXT.encode())[:-9], "damaged archive"),
+        (gzip.compress(TEXT.encode()), "Unpack the file"),
         (b"# nothing\n", "no sentences"),
     ],
     ids=range(6),

@@ -1,38 +1,19 @@
 """Reading files as people save them, and writing them whole or not at all."""
 
-import bz2
-import codecs
-import gzip
-import io
-import lzma
+import json
 import os
 import re
 import shutil
 import uuid
-import zlib
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from evalkit.base.errors import InputError
 from evalkit.base.system.outputs import HEAD_BYTES, kind_of, kind_of_edited
 
 StrPath = str | os.PathLike[str]
 
-_DECOMPRESSORS: dict[bytes, Callable[[io.BytesIO], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"\xfd7zXZ\x00": lzma.open,
-    b"BZh": bz2.open,
-}
 _LARGEST_OUTPUT = 256 << 20
 _STANDARD_STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def absolute(path: StrPath) -> Path:
@@ -45,47 +26,20 @@ def absolute(path: StrPath) -> Path:
 
 
 def read_text(path: StrPath, limit: int) -> str:
-    """The text of a file of at most `limit` bytes: compressed or not, with or without a BOM."""
-    return _decoded(_read_bytes(Path(path).expanduser(), limit), path)
-
-
-def read_utf8(path: StrPath, limit: int) -> bytes:
-    """As `read_text`, but as bytes. One emoji makes a whole `str` four times as large."""
-    data = _read_bytes(Path(path).expanduser(), limit)
-    if data.startswith(tuple(_MARKS)):
-        return _decoded(data, path).encode()
-    return data.removeprefix(codecs.BOM_UTF8)
-
-
-def _decoded(data: bytes, path: StrPath) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    """The text of a file of at most `limit` bytes, in UTF-8 or UTF-16, with or without a BOM."""
     try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
-
-
-def _read_bytes(path: Path, limit: int) -> bytes:
-    too_large = InputError(f"{path} is over the limit of {limit >> 20} MiB. Use a smaller file.")
-    try:
-        if path.stat().st_size > limit:
-            raise too_large
-        with path.open("rb") as file:
+        with Path(path).expanduser().open("rb") as file:
             data = file.read(limit + 1)
+        if len(data) > limit:
+            raise InputError(f"{path} is over the limit of {limit >> 20} MiB. Use a smaller file.")
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    for magic, decompress in _DECOMPRESSORS.items():
-        if data.startswith(magic):
-            try:
-                with decompress(io.BytesIO(data)) as file:
-                    data = file.read(limit + 1)
-            except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-                raise InputError(f"{path} is a damaged archive ({error}). Copy it again.") from None
-            break
-    if len(data) > limit:
-        raise too_large
-    return data
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path}, line {line}: not UTF-8 text. Unpack the file, or save it as UTF-8."
+        ) from None
 
 
 def _descriptor(path: Path) -> int | None:
@@ -129,7 +83,7 @@ def _kind_at(path: Path) -> str | None:
     try:
         with path.open("rb") as file:
             head = file.read(HEAD_BYTES)
-        return kind_of(head) or kind_of_edited(read_utf8(path, _LARGEST_OUTPUT))
+        return kind_of(head) or kind_of_edited(read_text(path, _LARGEST_OUTPUT).encode())
     except (OSError, InputError):
         return None
 

@@ -32,7 +32,7 @@ def jackknife(
     value: float, left_out: NDArray[Any], sizes: NDArray[Any], paired: bool = False
 ) -> Estimate:
     """For blocks of unequal sizes. With one sample in each and a mean, it is Student's interval."""
-    from scipy.special import stdtrit
+    from scipy import stats
 
     if round(sizes.sum()) < FEWEST_SAMPLES:
         return Estimate(why_not=TOO_FEW)
@@ -51,12 +51,12 @@ def jackknife(
     few_differ = len(own) - ties < (1 - _MOST_TIES) * min(len(own), FEWEST_SAMPLES)
     # A difference that nearly every block shows is beyond doubt, whatever its spread.
     is_plain = paired and np.mean(own * value > 0) >= 0.9
-    skew = _skew(pulls)
+    skew = abs(float(stats.skew(pulls - pulls.mean()))) if np.ptp(pulls) else 0.0
     stand_out = skew > _MOST_SKEW * math.sqrt(max(1, len(own) / FEWEST_SAMPLES))
     if not is_plain and (few_differ or stand_out):
         return Estimate(why_not=FEW_DECIDE)
     freedom = max(1.0, 1 / np.sum(shares**2) - 1)  # a few large blocks count as few
-    margin = float(stdtrit(freedom, 0.975)) * error
+    margin = float(stats.t.ppf(0.975, freedom)) * error
     if round(sizes.sum()) > len(sizes):  # blocks are few, and skew then makes Student's too narrow
         margin *= 1 + _FOR_SKEW * skew**2 / len(sizes)
     return Estimate(value - margin, value + margin)
@@ -79,8 +79,3 @@ def is_ordered(values: NDArray[Any], sizes: NDArray[Any]) -> bool:
     correlation = 1 - np.sum(np.diff(spread) ** 2) / (2 * count * spread.var())
     by_chance = _CHANCE * math.sqrt((count - 2) / (count**2 - 1))
     return bool(correlation > min(by_chance, _PLAINLY_ORDERED))
-
-
-def _skew(centred: NDArray[Any]) -> float:
-    spread = centred.std()
-    return float(abs(np.mean((centred / spread) ** 3))) if spread else 0.0

@@ -41,6 +41,48 @@ def test_no_package_uses_anothers_private_names():
     ] == []
 
 
+def is_condition(node):
+    if isinstance(node, ast.Call):
+        return ast.unparse(node.func) in ("bool", "any", "all", "callable", "isinstance")
+    if isinstance(node, ast.BoolOp):
+        return is_condition(node.values[-1])
+    return isinstance(node, ast.Compare) or isinstance(getattr(node, "op", None), ast.Not)
+
+
+def is_sequence(node):
+    is_text = isinstance(node, ast.Constant) and isinstance(node.value, str | bytes)
+    return is_text or isinstance(node, ast.JoinedStr | ast.List | ast.Tuple | ast.ListComp)
+
+
+def name_of(node):
+    node = getattr(node, "func", getattr(node, "target", node))
+    return next(filter(None, (getattr(node, it, "") for it in ("id", "attr", "arg", "name"))), "")
+
+
+def assigned(tree, is_kind):
+    nodes = (it for it in ast.walk(tree) if isinstance(it, ast.Assign) and is_kind(it.value))
+    return {name_of(it.targets[0]) for it in nodes} - {""}
+
+
+def test_no_text_or_list_is_multiplied_by_a_condition():
+    declared = {
+        name_of(node)
+        for tree in SOURCES.values()
+        for node in ast.walk(tree)
+        if name_of(getattr(node, "annotation", getattr(node, "returns", None))) == "bool"
+    }
+    found = []
+    for path, tree in SOURCES.items():
+        flags, sequences = declared | assigned(tree, is_condition), assigned(tree, is_sequence)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+                for one, other in ((node.left, node.right), (node.right, node.left)):
+                    is_repeated = is_sequence(one) or name_of(one) in sequences
+                    if is_repeated and (is_condition(other) or name_of(other) in flags):
+                        found.append(f"{path.relative_to(ROOT)}:{node.lineno}")
+    assert not found, f"Write these with `if`: {found}"
+
+
 def test_only_owners_of_threads_and_processes_hold_ctrl_c_back():
     users = {path.stem for path, tree in SOURCES.items() if "uninterrupted" in used_in(tree)}
     assert users == {

@@ -44,4 +44,4 @@ def headline(scores: Mapping[str, Any], most: int = 3) -> str:
     ]
     shown = sorted(range(len(ranked)), key=lambda at: ranked[at][0])[:most]
     parts = [f"{ranked[at][1]}={float(ranked[at][2]):.4g}" for at in sorted(shown)]
-    return ", ".join(parts + ["..."] * (len(ranked) > most))
+    return ", ".join([*parts, "..."] if len(ranked) > most else parts)

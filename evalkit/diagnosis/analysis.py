@@ -39,7 +39,7 @@ class Analysis:
         """A sentence on how to see more."""
         culprit = self._culprit_in(*phases)
         if culprit is None or culprit.inside or not culprit.function.isidentifier():
-            return "profile.tree() shows what is inside." * (self.record.entry != "script")
+            return "profile.tree() shows what is inside." if self.record.entry != "script" else ""
         return f"To time it line by line, use `{self.fixes.lines(culprit.function)}`."
 
     @cached_property

@@ -71,7 +71,7 @@ class SerialLoop:
         busiest = max(*lanes, sum(lanes) / workers + shared * math.ceil(batches / workers))
         last_call = max(shared, max(lanes) / batches)
         crowded = caller.cpu > (cores - 0.5) * caller.wall
-        cpu = caller.cpu + scoring.cpu * (1 + _SHARING_CORES * crowded)
+        cpu = caller.cpu + scoring.cpu * (1 + _SHARING_CORES if crowded else 1)
         bounds = [
             caller.wall + last_call,
             caller.wall / batches + busiest,

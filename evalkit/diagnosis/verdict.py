@@ -38,7 +38,8 @@ def _stopped(run: Analysis) -> str:
         return ""
     last, rows = record.passes[-1], record.batches.rows
     if last.expected is None or last.batches >= last.expected:
-        return f"Stopped after {counted(last.batches, 'batch', 'batches')}. " * record.stopped
+        done = counted(last.batches, "batch", "batches")
+        return f"Stopped after {done}. " if record.stopped else ""
     rows = rows[-last.batches :]
     took = (rows["end"] - rows["start"]) / 1e9
     each = float(took[1:].mean() if len(took) > 2 else took.sum() / max(len(took), 1))
@@ -54,7 +55,9 @@ def _total(run: Analysis) -> str:
     took = f"Validation took {seconds(total)}"
     if ledger.seconds.get(TRAINING):
         took += f" ({total / ledger.with_training:.0%} of training and validation)"
-    return took + f" until {visible(run.record.ended_by)} ended it" * bool(run.record.ended_by)
+    if run.record.ended_by:
+        took += f" until {visible(run.record.ended_by)} ended it"
+    return took
 
 
 def _time_here(run: Analysis) -> str:

@@ -28,11 +28,12 @@ class Steps:
                 f"a mapping with the keys {list(batch)}",
                 _suggestions(list(batch)),
             )
-        lines = [f"\n    predict=lambda model, batch: {call},"] * (self.predict is None)
-        lines += [f"\n    truth=lambda batch: {target},"] * (self.truth is None)
+        lines = f"\n    predict=lambda model, batch: {call}," if self.predict is None else ""
+        if self.truth is None:
+            lines += f"\n    truth=lambda batch: {target},"
         raise InputError(
             f"The defaults need batches of (inputs, target), and this one is {what}. Say which "
-            f"part is which, for example:{''.join(lines)}"
+            f"part is which, for example:{lines}"
         )
 
     def inputs(self, batch: Any) -> Any:

@@ -45,9 +45,8 @@ def cases(found: Cases) -> Page:
     rows: list[list[Cell]] = [[visible(name), *map(_number, rest)] for name, *rest in records]
     columns = ["id", *(shortened(it, 40) for it in found.columns)]
     title = counted(len(found.ids), "case")
-    cut = [f"These are the first {len(rows):,}. result.cases has all."] * (
-        len(found.ids) > len(rows)
-    )
+    note = f"These are the first {len(rows):,}. result.cases has all."
+    cut = [note] if len(found.ids) > len(rows) else []
     return Page(title, [Table("", columns, "l" + "r" * len(found.columns), rows)], footnotes=cut)
 
 

@@ -31,6 +31,8 @@ from evalkit.timing.record import (
 )
 from evalkit.workers.costs import costs_here
 
+_GPU_FEATURES = {"bf16": 8, "fp16": 7, "channels_last": 7}  # the first CUDA capability with each
+
 
 def record_so_far(
     context: Context, instruments: list[Instrument], end: int, final: bool, facts: dict[str, Any]
@@ -158,9 +160,9 @@ def _machine() -> Machine:
     if torch is None or not hasattr(torch, "cuda"):
         return Machine(cpu_name(), usable_cores(), 1, python=python)
     gpu, features, spare = "", cpu_features(), 0
-    if torch.cuda.is_initialized():  # tensor cores came with capability 7, and bf16 with 8
+    if torch.cuda.is_initialized():
         gpu, major = torch.cuda.get_device_name(), torch.cuda.get_device_capability()[0]
-        features = ("bf16",) * (major >= 8) + ("fp16", "channels_last") * (major >= 7)
+        features = tuple(name for name, since in _GPU_FEATURES.items() if major >= since)
         spare = max(0, torch.cuda.device_count() - local_ranks())
     threads = torch.get_num_threads()
     return Machine(

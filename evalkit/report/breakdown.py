@@ -20,7 +20,7 @@ def _phases(ledger: Ledger) -> Table:
     rows: list[list[Cell]] = []
     wall = ledger.record.wall or 1.0
     for row in ledger.rows[:MOST_ROWS]:
-        time = "~" * row.sampled + seconds(row.seconds)
+        time = ("~" if row.sampled else "") + seconds(row.seconds)
         steady = [f"{row.calls:,}", seconds(row.per_call)] if row.calls else ["", ""]
         warm_up = seconds(row.warm_up) if row.warm_up else ""
         bar = Bar(row.share, colour(row.phase))

@@ -81,7 +81,8 @@ class Diff(Shown):
     def _verdict(self) -> str:
         total = self._rows[_TOTAL]
         sentences = [f"The run went from {seconds(total.before)} to {seconds(total.after)}."]
-        sentences += [self._counts] * bool(self._counts)
+        if self._counts:
+            sentences.append(self._counts)
         if self._sizes and total.each:
             was, now = map(_small, total.each)
             sentences.append(f"For each {self._sizes.unit}, the loop went from {was} to {now}.")
@@ -105,7 +106,8 @@ class Diff(Shown):
             for phase, row in self._rows.items()
         ]
         first, second = (f"{m.gpu or m.cpu} with {m.cores} cores" for m in self._machines)
-        notes = [visible(f"The machines differ: {first}, and {second}.")] * (first != second)
+        differ = visible(f"The machines differ: {first}, and {second}.")
+        notes = [differ] if first != second else []
         each = f"per {self._sizes.unit}" if self._sizes else ""
         if self._sizes:
             notes.append(
@@ -161,7 +163,7 @@ def _in_the_loop(phase: str, ledger: Ledger) -> float:
 
 
 def _signed(change: float) -> str:
-    return "+" * (change >= 1e-6) + seconds(change)
+    return ("+" if change >= 1e-6 else "") + seconds(change)
 
 
 def _small(value: float) -> str:

@@ -29,9 +29,8 @@ def _with_fix(finding: Finding) -> str:
 def _footnotes(run: Analysis) -> list[str]:
     record, stages, notes = run.record, run.ledger.stages(), []
     if run.ledger.loop:
-        imports = " (with start-up)" * bool(
-            {IMPORTS.phase, START_UP.phase} & run.ledger.seconds.keys()
-        )
+        has_start_up = {IMPORTS.phase, START_UP.phase} & run.ledger.seconds.keys()
+        imports = " (with start-up)" if has_start_up else ""
         notes.append(
             f"The loop took {seconds(stages['in'])}, with {seconds(stages['before'])} before "
             f"it{imports} and {seconds(stages['after'])} after."
@@ -48,7 +47,7 @@ def _footnotes(run: Analysis) -> list[str]:
         for feed in record.feeds[-3:]
     ]
     if memory := record.memory:
-        device = f", and {megabytes(memory.device_peak)} on the GPU" * bool(memory.device_peak)
+        device = f", and {megabytes(memory.device_peak)} on the GPU" if memory.device_peak else ""
         notes.append(f"Memory peaked at {megabytes(memory.host_peak)}{device}.")
     if record.samples and record.frames:
         notes.append(f"~ marks an estimate from a stack sample every {seconds(SAMPLE_SECONDS)}.")

@@ -43,5 +43,6 @@ class Page(NamedTuple):
 def scores_page(columns: list[str], rows: list[list[Cell]]) -> Page:
     """Each row is a name and its numbers."""
     table = Table("", columns, "l".ljust(len(columns), "r"), rows[:_MOST_SCORES])
-    more = [f"{len(rows) - _MOST_SCORES:,} more scores are not shown."] * (len(rows) > _MOST_SCORES)
+    hidden = len(rows) - _MOST_SCORES
+    more = [f"{hidden:,} more scores are not shown."] if hidden > 0 else []
     return Page("Scores", [table] if rows else [], footnotes=more)

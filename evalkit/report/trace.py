@@ -13,7 +13,8 @@ def encode(record: Record) -> bytes:
     rows = record.spans.rows
     sampled = len(record.lanes)  # estimates overlap exact spans, so they get a track of their own
     names = [lane.name for lane in record.lanes]
-    names += ["caller (sampled)"] * any(label.source == "sampled" for label in record.labels)
+    if any(label.source == "sampled" for label in record.labels):
+        names.append("caller (sampled)")
     events: list[dict[str, Any]] = [
         {"ph": "M", "pid": 1, "tid": at + 1, "name": "thread_name", "args": {"name": name}}
         for at, name in enumerate(names)

@@ -44,7 +44,9 @@ def costs_here(libraries: Iterable[str]) -> Costs:
     # A large library imports many others, so all that this process has loaded may be needed.
     names = list(sys.modules)
     core = sum(within(name, _CORE) for name in names)
-    modules = core * ("torch" in missing) + (len(names) - core) * bool(missing - {*_CORE})
+    modules = core if "torch" in missing else 0
+    if missing - {*_CORE}:
+        modules += len(names) - core
     usual = Costs()
     return Costs(
         thread=usual.thread * slowness,

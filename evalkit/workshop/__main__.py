@@ -45,7 +45,7 @@ def packages() -> Outcome:
 
 def cores() -> Outcome:
     advice = "Workers cannot win on one core. Give the container or the job two (docker --cpus 2)."
-    return Outcome(f"{usable_cores()} usable", advice * (usable_cores() < 2))
+    return Outcome(f"{usable_cores()} usable", advice if usable_cores() < 2 else "")
 
 
 def gpu() -> Outcome:

@@ -66,7 +66,7 @@ def strategy_map(
             result = compare_strategies(*job, strategies=list(_STRATEGY_COLOURS), repeats=1)
             winner, speedup = result.best, result.table.speedup[result.best]
             ax.bar(x, 0.94, 0.96, y - 0.47, color=_STRATEGY_COLOURS[winner])
-            label = winner + f"\n{speedup:.1f}x" * (winner != "serial")
+            label = winner + (f"\n{speedup:.1f}x" if winner != "serial" else "")
             ax.text(x, y, label, ha="center", va="center", color="black")
             bar.reach(done)
     ax.set_xticks(range(len(milliseconds)), [f"{cost:g} ms" for cost in milliseconds])

@@ -20,7 +20,7 @@ def nameless_file(append: bool = False) -> IO[bytes]:
         if create is not None and (descriptor := create(b"evalkit", _CLOSE_ON_EXEC)) >= 0:
             import fcntl
 
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND * append)
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND if append else 0)
             return os.fdopen(descriptor, mode, buffering=0)
     try:
         return tempfile.TemporaryFile(mode, buffering=0)

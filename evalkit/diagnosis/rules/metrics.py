@@ -44,7 +44,9 @@ def slow_metric(run: Analysis) -> Iterator[Finding]:
     spent, line = forecaster.scoring.wall, run.line_of("accumulate")
     name, work = max(forecaster.metrics.items(), key=lambda item: item[1].wall)
     what = "Metrics take" if run.record.scoring else "Work on the model's outputs takes"
-    slowest = f"The slowest metric is {shortened(name, 60)}, at {seconds(work.wall)}." * bool(name)
+    slowest = (
+        f"The slowest metric is {shortened(name, 60)}, at {seconds(work.wall)}." if name else ""
+    )
     seen = f"{what} {seconds(spent)} in the loop.", slowest, run.where(spent, "accumulate")
     strategy = run.best_strategy()
     gain, large = run.gains[strategy], run.matters(spent / 2.5) and spent > 0.1
@@ -54,9 +56,13 @@ def slow_metric(run: Analysis) -> Iterator[Finding]:
     if run.matters(gain) and (gain > spent / 3 or not large):
         holds_gil = run.gains["thread"] < gain / 2 and forecaster.scoring.gil > spent / 2
         one_worker = run.record.scoring is not None and name in forecaster.in_order()
-        notes = [forecast, *["It holds the GIL, so threads would save much less."] * holds_gil]
-        notes += [once_started.sentence] if once_started and strategy == "thread" else []
-        notes += ["The slowest is not mergeable, so it would get one worker."] * one_worker
+        notes = [forecast]
+        if holds_gil:
+            notes.append("It holds the GIL, so threads would save much less.")
+        if once_started and strategy == "thread":
+            notes.append(once_started.sentence)
+        if one_worker:
+            notes.append("The slowest is not mergeable, so it would get one worker.")
         yield found(
             gain,
             seen,
@@ -122,7 +128,9 @@ def metric_forward(run: Analysis) -> Iterator[Finding]:
             spent,
             f"Calling a metric computes a score for every batch, which takes {seconds(spent)}.",
             "Call metric.update(...) in place of metric(...), and compute once at the end.",
-            "In Lightning, log the metric object itself." * (run.fixes.framework == "lightning"),
+            "In Lightning, log the metric object itself."
+            if run.fixes.framework == "lightning"
+            else "",
             at=line,
             fix="metric.update(output, target)",
         )
@@ -189,7 +197,8 @@ def slow_compute(run: Analysis) -> Iterator[Finding]:
     own = [entry for entry in run.ledger.of("compute") if entry.label != INTERVALS.label]
     if run.matters(spent := sum(entry.seconds for entry in own)):
         name = max(own, key=lambda entry: entry.seconds).label.name
-        line, which = run.line_of("compute"), f", mostly for {shortened(name, 60)}" * bool(name)
+        line = run.line_of("compute")
+        which = f", mostly for {shortened(name, 60)}" if name else ""
         yield found(
             spent,
             (
@@ -209,12 +218,12 @@ def copying(run: Analysis) -> Iterator[Finding]:
     if run.matters(spent := ledger.time_in(PACKING, COPIES)):
         copies = sum(entry.calls for entry in ledger.entries_in(COPIES))
         several = copies > ledger.batches
-        share = "To share one copy, group the metrics in metrics.Apply(fn, {...})."
+        share = " To share one copy, group the metrics in metrics.Apply(fn, {...})."
         yield found(
             spent,
             f"Copying the batches for the metrics takes {seconds(spent)}.",
             "Pass the metrics only what they need, as tensors or arrays.",
-            f"Many small objects are slow to copy. {share * several}".strip(),
-            fix="from evalkit.metrics import Apply" * several,
+            "Many small objects are slow to copy." + (share if several else ""),
+            fix="from evalkit.metrics import Apply" if several else "",
             copies=copies,
         )

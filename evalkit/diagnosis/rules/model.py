@@ -43,7 +43,7 @@ def double_forward(run: Analysis) -> Iterator[Finding]:
         yield found(
             wasted,
             (
-                f"The model runs{f' its {part}' * bool(part)} a second time "
+                f"The model runs{f' its {part}' if part else ''} a second time "
                 f"on the same input{where}.",
                 f"That happens {counted(worst.repeats, 'time')}, and takes {seconds(wasted)}.",
             ),

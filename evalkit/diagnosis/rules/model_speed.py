@@ -35,7 +35,7 @@ def _time_in(run: Analysis, kinds: tuple[str, ...]) -> float:
     spent = {it: sum(s.seconds for s in samples) for it, samples in _by_layer(run).items()}
     within = sum(value for it, value in spent.items() if it and it.function in kinds)
     if run.record.machine.gpu:
-        return 0.8 * run.model_seconds * bool(within)
+        return 0.8 * run.model_seconds if within else 0.0
     return run.model_seconds * within / (sum(spent.values()) or 1)
 
 
@@ -224,7 +224,7 @@ def _slow_part(run: Analysis) -> Iterator[Finding]:
             f"{shortened(name, 140)} takes {seconds(spent)} "
             f"of the model's {seconds(run.model_seconds)}.",
             "Speed that part up, or give it less to do, such as fewer candidates.",
-            f"Most of its time is in {shortened(deepest, 60)}. " * bool(deepest)
+            (f"Most of its time is in {shortened(deepest, 60)}. " if deepest else "")
             + "profile.tree() shows the rest.",
             at=own[-1] if own else run.blame.frame(calls.stack if calls else ()),
             layer=layer.submodule or layer.function,
@@ -247,6 +247,7 @@ def _several_passes(run: Analysis) -> Iterator[Finding]:
         same = [it for it in record.model_calls if it.model == calls.model and not it.repeats]
         times = sum(it.rows for it in same) / samples if calls.calls > run.ledger.batches else 0
     if times >= 1.9 and run.matters(gain := run.model_seconds * min(0.5, 1 - 1 / times)):
+        beams = "generation_num_beams" if run.fixes.framework == "trainer" else "num_beams"
         yield found(
             gain,
             f"Each sample goes through {shortened(calls.model, 60)} {times:.0f} times"
@@ -256,7 +257,7 @@ def _several_passes(run: Analysis) -> Iterator[Finding]:
             else "While you train, validate with less overlap, or without test-time augmentation.",
             "That changes the score, so keep the full setting for the final one.",
             at=run.blame.frame(calls.stack),
-            fix=("generation_" * (run.fixes.framework == "trainer") + "num_beams=1") * generates,
+            fix=f"{beams}=1" if generates else "",
             changes_score=True,
             passes=times,
         )

@@ -18,7 +18,9 @@ def too_often(run: Analysis) -> Iterator[Finding]:
         yield found(
             ledger.validation / 2,
             f"Validation runs {passes:,} times, and takes {share:.0%} of the time with training.",
-            "Validate half as often" + f", by doubling {setting}" * bool(setting) + ".",
+            f"Validate half as often, by doubling {setting}."
+            if setting
+            else "Validate half as often.",
             at=run.blame.frame(run.record.passes[-1].stack),
             passes=passes,
             share=share,

@@ -87,10 +87,10 @@ def _remedy(scoring: Scoring, cores: int) -> tuple[str, str, str]:
         return "def merge(self, other):", advice, ""
     # Brief holds of the GIL are too short for the sampler to see.
     threads = scoring.strategy == "thread"
-    more = "If the metric makes many small calls, try strategy='process' first." * threads
+    more = "If the metric makes many small calls, try strategy='process' first." if threads else ""
     if scoring.workers < cores:
         return f"workers={cores}", f"Raise workers from {scoring.workers} towards {cores}.", more
-    fix = "strategy='process'" * threads
+    fix = "strategy='process'" if threads else ""
     return fix, "Every core has a worker, so use a faster metric or more cores.", more
 
 
@@ -177,7 +177,9 @@ def straggler(run: Analysis) -> Iterator[Finding]:
             "cheaper, or split that into parts."
             if 0 < batches <= 3
             else "Sort the samples by cost, so that the ranks get equal work.",
-            "Smaller batches also divide more evenly." * (run.ledger.samples > run.ledger.batches),
+            "Smaller batches also divide more evenly."
+            if run.ledger.samples > run.ledger.batches
+            else "",
             rank=slowest,
             phase=phase,
             mean=mean,

@@ -74,8 +74,8 @@ class Versus(Shown):
         ]
         table = Table("", ["", "this", "other", "difference", "95% interval", ""], "lrrrrl", rows)
         reasons = dict.fromkeys(f"{row.why_not}." for row in self._rows[1:] if row.why_not)
-        chance = "About 1 score in 20 differs by chance alone." * (len(rows) > 1)
-        footnotes = [*filter(None, [chance]), *(f"Without an interval: {it}" for it in reasons)]
+        chance = ["About 1 score in 20 differs by chance alone."] if len(rows) > 1 else []
+        footnotes = [*chance, *(f"Without an interval: {it}" for it in reasons)]
         return Page(verdict, [table], remark=self._remark, footnotes=footnotes)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":

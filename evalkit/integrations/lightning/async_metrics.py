@@ -175,7 +175,7 @@ class AsyncMetrics(ProfileValidation):
         options = {"sync_dist": True, "reduce_fx": "max"} if trainer.world_size > 1 else {}
         count, logged = len(loaders_of(trainer)), list[set[str]]()
         for index, pool in enumerate(self._pools[:count]):
-            suffix = f"/dataloader_idx_{index}" * (count > 1)
+            suffix = f"/dataloader_idx_{index}" if count > 1 else ""
             scores = pool_of(pool).compute(allow_empty=True).metrics
             self.scores |= {name + suffix: value for name, value in scores.items()}
             numbers = self._names.numbers(scores)

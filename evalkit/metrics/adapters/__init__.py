@@ -36,9 +36,10 @@ def adapt(metric: Any, name: str) -> Any:
         return import_module(f"{__name__}.for_{library}").adapt(metric, name)
     missing = [m for m in ("update", "compute", "reset") if not callable(getattr(metric, m, None))]
     if missing:
-        wrap = " For a function, use metrics.PerBatch(fn) or metrics.Mean(fn)." * callable(metric)
+        wrap = " For a function, use metrics.PerBatch(fn) or metrics.Mean(fn)."
         raise InputError(
             f"The metric {name!r}, a {type(metric).__name__}, has no {' or '.join(missing)} "
-            f"method. A metric needs update(*args), compute() and reset().{wrap}"
+            "method. A metric needs update(*args), compute() and reset()."
+            + (wrap if callable(metric) else "")
         )
     return metric

@@ -180,7 +180,9 @@ class AcrossRanks(Strategy):
                 part.stop(grace)
         finally:
             try:
-                self.end_exchange(reason or "it closed its pool without compute()" * self.in_epoch)
+                self.end_exchange(
+                    reason or ("it closed its pool without compute()" if self.in_epoch else "")
+                )
             finally:
                 ended = local.stop(grace)
         return ended

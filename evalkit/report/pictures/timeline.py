@@ -90,7 +90,8 @@ def lanes_of(record: Record) -> tuple[list[LaneSpans], list[str]]:
     """The lanes to draw, and notes on what is left out."""
     every = (LaneSpans(record, lane) for lane in (CALLER, *other_lanes(record)))
     lanes = [lane for lane in every if lane.is_worth_drawing()]
-    notes = [f"{len(lanes) - MOST_LANES} more lanes are not drawn."] * (len(lanes) > MOST_LANES)
+    hidden = len(lanes) - MOST_LANES
+    notes = [f"{hidden} more lanes are not drawn."] if hidden > 0 else []
     if record.folded:
         notes.append("Spans that were too short to keep are drawn as untimed code.")
     return lanes[:MOST_LANES], notes

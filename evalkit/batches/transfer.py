@@ -24,7 +24,7 @@ def existing_devices() -> list[str]:
 def checked_device(device: object) -> torch.device:
     """`device` with its index filled in, or an error that lists the devices there are."""
     try:
-        found = torch.device(device)  # type: ignore[call-overload]
+        found: torch.device | None = torch.device(device)  # type: ignore[call-overload]
     except (RuntimeError, TypeError):
         found = None
     if found is not None and found.type in ("cpu", "meta"):

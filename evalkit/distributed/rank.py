@@ -43,7 +43,8 @@ def run(owner: Owner) -> None:
     global _launcher
     _launcher = owner
     function = owner.receive()
-    rank, backend, port = owner.receive()
+    place: tuple[Rank, str, int] = owner.receive()
+    rank, backend, port = place
     interface = "lo" if sys.platform == "linux" else "lo0"
     os.environ.update(
         RANK=str(rank.index),

@@ -7,10 +7,13 @@ happens at once, and that ties them together again without a wait.
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch.cuda import Event, Stream
 
 _HARVEST_AT = 128
 _TIE_EVERY_NS = 10**9
@@ -20,8 +23,8 @@ _TIE_EVERY_NS = 10**9
 class Mark:
     code: int
     start: int  # on the host's clock
-    first: Any
-    last: Any = None
+    first: "Event"
+    last: "Event"  # the first again, until the span has ended
 
 
 class DeviceClock:
@@ -30,10 +33,10 @@ class DeviceClock:
     def __init__(self, cuda: Any, host_time: Callable[[], int]) -> None:
         self._cuda, self._now = cuda, host_time
         self.index: int = cuda.current_device()
-        self._idle = cuda.Stream(self.index)
+        self._idle: Stream = cuda.Stream(self.index)
         self._pending: deque[Mark] = deque()
         self._read: list[tuple[int, int, int, int]] = []
-        self._pending_ties: deque[tuple[int, Any]] = deque()
+        self._pending_ties: deque[tuple[int, Event]] = deque()
         self._ties: list[tuple[int, int]] = []  # the device's time, and the host's
         self._tie()
         self._reference, self._reference_ns = self._pending_ties[0][1], 0
@@ -42,8 +45,8 @@ class DeviceClock:
     def count(self) -> int:
         return len(self._read)
 
-    def _event(self, stream: Any = None) -> Any:
-        event = self._cuda.Event(enable_timing=True)
+    def _event(self, stream: "Stream | None" = None) -> "Event":
+        event: Event = self._cuda.Event(enable_timing=True)
         event.record(stream or self._cuda.current_stream(self.index))
         return event
 
@@ -54,7 +57,7 @@ class DeviceClock:
     def begin(self, code: int) -> Mark:
         if self._now() - self._tied_at > _TIE_EVERY_NS:
             self._tie()
-        return Mark(code, self._now(), self._event())
+        return Mark(code, self._now(), event := self._event(), event)
 
     def end(self, mark: Mark) -> None:
         mark.last = self._event()
@@ -62,7 +65,7 @@ class DeviceClock:
         if len(self._pending) >= _HARVEST_AT and self._reference.query():
             self._harvest()
 
-    def _time_of(self, event: Any) -> int:
+    def _time_of(self, event: "Event") -> int:
         return self._reference_ns + round(self._reference.elapsed_time(event) * 1e6)
 
     def _harvest(self) -> None:

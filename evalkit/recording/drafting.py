@@ -4,7 +4,7 @@ import contextlib
 import platform
 import sys
 from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -156,8 +156,12 @@ def _costs(context: Context) -> Costs | None:
 
 
 def _machine() -> Machine:
-    torch, python = sys.modules.get("torch"), platform.python_version()
-    if torch is None or not hasattr(torch, "cuda"):
+    if TYPE_CHECKING:
+        import torch
+    else:
+        torch = sys.modules.get("torch")
+    python = platform.python_version()
+    if not hasattr(torch, "cuda"):
         return Machine(cpu_name(), usable_cores(), 1, python=python)
     gpu, features, spare = "", cpu_features(), 0
     if torch.cuda.is_initialized():

@@ -69,7 +69,8 @@ class Moment(NamedTuple):
     @contextlib.contextmanager
     def relived(self) -> Iterator[None]:
         """In the validator's process."""
-        if device_of(model := self.evaluation.model) != self.device:
+        model: torch.nn.Module = self.evaluation.model
+        if device_of(model) != self.device:
             model.to(self.device)
         torch_private.set_global_forward_hooks(self.global_hooks)
         self.random_state.restore()

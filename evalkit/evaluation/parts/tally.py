@@ -96,7 +96,7 @@ def _checked(option: str, names: Any, sizes: list[int | None]) -> Names:
 
 def _checksums(target: Any, size: int) -> Any:
     """A sum for each sample, to which padding with 0 or -100 adds nothing."""
-    total: Any = torch.zeros(size, device="cpu")
+    total = torch.zeros(size, device="cpu")
     for _, leaf in leaves(target, into_lists=False):
         if isinstance(leaf, list) and len(leaf) == size:
             sums = torch.tensor([_sum(it) for it in leaf], device="cpu")

@@ -49,8 +49,8 @@ def _from_numpy(value: Any, what: str) -> torch.Tensor:
         ) from None
 
 
-def as_pair(output: Any, target: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    output, target = as_tensor(output, "The output"), as_tensor(target, "The target")
+def as_pair(given: Any, truth: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    output, target = as_tensor(given, "The output"), as_tensor(truth, "The target")
     if target.device != output.device:
         target = target.to(output.device, non_blocking=output.is_cuda)
     return output, target

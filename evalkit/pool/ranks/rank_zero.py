@@ -11,7 +11,7 @@ from evalkit.batches.transfer import move_array
 from evalkit.distributed.audit import RankSummary, audit
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.pool.history import History
-from evalkit.pool.messages import Purpose
+from evalkit.pool.messages import Batch, Purpose
 from evalkit.pool.partial_result import PartialResult, sendable
 from evalkit.pool.peeking import PEEK_SHARE
 from evalkit.pool.strategies.strategy import Strategy
@@ -79,7 +79,7 @@ class RankZero:
         return True
 
     def _feed(self, in_order: Strategy, index: int) -> None:
-        batch = self._box.take(f"input/{index}")
+        batch: Batch = self._box.take(f"input/{index}")
         if (device := self._device) is not None:
             batch = batch.with_arguments(batch.packed.map(lambda array: move_array(array, device)))
         in_order.submit(batch)

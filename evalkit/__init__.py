@@ -14,8 +14,7 @@ if TYPE_CHECKING:
     )
     from evalkit.changes.settings import Settings
     from evalkit.data.data_workers import DataWorkers
-    from evalkit.data.prefetcher import prefetch
-    from evalkit.data.replaying import replay
+    from evalkit.data.prefetcher import prefetch, replay
     from evalkit.distributed.launcher import launch
     from evalkit.distributed.sharding import shard
     from evalkit.evaluation.evaluate import evaluate
@@ -79,7 +78,7 @@ _HOMES = {
     "load_ipython_extension": "cli.ipython",
     "prefetch": "data.prefetcher",
     "profiling": "recording.session",
-    "replay": "data.replaying",
+    "replay": "data.prefetcher",
     "scaling": "trials.scaling",
     "shard": "distributed.sharding",
     "shutdown": "workers.starting",

@@ -7,10 +7,12 @@ from typing import Any, Self, TypeVar, cast
 
 import torch
 
+from evalkit.base.checks import whole_number
 from evalkit.base.errors import InputError
 from evalkit.base.loader_wrappers import Passthrough
 from evalkit.base.system.interrupts import uninterrupted
 from evalkit.batches.transfer import Ready, checked_device, send_to_device
+from evalkit.data.loaders import length_of
 from evalkit.data.producer import END, Limits, Producer
 from evalkit.data.securing import may_refill, secured
 from evalkit.data.stats import FeedStats, Meter
@@ -144,3 +146,18 @@ class Prefetcher(Passthrough[T]):
 class SizedPrefetcher(Prefetcher[T]):
     def __len__(self) -> int:
         return len(cast(Sized, self._wrapped))
+
+
+def replay(batches: Iterable[T], *, times: int | None = None) -> list[T]:
+    """The first batch, loaded now, as many `times` as there are batches.
+
+    Time a run on it against the real one. Its scores mean nothing.
+    """
+    count = length_of(batches) if times is None else whole_number("times", times)
+    if count is None:
+        raise InputError(
+            "These batches have no length. Say how many there are: replay(b, times=50)."
+        )
+    for first in batches:
+        return [first] * count
+    raise InputError("There is no batch to replay. Check that the loader is not empty or used up.")

@@ -10,8 +10,7 @@ import torch
 from evalkit.base.checks import one_of, whole_number
 from evalkit.base.errors import InputError
 from evalkit.metrics.faults import NAN_LABEL, Strays, check_labels, label_error, not_binary
-from evalkit.metrics.kernels import choice
-from evalkit.metrics.kernels.sorting import sorted_keys
+from evalkit.metrics.kernels import choice, sorted_keys
 from evalkit.metrics.labels import inputs, masks
 
 Pair = tuple[torch.Tensor, torch.Tensor]

@@ -12,8 +12,7 @@ from evalkit.base.errors import InputError
 from evalkit.metrics import by_class, cases
 from evalkit.metrics.contract import check_mergeable
 from evalkit.metrics.faults import NAN_LABEL, Strays, binary_error, label_error, not_binary
-from evalkit.metrics.kernels import choice
-from evalkit.metrics.kernels.sorting import sorted_keys
+from evalkit.metrics.kernels import choice, sorted_keys
 from evalkit.metrics.labels import inputs
 from evalkit.metrics.sums import Sum
 

@@ -14,7 +14,7 @@ from ignite.metrics import Frequency, GpuInfo, Metric, MetricsLambda, RunningAve
 from evalkit.base.patches import wrapped
 from evalkit.base.system.interrupts import Lock
 from evalkit.batches.walking import leaves
-from evalkit.metrics.adapters.common import refused
+from evalkit.metrics.adapters import refused
 
 
 def adapt(metric: Any, name: str) -> "InOrder":

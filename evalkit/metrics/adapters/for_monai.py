@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from monai.metrics import CumulativeAverage, CumulativeIterationMetric
 
-from evalkit.metrics.adapters.common import is_stock, refused
+from evalkit.metrics.adapters import is_stock, refused
 from evalkit.metrics.contract import current_index, takes
 
 

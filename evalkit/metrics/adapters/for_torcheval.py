@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from evalkit.metrics.adapters.common import is_stock, refused
+from evalkit.metrics.adapters import is_stock, refused
 from evalkit.metrics.contract import takes
 
 

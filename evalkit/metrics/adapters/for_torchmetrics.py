@@ -11,7 +11,7 @@ from torchmetrics.utilities.data import dim_zero_cat, dim_zero_sum
 
 from evalkit.batches.cloning import clone
 from evalkit.batches.fingerprints import fingerprint
-from evalkit.metrics.adapters.common import is_stock, refused
+from evalkit.metrics.adapters import is_stock, refused
 from evalkit.metrics.contract import current_index
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from evalkit.metrics.faults import LabelFaults
 from evalkit.metrics.kernels import choice, counts_numpy, counts_torch, surface_numpy, surface_torch
@@ -60,3 +61,20 @@ def surface_distances(
         return torch.from_numpy(np.stack(cases, 1))
     faults.note(predicted, truth)
     return surface_torch.distances(predicted, truth, classes, spacing)
+
+
+def sorted_keys(scores: NDArray[Any], job: int = 0) -> NDArray[Any]:
+    """Keys that compare as scores of one type do. Floats become integers, which search faster.
+
+    It uses `scores` up, which must be contiguous. `job` is the size of the whole job, if this is
+    one of its many parts.
+    """
+    if scores.dtype == np.float32 and (compiled := choice.compiled_for(max(job, len(scores)))):
+        keys = np.empty(len(scores), np.int32)
+        compiled.radix_sort(scores.view(np.int32), keys)
+        return keys
+    scores.sort()
+    if scores.dtype.kind != "f":
+        return scores
+    bits = scores.view(f"i{scores.itemsize}")  # a sign and a magnitude
+    return np.subtract(np.iinfo(bits.dtype).min, bits, out=bits, where=bits < 0)

@@ -4,7 +4,7 @@ import contextlib
 import platform
 import sys
 from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -30,6 +30,8 @@ from evalkit.timing.record import (
     Sample,
 )
 from evalkit.workers.costs import costs_here
+
+_GPU_FEATURES = {"bf16": 8, "fp16": 7, "channels_last": 7}  # the first CUDA capability with each
 
 
 def record_so_far(
@@ -154,13 +156,17 @@ def _costs(context: Context) -> Costs | None:
 
 
 def _machine() -> Machine:
-    torch, python = sys.modules.get("torch"), platform.python_version()
-    if torch is None or not hasattr(torch, "cuda"):
+    if TYPE_CHECKING:
+        import torch
+    else:
+        torch = sys.modules.get("torch")
+    python = platform.python_version()
+    if not hasattr(torch, "cuda"):
         return Machine(cpu_name(), usable_cores(), 1, python=python)
     gpu, features, spare = "", cpu_features(), 0
-    if torch.cuda.is_initialized():  # tensor cores came with capability 7, and bf16 with 8
+    if torch.cuda.is_initialized():
         gpu, major = torch.cuda.get_device_name(), torch.cuda.get_device_capability()[0]
-        features = ("bf16",) * (major >= 8) + ("fp16", "channels_last") * (major >= 7)
+        features = tuple(name for name, since in _GPU_FEATURES.items() if major >= since)
         spare = max(0, torch.cuda.device_count() - local_ranks())
     threads = torch.get_num_threads()
     return Machine(

@@ -36,9 +36,23 @@ def adapt(metric: Any, name: str) -> Any:
         return import_module(f"{__name__}.for_{library}").adapt(metric, name)
     missing = [m for m in ("update", "compute", "reset") if not callable(getattr(metric, m, None))]
     if missing:
-        wrap = " For a function, use metrics.PerBatch(fn) or metrics.Mean(fn)." * callable(metric)
+        wrap = " For a function, use metrics.PerBatch(fn) or metrics.Mean(fn)."
         raise InputError(
             f"The metric {name!r}, a {type(metric).__name__}, has no {' or '.join(missing)} "
-            f"method. A metric needs update(*args), compute() and reset().{wrap}"
+            "method. A metric needs update(*args), compute() and reset()."
+            + (wrap if callable(metric) else "")
         )
     return metric
+
+
+def refused(metric: object, name: str, reason: str) -> InputError:
+    return InputError(f"The metric {name!r}, a {type(metric).__name__}, cannot be used: {reason}")
+
+
+def is_stock(metric: object, library: str, *methods: str) -> bool:
+    """Whether these methods are the library's own, which are known to be safe to merge."""
+    for method in methods:
+        owner = next((base for base in type(metric).__mro__ if method in vars(base)), object)
+        if not owner.__module__.startswith(library + "."):
+            return False
+    return True

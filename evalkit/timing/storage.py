@@ -1,6 +1,7 @@
 """A `Record` as versioned JSON."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -18,7 +19,7 @@ MAX_MEMORY = 1 << 30
 # an entry of a dict, half a string, and a column of a table.
 _MEMORY = {b",": 40, b"[": 160, b"{": 240, b":": 40, b'"': 24, b'"dtype"': 20_000}
 MOST_NUMBERS = MAX_MEMORY // _MEMORY[b","]
-_PER_BYTE = 24  # a file that is large itself may take more memory
+_PER_BYTE_ON_DISK = 24  # a file that is large itself may take more memory
 
 # What decoding raises when the data is not what it should be.
 DAMAGED = (
@@ -68,7 +69,8 @@ class Format(NamedTuple):
 
     def load(self, path: StrPath, decode: Callable[[msgspec.Raw], T]) -> T:
         data = read_text(path, MAX_BYTES).encode()
-        if _memory_to_decode(data) > max(MAX_MEMORY, _PER_BYTE * len(data)):
+        on_disk = Path(path).expanduser().stat().st_size
+        if _memory_to_decode(data) > max(MAX_MEMORY, _PER_BYTE_ON_DISK * on_disk):
             raise InputError(
                 f"{path} would take over the limit of {MAX_MEMORY >> 20} MiB of memory to load, "
                 f"which no saved {self.kind} does. Save it again with {self.saved_by}."

@@ -1,17 +1,23 @@
 """Reading files as people save them, and writing them whole or not at all."""
 
+import bz2
+import gzip
 import json
+import lzma
 import os
 import re
 import shutil
 import uuid
+import zlib
 from pathlib import Path
+from typing import Any
 
 from evalkit.base.errors import InputError
 from evalkit.base.system.outputs import HEAD_BYTES, kind_of, kind_of_edited
 
 StrPath = str | os.PathLike[str]
 
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _LARGEST_OUTPUT = 256 << 20
 _STANDARD_STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
 
@@ -27,14 +33,16 @@ def absolute(path: StrPath) -> Path:
 
 def read_text(path: StrPath, limit: int) -> str:
     """The text of a file of at most `limit` bytes, in UTF-8 or UTF-16, with or without a BOM."""
+    source = Path(path).expanduser()
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with _OPENERS.get(source.suffix, open)(source, "rb") as file:
             data = file.read(limit + 1)
         if len(data) > limit:
             raise InputError(f"{path} is over the limit of {limit >> 20} MiB. Use a smaller file.")
         return data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or f"it is a damaged archive ({error})"
+        raise InputError(f"Cannot read {path}: {cause}. Check the path and the file.") from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(

@@ -2,7 +2,6 @@ import ast
 import linecache
 import multiprocessing
 import sys
-import threading
 import traceback
 from collections.abc import Iterable
 from typing import Any
@@ -71,15 +70,14 @@ def _context() -> Any:
 
 def _would_run_again() -> bool:
     """Whether importing the main script would come to the line that it is at now."""
-    main = sys.modules["__main__"]
-    file, name = getattr(main, "__file__", None), getattr(main.__spec__, "name", "")
+    main = vars(sys.modules["__main__"])
+    file, name = main.get("__file__"), getattr(main.get("__spec__"), "name", "")
     if file is None or name.endswith("__main__"):  # multiprocessing imports neither of these
         return False
-    stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
-    lines = [line for frame, line in stack if frame.f_locals is vars(main)]
-    tree = ast.parse("".join(linecache.getlines(file)))
-    ifs = (it for it in ast.walk(tree) if isinstance(it, ast.If))
-    guards = [it for it in ifs if "__name__" in ast.unparse(it.test)]
-    return any(
-        not any(it.lineno <= line <= (it.end_lineno or 0) for it in guards) for line in lines[-1:]
+    tops = (it for it in traceback.walk_stack(None) if it[0].f_code.co_name == "<module>")
+    lines = [line for frame, line in tops if frame.f_globals is main]
+    ifs = (
+        it for it in ast.walk(ast.parse("".join(linecache.getlines(file)))) if type(it) is ast.If
     )
+    guards = [it for it in ifs if "__name__" in ast.unparse(it.test)]
+    return bool(lines) and not any(it.lineno <= lines[-1] <= (it.end_lineno or 0) for it in guards)

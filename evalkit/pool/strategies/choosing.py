@@ -70,7 +70,9 @@ def ranked(
 
     scoring, caller = whole(meter.scoring, meter.gil), whole(meter.caller, 0.1)
     # The metrics are timed together. One that cannot merge is taken to be all of the work.
-    loop = SerialLoop(caller, {"": scoring}, Work(), [""] * bool(metrics.in_order), batches, nbytes)
+    loop = SerialLoop(
+        caller, {"": scoring}, Work(), [""] if metrics.in_order else [], batches, nbytes
+    )
     costs, workers = costs_here(metrics.libraries), workers or default_workers(cores)
     serial = caller.wall + scoring.wall
     warm = {it: loop.in_background(it, workers, cores, costs) for it in ("thread", "process")}
@@ -82,7 +84,7 @@ def ranked(
         del times["thread"]
     seen = (
         f"the metrics take {seconds(scoring.wall / batches)} of each batch's "
-        f"{seconds(serial / batches)}" + ", and hold the GIL" * holds_the_gil
+        f"{seconds(serial / batches)}{', and hold the GIL' if holds_the_gil else ''}"
     )
     order = sorted(
         times, key=lambda it: times[it] * (_THREADS_ARE_SIMPLER if it != "thread" else 1)

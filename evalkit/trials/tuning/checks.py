@@ -90,10 +90,18 @@ class Checks:
             trial.note = _moved(change.size)
         elif not (change.size <= self._rounding or self._is_noise(change.size)):
             raise self._rejection(change.size, [_likeliest_cause(trial)])
-        self.of_scores(trial, self._scores, scores, "")
+        # On a few samples, one prediction that flips moves a score far more than it would on all.
+        slack = 3 / len(indices_in(plan)) if Alters.PRECISION in trial.alters else 0.0
+        tolerances = {name: it + slack for name, it in self._tolerances.items()}
+        self._of_scores(trial, self._scores, scores, tolerances, "")
 
-    def of_scores(self, trial: Trial, before: Any, after: Any, where: str) -> None:
-        cause, tolerances = _likeliest_cause(trial), self._tolerances
+    def on_the_whole(self, trial: Trial, before: Any, after: Any) -> None:
+        self._of_scores(trial, before, after, self._tolerances, " on all the data")
+
+    def _of_scores(
+        self, trial: Trial, before: Any, after: Any, tolerances: Tolerances, where: str
+    ) -> None:
+        cause = _likeliest_cause(trial)
         trial.score_change = largest_change(before, after)
         is_rough = cause.alters is Alters.PRECISION or self._is_in_16_bits
         if is_rough:

@@ -1,5 +1,6 @@
 """The few batches that stand for a whole pass in a trial."""
 
+import contextlib
 import functools
 import itertools
 import random
@@ -64,7 +65,9 @@ class Samples:
         order = random.Random(0).sample(range(len(self.plan)), len(self.plan))
         indices = (index for at in order for index in self.plan[at])
         some = itertools.takewhile(lambda _: clock.now() < until, itertools.islice(indices, 32))
-        if (length := length or find_length([dataset[it] for it in some])) is None:
+        with contextlib.suppress(Exception):  # the dataset may work only in a loader's worker
+            length = length or find_length([dataset[it] for it in some])
+        if length is None:
             return
         read: list[int] = []
         while order and (len(read) < 2 or clock.now() < until):

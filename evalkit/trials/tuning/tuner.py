@@ -120,7 +120,7 @@ class _Schedule:
                 self.whole.confirm(best, search.checks, (self._end - began) / _MARGIN)
                 return best
             if self._seconds is None:
-                self._end += clock.now() - began
+                self._end = max(self._end, began + _SEARCH_SECONDS / 2) + clock.now() - began
 
 
 def _check(loader: Any, metrics: Any, seconds: Any, length: Any) -> None:

@@ -31,8 +31,7 @@ class Whole:
 
         def plain() -> float:
             took = self._run(self._baseline)
-            before, after = self._scores[self._baseline], self._scores[trial]
-            checks.of_scores(trial, before, after, " on all the data")
+            checks.on_the_whole(trial, self._scores[self._baseline], self._scores[trial])
             return took
 
         if race(plain, lambda: self._run(trial), seconds).ratio < LEAST_GAIN:

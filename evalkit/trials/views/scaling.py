@@ -79,12 +79,12 @@ class Scaling(Shown):
         name = shortened(fit.phase, 40)
         if not fit.grows_with:
             fixed = f"{name} takes {seconds(fit.largest)} at any size"
-            return fixed + f", so a smaller {others} will not help" * leads
+            return f"{fixed}, so a smaller {others} will not help" if leads else fixed
         sentence = f"{name} grows with {' and '.join(fit.grows_with)}"
         if others:
-            sentence += (
-                f" and not with {others}" + f", so a smaller {others} set will not help" * leads
-            )
+            sentence += f" and not with {others}"
+        if others and leads:
+            sentence += f", so a smaller {others} set will not help"
         return sentence
 
     def _page(self) -> Page:
@@ -137,7 +137,9 @@ class Scaling(Shown):
                 times = [m.seconds.get(fit.phase, 0.0) for m in points]
                 panel.plot([m.sizes[name] for m in points], times, "o", color=colour(fit.phase))
             held = ", ".join(f"{n}={smallest[n]:g}" for n in self._ranges if n != name)
-            plots.axes(panel, 0).set_xlabel(name + f" (with {held})" * bool(held), parse_math=False)
+            plots.axes(panel, 0).set_xlabel(
+                f"{name} (with {held})" if held else name, parse_math=False
+            )
         for panel in panels:
             panel.set_ylim(bottom=0)
         panels[0].set_ylabel("seconds")

@@ -24,6 +24,34 @@ class Peer:
         return getattr(importlib.import_module(self._module), name)
 
 
+class Ratio(float):
+    """The median of the rounds' own ratios, with a bootstrap's 90% interval for it."""
+
+    def __new__(cls, ratios):
+        self, draw = super().__new__(cls, statistics.median(ratios)), random.Random(0)
+        medians = [statistics.median(draw.choices(ratios, k=len(ratios))) for _ in range(2000)]
+        low, *_, high = statistics.quantiles(medians, n=20)
+        self.interval = f" ({low:.3g} to {high:.3g})" if len(ratios) > 1 else ""
+        return self
+
+    def __reduce__(self):
+        return float, (float(self),)
+
+
+class Seconds(float):
+    """The median of some runs. Divided by another from the same race, it gives a `Ratio`."""
+
+    def __new__(cls, runs):
+        self = super().__new__(cls, statistics.median(runs))
+        self.runs = runs
+        return self
+
+    def __truediv__(self, other):
+        if isinstance(other, Seconds) and len(other.runs) == len(self.runs):
+            return Ratio([a / b for a, b in zip(self.runs, other.runs, strict=True)])
+        return float(self) / other
+
+
 def race(variants, repeats=7, after=lambda: None):
     """Median seconds by name. After a warm-up, the variants take turns in one process.
 
@@ -36,7 +64,7 @@ def race(variants, repeats=7, after=lambda: None):
             variants[name]()
             after()
             times[name].append(time.perf_counter() - began)
-    return {name: statistics.median(runs[1:]) for name, runs in times.items()}
+    return {name: Seconds(runs[1:]) for name, runs in times.items()}
 
 
 def listed(times, per=1):
@@ -59,6 +87,7 @@ def report(what, value, unit="x", *, least=None, most=None, detail=""):
         if abs(value) < 1000
         else f"{value:,.0f}{unit}"
     )
+    measured += getattr(value, "interval", "")
     print("FIGURE", json.dumps([what, measured, target, met, detail]), flush=True)
 
 

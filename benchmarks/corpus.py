@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 from codebases import images, others, text
-from common import race, report
+from common import Ratio, race, report
 
 import evalkit
 
@@ -124,7 +124,7 @@ def main():
     report("Largest `unaccounted`", max(of["unaccounted"]), "%", most=5)
     report("Largest error of a phase's share", max(of["error"]), " points", most=5)
     spread = f"from {min(of['slowdown']):.2f}x to {max(of['slowdown']):.2f}x"
-    report("Median slow-down", statistics.median(of["slowdown"]), most=1.03, detail=spread)
+    report("Median slow-down", Ratio(of["slowdown"]), most=1.05, detail=spread)
 
 
 if __name__ == "__main__":

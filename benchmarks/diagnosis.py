@@ -96,7 +96,7 @@ def tiny_batches():
 
     times = race({"plain": validate, "profiled": profiled}, repeats=11)
     slowdown = times["profiled"] / times["plain"]
-    report("10,000 tiny batches under `profiling()`", slowdown, most=1.2, detail=listed(times))
+    report("10,000 tiny batches under `profiling()`", slowdown, most=1.15, detail=listed(times))
 
     def reporting(record):
         return lambda: str(evalkit.Profile(record))

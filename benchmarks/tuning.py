@@ -80,7 +80,7 @@ def against_the_grid(build):
     runs = [functools.partial(job.run, settings=it) for it in points]
     best = sorted(runs, key=seconds)[:2]
     variants |= {"best": best[0], "second": best[1]}
-    times = race(variants | {"as given": job.run} if build is classifier else variants, repeats=2)
+    times = race(variants | {"as given": job.run} if build is classifier else variants, repeats=3)
     name, kept = build.__name__, tuned.table.change[tuned.table.kept].item()
     ratio = times["tuned"] / min(times["best"], times["second"])
     report(f"Tuned to the grid's best: {name}", ratio, most=1.1, detail=f"{kept}; {listed(times)}")

@@ -276,7 +276,7 @@ def intervals_and_cases_are_the_cpus(device, folder):
 @listed_in(ALL)
 def tune_keeps_the_score_and_on_a_gpu_finds_larger_batches(device, folder):
     job = convolutions(device)
-    print(tuned := evalkit.tune(*job, seconds=15 if device == "cuda" else 3, tolerance=0.01))
+    print(tuned := evalkit.tune(*job, seconds=30 if device == "cuda" else 3, tolerance=0.01))
     assert device == "cpu" or tuned.options["settings"].batch_size > 2
     assert_same(
         evalkit.evaluate(*job).metrics, evalkit.evaluate(*job, **tuned.options).metrics, 0.02

@@ -2,7 +2,6 @@
 
 import re
 
-import pytest
 from helpers import ROOT, python, script
 
 CHECK = """
@@ -18,7 +17,6 @@ accelerator.wait_for_everyone()
 """
 
 
-@pytest.mark.slow
 def test_the_recipe_equals_gather_for_metrics(tmp_path):
     from evalkit.workloads import digits
 

@@ -15,7 +15,7 @@ from evalkit.integrations.ignite import attach_background
 from evalkit.integrations.lightning import BackgroundValidation
 from evalkit.metrics import Classification, Mean
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 JOB = [(torch.ones(1), torch.tensor([6.0]))], {"loss": Mean(nn.functional.l1_loss)}
 
 

@@ -117,7 +117,6 @@ def test_each_run_takes_the_metrics_as_they_are():
     attachment.close()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [0, 2])
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_monais_handlers_work_on_its_evaluator(size, ranks):

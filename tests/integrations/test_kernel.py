@@ -69,7 +69,6 @@ def kernel(tmp_path_factory):
     kernel.close()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", ["strategy='process'", "devices=['cpu'] * 2"])
 def test_redefined_code_runs_and_the_users_class_is_left_alone(kernel, options):
     define = """
@@ -163,7 +162,6 @@ def test_the_progress_bar_updates_in_place_with_running_scores(kernel):
     assert "mean=" in shown and "\r" in shown and "\n" not in shown
 
 
-@pytest.mark.slow
 def test_killing_the_kernel_ends_all_its_descendants(tmp_path):
     kernel = Kernel(tmp_path)
     try:

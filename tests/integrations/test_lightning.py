@@ -116,7 +116,6 @@ def test_the_test_loop_and_a_failing_metric():
     assert Active.recorders == ()
 
 
-@pytest.mark.slow
 def test_the_score_is_exact_under_ddp(tmp_path):
     source = """
         import json, torch, lightning.pytorch as pl

@@ -85,7 +85,6 @@ def logged(module, loaders, *callbacks, ranks=1, stage="validate"):
     return {name: value for result in results for name, value in result.items()}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_every_form_of_loader(ranks):
     def job():
@@ -152,7 +151,6 @@ class Collecting(pl.LightningModule):
         torch.distributed.all_gather_object(self.everything, [it.tolist() for it in self.seen])
 
 
-@pytest.mark.slow
 def test_under_ddp_the_step_gets_no_batch_that_it_would_not_get_without_the_callback():
     class Lengths(torch.utils.data.Sampler):
         def __iter__(self):

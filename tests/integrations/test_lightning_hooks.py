@@ -14,7 +14,7 @@ from evalkit import BackgroundError, EvalkitWarning, InputError
 from evalkit.integrations.lightning import BackgroundValidation
 from evalkit.metrics import Mean
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 VALUES = torch.rand(2, 24, 4, generator=torch.Generator().manual_seed(0))
 LOADER = DataLoader(TensorDataset(*VALUES), 4)
 

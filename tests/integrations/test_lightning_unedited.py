@@ -299,7 +299,6 @@ def test_metrics_and_logging_are_not_billed_to_the_model(tmp_path):
     assert callback.profiles[-1].batches().samples.tolist() == [8] * 5
 
 
-@pytest.mark.slow
 def test_under_ddp_rank_zero_has_every_lane_and_the_scores_stay(tmp_path):
     job = """
         import lightning, torch, torchmetrics

@@ -11,8 +11,6 @@ from helpers import eventually, python, script
 
 from evalkit import Profile
 
-pytestmark = pytest.mark.slow
-
 ENDLESS = """
     import signal, sys, torch
     from torch.utils.data import DataLoader

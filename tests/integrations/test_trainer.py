@@ -26,7 +26,7 @@ from evalkit.integrations.transformers import attach
 from evalkit.metrics import Classification, Mean, PerBatch
 from evalkit.timing.recorder import Active
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 CHOOSING = {
     "eval_strategy": "steps",
     "eval_steps": 4,

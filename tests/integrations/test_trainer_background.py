@@ -14,7 +14,7 @@ from evalkit import InputError
 from evalkit.integrations.transformers import attach
 from evalkit.metrics import Mean
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 STEPS = {"eval_strategy": "steps", "eval_steps": 4, "save_steps": 4, "max_steps": 16}
 LATE = {"background": True, "threads": 1}
 

@@ -10,7 +10,7 @@ from trainers import classifier, history, language_model, sentences, translator
 from evalkit import InputError, Settings
 from evalkit.integrations.transformers import attach
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.filterwarnings("ignore")
 SORTED = Settings(batch_size=3, sort_by=lambda row: len(row["input_ids"]))
 
 

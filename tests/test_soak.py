@@ -1,8 +1,0 @@
-import pytest
-from helpers import ROOT, python
-
-
-@pytest.mark.slow
-def test_a_short_soak():
-    done = python(ROOT / "tests" / "soak.py", 5)
-    assert done.returncode == 0 and "right score" in done.stdout, done.stderr

@@ -1,0 +1,157 @@
+"""The device timer's logic, against a simulated stream. tests/test_gpu.py runs it on a real one."""
+
+import time
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+
+from evalkit import evaluate, profiling, timed
+from evalkit.metrics import Classification
+from evalkit.recording.instruments import sampler
+from evalkit.recording.torch_instruments import gpu_time
+
+
+class SimulatedCuda:
+    def __init__(self, clock):
+        self.clock, self.busy_until, self.syncs = clock, 0, 0
+        self.drift, self.capturing = 0.0, False
+        cuda = self
+
+        class Event:
+            def __init__(self, enable_timing):
+                self.at = None
+
+            def record(self, stream):
+                assert not cuda.capturing
+                self.at = clock() if stream == "idle" else max(clock(), cuda.busy_until)
+
+            def query(self):
+                assert not cuda.capturing
+                return self.at <= clock()
+
+            def synchronize(self):
+                cuda.synchronize()
+
+            def elapsed_time(self, other):
+                assert self.query() and other.query()
+                return float(np.float32((other.at - self.at) * (1 + cuda.drift) / 1e6))
+
+        self.Event, self.Stream = Event, lambda index: "idle"
+
+    def kernel(self, seconds):
+        self.busy_until = max(self.clock(), self.busy_until) + round(seconds * 1e9)
+
+    def read(self):
+        self.clock.now = max(self.clock(), self.busy_until)
+
+    def synchronize(self, index=0):
+        self.syncs += 1
+        self.read()
+
+    def is_initialized(self):
+        return True
+
+    def is_current_stream_capturing(self):
+        return self.capturing
+
+    def current_device(self):
+        return 0
+
+    def current_stream(self, index):
+        return None
+
+
+@pytest.fixture
+def cuda(clock, monkeypatch):
+    cuda = SimulatedCuda(clock)
+    monkeypatch.setattr(gpu_time, "perf_counter_ns", clock)
+    monkeypatch.setattr(gpu_time, "cuda", cuda)
+    monkeypatch.setattr(sampler, "perf_counter_ns", clock)
+    return cuda
+
+
+def test_kernel_time_goes_to_predict_and_the_read_shows_as_waiting(clock, cuda, monkeypatch):
+    monkeypatch.setattr(sampler, "INTERVAL_NS", 10**12)  # a simulated read runs Python
+    with profiling(auto=False) as profile:
+        for _ in range(200):
+            with timed.predict:
+                cuda.kernel(0.05)
+                clock.pass_(0.001)
+            with timed.accumulate:
+                cuda.read()
+                clock.pass_(0.02)
+        assert cuda.syncs == 0
+    on_device = profile.spans().query("lane == 'cuda:0'").groupby("phase").seconds.sum()
+    assert on_device.to_dict() == approx({"predict": 10}, rel=1e-4)
+    assert [profile.seconds[p] for p in ("predict", "wait", "accumulate")] == approx(
+        [0.2, 9.8, 4], rel=1e-4
+    )
+    assert sum(profile.seconds.values()) == approx(profile.wall)
+    assert "host-sync" in [finding.kind for finding in profile.findings]
+
+
+@pytest.mark.parametrize("drift", [20e-6, -20e-6])
+def test_clocks_that_drift_apart_give_no_false_waits_and_miss_none(clock, cuda, monkeypatch, drift):
+    monkeypatch.setattr(sampler, "INTERVAL_NS", 10**14)
+    cuda.drift = drift
+    with profiling(auto=False) as profile:
+        for _ in range(1200):
+            with timed.predict:
+                cuda.kernel(0.25)
+                clock.pass_(1e-5)
+            timed.accumulate(cuda.read)()
+            timed.truth(clock.pass_)(0.25)
+    assert profile.wall == approx(600) and profile.seconds["truth"] == approx(300)
+    assert profile.seconds["wait"] == approx(300, abs=0.1)
+
+
+def test_no_event_is_recorded_or_read_while_a_graph_is_captured(cuda, recwarn):
+    for first in (True, False):
+        with profiling(auto=False):
+            for step in range(400):
+                cuda.capturing = (step < 200) == first
+                timed.predict(cuda.kernel)(0)
+    assert not recwarn
+
+
+@pytest.fixture
+def real_time(monkeypatch):
+    """Kernels take real time, for the real sampler. A read blocks as a native call does."""
+
+    class Clock:
+        __call__ = staticmethod(time.perf_counter_ns)
+
+    cuda = SimulatedCuda(Clock())
+    cuda.read = lambda: time.sleep(max(0, cuda.busy_until - time.perf_counter_ns()) / 1e9)
+    monkeypatch.setattr(gpu_time, "cuda", cuda)
+    return cuda
+
+
+class OnTheGpu(torch.nn.Linear):
+    def __init__(self, cuda, seconds):
+        super().__init__(4, 3)
+        self.launch = lambda: cuda.kernel(seconds)
+
+    def forward(self, inputs):
+        self.launch()
+        return super().forward(inputs)
+
+
+def test_an_unedited_loop_that_reads_each_result_gets_the_model_as_its_cause(real_time):
+    model = OnTheGpu(real_time, 0.05).eval()
+    with profiling() as profile, torch.no_grad():
+        for batch in torch.utils.data.DataLoader(torch.rand(80, 4), 4):
+            model(batch)
+            real_time.read()
+    assert profile.seconds["wait"] > 3 * (
+        profile.seconds["accumulate"] + profile.seconds["unaccounted"]
+    )
+    assert "model" in profile.verdict and "etrics" not in profile.verdict
+
+
+def test_the_forecast_has_a_figure_for_metrics_that_can_run_on_the_gpu(real_time):
+    batches = [(torch.rand(2, 4), torch.zeros(2).long())] * 10
+    profile = evaluate(OnTheGpu(real_time, 0.02), batches, {"m": Classification(3)}).profile
+    assert 0.2 <= profile.forecast()["gpu"] <= 0.3 + profile.wall

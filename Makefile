@@ -11,7 +11,7 @@ test: .venv/has-dev
 	$(BIN)/python -m pytest
 
 quick: .venv/has-dev
-	$(BIN)/python -m pytest -m "not slow"
+	$(BIN)/python -m pytest tests/unit
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

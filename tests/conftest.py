@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 import threading
@@ -7,10 +8,13 @@ import matplotlib
 import psutil
 import pytest
 import torch
-from helpers import Gate, eventually, workers_alive
+from helpers import Gate, eventually, threads_since, workers_alive
 from hypothesis import HealthCheck, settings
 
-from evalkit.recording import session
+from evalkit.metrics.kernels import choice
+from evalkit.recording import session, training
+from evalkit.recording.instruments import file_reads, memory, sampler
+from evalkit.recording.torch_instruments import gpu_time, loader_fetches, model_calls
 from evalkit.timing import recorder, track
 from evalkit.workers.threads import one_torch_thread
 
@@ -23,6 +27,17 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make much that lasts and little garbage, and searching it would take seconds."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
@@ -53,11 +68,6 @@ def one_thread():
         yield
 
 
-def is_a_librarys(thread):
-    """Some keep a thread of their own for as long as the process lives."""
-    return type(thread).__module__.startswith(("tqdm.", "IPython."))
-
-
 @pytest.fixture(autouse=True)
 def nothing_leaks():
     """After every test, no new thread or worker is left."""
@@ -65,8 +75,7 @@ def nothing_leaks():
     yield
 
     def left():
-        threads = [it for it in set(threading.enumerate()) - before if not is_a_librarys(it)]
-        return threads + workers_alive()
+        return threads_since(before) + workers_alive()
 
     if left():
         gc.collect()
@@ -85,21 +94,50 @@ def descriptors():
     return psutil.Process().num_fds
 
 
+@pytest.fixture(params=["numpy path", "numba path", "device path"])
+def path(request, monkeypatch):
+    """Runs a test three times. The last time, CPU tensors take the code that a GPU would."""
+    if request.param == "device path":
+        monkeypatch.setattr(choice, "uses_numpy", lambda tensor: False)
+    elif request.param == "numba path":
+        assert choice.compiled_for(choice.WORTH_COMPILING) is not None
+        monkeypatch.setattr(choice, "WORTH_COMPILING", 1)
+    else:
+        monkeypatch.setattr(choice, "compiled_for", lambda size: None)
+    return request.param
+
+
 class Clock:
+    """Call it for nanoseconds. Each such reading moves it on by `step_ns`."""
+
     def __init__(self):
-        self.now = time.perf_counter_ns()
+        # `tune` puts back all Python state that a model can reach, but not native memory.
+        self._ns = ctypes.c_int64(time.perf_counter_ns())
+        self.step_ns = 0
 
     def __call__(self):
-        return self.now
+        self._ns.value += self.step_ns
+        return self._ns.value
+
+    def seconds(self):
+        return self._ns.value / 1e9
 
     def pass_(self, seconds):
-        self.now += round(seconds * 1e9)
+        self._ns.value += round(seconds * 1e9)
+
+
+# Hot paths import `perf_counter_ns` by name. The prefetcher's is left real, as it times real waits.
+HOT_PATHS = [
+    *(track, recorder, session, training, file_reads, memory, sampler),
+    *(gpu_time, loader_fetches, model_calls),
+]
 
 
 @pytest.fixture
 def clock(monkeypatch):
     """Time that passes only when the test says so."""
     clock = Clock()
-    for module in (track, recorder, session):
+    monkeypatch.setattr("evalkit.base.clock.now", clock.seconds)
+    for module in HOT_PATHS:
         monkeypatch.setattr(module, "perf_counter_ns", clock)
     return clock

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -29,6 +30,12 @@ def is_gone(process):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def threads_since(before):
+    """Without those that a library keeps for as long as the process lives."""
+    new = set(threading.enumerate()) - before
+    return [it for it in new if not type(it).__module__.startswith(("tqdm.", "IPython."))]
 
 
 def workers_alive():

@@ -2,13 +2,13 @@
 
 import importlib
 import json
-from pathlib import Path
 
 import pytest
+from helpers import ROOT
 
 import evalkit
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = ROOT / "tests" / "fixtures"
 
 
 def rounded(text):

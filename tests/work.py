@@ -5,4 +5,11 @@ It sleeps, unless the `sampled_clock` fixture has replaced it. Then it moves the
 
 import time
 
+import pytest
+
 takes = time.sleep
+
+
+def exactly(seconds):
+    """For `sampled_clock`, where each reading and each sample shifts a time by a little."""
+    return pytest.approx(seconds, abs=2e-4)

@@ -1,4 +1,4 @@
-"""Every Python sample in the README and the manual runs, in its page's order."""
+"""The README and the manual are complete, and their links lead somewhere."""
 
 import re
 
@@ -8,13 +8,6 @@ from helpers import ROOT
 from evalkit.diagnosis.finding import Finding, all_rules
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def test_the_manual_lists_every_kind_of_finding():

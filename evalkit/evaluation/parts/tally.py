@@ -1,7 +1,6 @@
 """What the loop notes about each batch beside the metrics, and when a time limit ends it."""
 
 import itertools
-import time
 import zlib
 from collections.abc import Iterator
 from numbers import Integral, Real
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from evalkit.base import clock
 from evalkit.base.errors import InputError
 from evalkit.batches.counting import count_samples
 from evalkit.batches.walking import children, leaves
@@ -59,10 +59,10 @@ class Tally:
 
     def until(self, feed: Iterator[Any], seconds: float) -> Iterator[Any]:
         """The ranks stop at the same step, so that they have scored the draw's first batches."""
-        rounds, deadline = self._rounds, time.monotonic() + seconds
+        rounds, deadline = self._rounds, clock.now() + seconds
         for step in itertools.count():
             item = next(feed, None)
-            votes = [(item is not None, step > 0 and time.monotonic() >= deadline)]
+            votes = [(item is not None, step > 0 and clock.now() >= deadline)]
             if rounds is not None:
                 with Wait.ranks:
                     votes = rounds.agree(votes[0], list)

@@ -4,6 +4,7 @@ import sys
 import threading
 from time import perf_counter, process_time
 
+from evalkit.base import clock
 from evalkit.base.system import gil
 from evalkit.base.system.frames import no_collection
 from evalkit.base.system.machine import default_workers, local_ranks, usable_cores
@@ -27,7 +28,7 @@ class Meter:
         self._clocks: tuple[float, float] | None = None
 
     def lap(self) -> Work:
-        before, self._clocks = self._clocks, (perf_counter(), process_time())
+        before, self._clocks = self._clocks, (clock.now(), process_time())
         before = before or self._clocks
         return Work(self._clocks[0] - before[0], self._clocks[1] - before[1])
 

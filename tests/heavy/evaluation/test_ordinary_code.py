@@ -1,4 +1,4 @@
-"""Models and loaders in the forms that people have them, and one model with two callers."""
+"""Comparing what Hugging Face's Trainer returns."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""A saved score comes back whole, or saving refuses. A small file cannot fill the memory."""
+"""A saved score comes back whole, whatever its type and size."""
 
 import dataclasses
 import datetime

@@ -1,4 +1,4 @@
-"""Small cases whose right answer is known."""
+"""Scores stay exact over many values."""
 
 import numpy as np
 import pytest

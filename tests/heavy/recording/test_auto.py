@@ -1,4 +1,4 @@
-"""Unedited code. A sleep here is the work being measured, and is long beside the sampler's step."""
+"""The profiler beside `torch.compile`."""
 
 import warnings
 

@@ -1,4 +1,4 @@
-"""Models and loaders in the forms that people have them, and one model with two callers."""
+"""Models and loaders in the forms that people have them."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The paths agree on inputs that are large enough for every kernel, and numba's cache works."""
+"""numba's cache works, in workers and in later runs."""
 
 import os
 import shutil

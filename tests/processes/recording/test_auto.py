@@ -1,4 +1,4 @@
-"""Unedited code. A sleep here is the work being measured, and is long beside the sampler's step."""
+"""The profiler beside other processes, and from the command line."""
 
 import contextlib
 import os
@@ -11,11 +11,6 @@ from helpers import python, script
 
 from evalkit import profiling
 from evalkit.base.system.machine import queued_seconds
-
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:.*torch.jit"),
-    pytest.mark.usefixtures("one_thread"),
-]
 
 
 @pytest.mark.skipif(not any(queued_seconds().values()), reason="the system does not count it")

@@ -6,36 +6,17 @@ import os
 import re
 import shutil
 import subprocess
-import time
 
-import msgspec
 import pytest
-import torch
 from helpers import python
-from torch.utils.data import DataLoader
-from unit.report.test_page import long_run
+from unit.report.test_page import HOSTILE, hostile_run, long_run
 
 import evalkit
-from evalkit.report.profile import record_of
-
-HOSTILE = "</script><img src=x onerror=alert(1)><!--"
-
-
-def slow_for(index):
-    time.sleep(0.25 if index == 7 else 0.01)
 
 
 @pytest.fixture(scope="module")
 def profile():
-    model = torch.nn.Linear(4, 4).eval()
-    with evalkit.profiling() as profile:
-        time.sleep(0.8)
-        for index, batch in enumerate(DataLoader(torch.zeros(38, 4), 2)):
-            model(batch)
-            with evalkit.timed.phase(HOSTILE):
-                slow_for(index)
-    record = record_of(profile)
-    return evalkit.Profile(msgspec.structs.replace(record, command=HOSTILE, scores={HOSTILE: 0.5}))
+    return hostile_run()
 
 
 @pytest.fixture

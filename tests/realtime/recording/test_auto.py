@@ -8,10 +8,7 @@ from unit.recording.test_auto import Net, Scorer, loader
 
 from evalkit import profiling
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:.*torch.jit"),
-    pytest.mark.usefixtures("one_thread"),
-]
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 def kinds(profile):

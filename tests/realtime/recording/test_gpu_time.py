@@ -1,4 +1,4 @@
-"""The device timer's logic, against a simulated stream. tests/test_gpu.py runs it on a real one."""
+"""The real sampler, beside a simulated stream."""
 
 import time
 
@@ -19,9 +19,7 @@ def spin(depth):
 @pytest.fixture
 def cuda(clock, monkeypatch):
     cuda = SimulatedCuda(clock)
-    monkeypatch.setattr(gpu_time, "perf_counter_ns", clock)
     monkeypatch.setattr(gpu_time, "cuda", cuda)
-    monkeypatch.setattr(sampler, "perf_counter_ns", clock)
     return cuda
 
 

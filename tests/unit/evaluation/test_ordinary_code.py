@@ -1,4 +1,4 @@
-"""Models and loaders in the forms that people have them, and one model with two callers."""
+"""One model with two callers."""
 
 import copy
 import random

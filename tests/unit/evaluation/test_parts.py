@@ -2,7 +2,6 @@
 
 import math
 import random
-import time
 from collections import Counter
 
 import numpy as np
@@ -16,7 +15,6 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 import evalkit
 from evalkit import InputError, evaluate
-from evalkit.evaluation.parts import tally
 from evalkit.evaluation.parts.jackknife import jackknife
 from evalkit.metrics import AUROC, Apply, Classification, Mean, PerBatch
 
@@ -70,19 +68,12 @@ def test_a_part_says_so_everywhere(tmp_path):
     assert evaluate(same, numbers(30), SEEN).intervals is None
 
 
-def test_a_time_limit_scores_the_start_of_the_same_draw(monkeypatch):
-    class Clock:
-        now = 0
-
-        def monotonic(self):
-            return self.now
-
+def test_a_time_limit_scores_the_start_of_the_same_draw(clock):
     def slow(inputs):
-        clock.now += 1
+        clock.pass_(1)
         return inputs
 
-    monkeypatch.setattr(tally, "time", clock := Clock())
-    result = evaluate(slow, numbers(1000), SEEN, time_limit=25)
+    result = evaluate(slow, numbers(1000), SEEN, time_limit=24.5)
     assert result.metrics["seen"] == evaluate(same, numbers(1000), SEEN, subset=200).metrics["seen"]
     low, high = result.intervals["mean"]
     assert not result.complete and low < 499.5 < high
@@ -282,9 +273,9 @@ def test_a_pool_can_score_a_subset_but_has_no_intervals():
             evaluate(same, numbers(100), pool, intervals=True)
 
 
-def test_the_cost_of_the_intervals_is_neither_the_metrics_nor_in_the_projection():
+def test_the_cost_of_the_intervals_is_neither_the_metrics_nor_in_the_projection(clock):
     def slowly(values):
-        time.sleep(0.02)
+        clock.pass_(0.02)
         return sum(values)
 
     metrics = {"it": PerBatch(lambda output, target: float(output.sum()), slowly)}

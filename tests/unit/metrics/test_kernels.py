@@ -1,4 +1,4 @@
-"""The paths agree on inputs that are large enough for every kernel, and numba's cache works."""
+"""The paths agree on inputs that are large enough for every kernel."""
 
 import math
 

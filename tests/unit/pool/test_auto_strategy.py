@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ from evalkit.pool.metric_set import MetricSet
 from evalkit.pool.strategies import choosing
 from evalkit.report.profile import record_of
 from evalkit.timing.record import Costs
-from evalkit.workshop.stand_ins import SleepingModel, SlowMetric
+from evalkit.workshop.stand_ins import SlowMetric
 
 
 @pytest.fixture
@@ -71,18 +70,22 @@ def test_a_failure_after_the_move_is_raised_and_reset_mends_it(choose):
         assert pool.compute() == {"m": 3}
 
 
-def test_a_cheap_metric_stays_serial():
-    model = SleepingModel(0.3)  # long beside a wait for a core, which would count as the metric's
-    result = evaluate(model, numbered(8), {"m": SlowMetric(0)}, strategy="auto")
+def test_a_cheap_metric_stays_serial(clock):
+    def model(inputs):
+        clock.pass_(0.3)
+        return inputs
+
+    metrics = {"m": Total(lambda _: clock.pass_(0.001))}
+    result = evaluate(model, numbered(8), metrics, strategy="auto")
     scoring = record_of(result.profile).scoring
     assert (scoring.strategy, result.metrics["m"]) == ("serial", 28)
     assert "workers would not win enough" in scoring.reason
 
 
-def test_its_own_watching_is_not_taken_for_the_loops_time(monkeypatch):
+def test_its_own_watching_is_not_taken_for_the_loops_time(clock, monkeypatch):
     def slow_to_end(meter, target, done):
         done.wait()
-        time.sleep(0.3)
+        clock.pass_(0.3)
 
     def ranked(meter, *_):
         measured.append(meter.scoring.wall + meter.caller.wall)
@@ -91,8 +94,8 @@ def test_its_own_watching_is_not_taken_for_the_loops_time(monkeypatch):
     measured = []
     monkeypatch.setattr(choosing.Meter, "watch_gil", slow_to_end)
     monkeypatch.setattr(choosing, "ranked", ranked)
-    evaluate(abs, numbered(5), {"m": SlowMetric(0.02)}, strategy="auto")
-    assert measured and 0.03 <= max(measured) < 0.3
+    evaluate(abs, numbered(5), {"m": Total(lambda _: clock.pass_(0.02))}, strategy="auto")
+    assert measured == [pytest.approx(0.04)]
 
 
 def test_python_metrics_get_no_thread_beside_a_loop_that_computes(monkeypatch):

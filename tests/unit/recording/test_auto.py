@@ -1,25 +1,26 @@
-"""Unedited code. A sleep here is the work being measured, and is long beside the sampler's step."""
+"""Unedited code. What is recognised in it, and which line is blamed."""
 
 import builtins
 import copy
 import io
 import linecache
 import sys
-import time
 
 import pytest
 import torch
 import torchmetrics
+import work
 from helpers import script
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils.data import DataLoader, dataloader
+from work import exactly
 
 from evalkit import profiling, timed
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*torch.jit"),
-    pytest.mark.usefixtures("one_thread"),
+    pytest.mark.usefixtures("sampled_clock"),
 ]
 
 
@@ -29,7 +30,7 @@ class Net(nn.Module):
         self.seconds, self.layer, self.dropout = seconds, nn.Linear(4, 2), nn.Dropout(0.5)
 
     def forward(self, inputs):
-        time.sleep(self.seconds)
+        work.takes(self.seconds)
         return self.dropout(self.layer(inputs))
 
     def predict(self, inputs):
@@ -38,7 +39,7 @@ class Net(nn.Module):
 
 def loader(batches=4, wait=0.0):
     def collate(rows):
-        time.sleep(wait)
+        work.takes(wait)
         return torch.stack(rows), torch.zeros(len(rows), dtype=torch.long)
 
     return DataLoader(list(torch.randn(batches * 2, 4)), batch_size=2, collate_fn=collate)
@@ -46,19 +47,19 @@ def loader(batches=4, wait=0.0):
 
 def parse(path):
     with open(path) as file:
-        time.sleep(0.08)
+        work.takes(0.08)
         return file.read()
 
 
 class Scorer:
     def __init__(self, path=None):
-        self.text = parse(path) if path else time.sleep(0.08)
+        self.text = parse(path) if path else work.takes(0.08)
 
     def update(self, output):
-        time.sleep(0.04)
+        work.takes(0.04)
 
     def compute(self):
-        time.sleep(0.15)
+        work.takes(0.15)
 
 
 def kinds(profile):
@@ -66,7 +67,7 @@ def kinds(profile):
 
 
 def test_a_line_that_also_imports_something_is_still_blamed_for_its_reads(tmp_path, monkeypatch):
-    script(tmp_path, "import time; time.sleep(0.2)", "slow_parser.py")
+    script(tmp_path, "import work; work.takes(0.2)", "slow_parser.py")
     monkeypatch.syspath_prepend(tmp_path)
 
     class Lazy(Scorer):
@@ -112,7 +113,7 @@ def test_a_library_that_opens_a_file_several_times_reads_it_once(tmp_path, epoch
         )
     with profiling() as profile:
         for path in sorted(tmp_path.iterdir()) * epochs:
-            nibabel.load(path).get_fdata(), time.sleep(0.03)
+            nibabel.load(path).get_fdata(), work.takes(0.03)
     found = [it.evidence for it in profile.findings if it.kind == "repeated-read"]
     assert [(it["opens"], it["repeats"]) for it in found] == [(9, 6)] * (epochs > 1)
 
@@ -124,7 +125,7 @@ def test_a_line_of_the_loop_is_blamed_only_for_the_batches_in_which_it_reads(tmp
     def score(step):
         if step < reads:
             path.read_text()
-        time.sleep(0.02)
+        work.takes(0.02)
 
     model = Net().eval()
     with profiling() as profile, torch.no_grad():
@@ -139,11 +140,11 @@ def test_an_unrecognised_scorer_is_no_reason_to_stay_serial():
     with profiling() as profile, torch.no_grad():
         for inputs, _ in loader(10):
             model(inputs)
-            time.sleep(0.05)
+            work.takes(0.05)
     assert "model's outputs" in profile.verdict and "stay serial" not in profile.verdict
     (unknown,) = profile.findings
     assert unknown.kind == "slow-metric"
-    assert linecache.getline(unknown.file, unknown.line).strip() == "time.sleep(0.05)"
+    assert linecache.getline(unknown.file, unknown.line).strip() == "work.takes(0.05)"
 
 
 def test_a_scorer_rebuilt_every_epoch_is_found():
@@ -153,20 +154,20 @@ def test_a_scorer_rebuilt_every_epoch_is_found():
             Scorer()
             [model(inputs) for inputs, _ in loader()]
     assert "repeated-build" in kinds(profile)
-    assert profile.stages["before"] > profile.stages["in"]
+    assert [profile.stages["before"], profile.stages["in"]] == exactly([0.32, 0])
 
 
 def test_library_metrics_are_recognised_by_name():
     class Slow(torchmetrics.SumMetric):
         def __init__(self):
             super().__init__()
-            time.sleep(0.1)
+            work.takes(0.1)
 
         def update(self, value):
-            time.sleep(0.05)
+            work.takes(0.05)
 
         def compute(self):
-            time.sleep(0.1)
+            work.takes(0.1)
             return self.sum_value
 
     with profiling() as profile:
@@ -184,10 +185,10 @@ def test_predict_methods_and_second_passes_are_found_without_a_loader():
         for inputs in torch.randn(8, 2, 4):
             model(inputs)
             model.predict(inputs)
-    assert profile.seconds["predict"] > 0.36
+    assert profile.seconds["predict"] == exactly(0.48)
     (finding,) = (it for it in profile.findings if it.kind == "double-forward")
     assert linecache.getline(finding.file, finding.line).strip() == "model.predict(inputs)"
-    assert finding.seconds > 0.1
+    assert finding.seconds == exactly(0.24)
 
 
 def test_a_healthy_loop_gets_no_finding():
@@ -228,7 +229,7 @@ def test_validation_is_told_from_training(with_loader):
     spans = profile.spans().query("source == 'recognised'")
     fetches = 2 * (1 + 6 + 1) * with_loader  # an epoch's start, its batches and its end
     assert spans.phase.value_counts()[["training", "predict"]].tolist() == [12 + fetches, 4]
-    assert len(spans.query("phase == 'training' and seconds >= 0.04")) >= 12  # a fetch may be too
+    assert len(spans.query("phase == 'training' and seconds >= 0.04")) == 12
     assert profile.verdict.startswith("Validation took")
     assert not {"gradients", "train-mode"} & set(kinds(profile))
 

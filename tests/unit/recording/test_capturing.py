@@ -1,4 +1,4 @@
-"""A model is captured, copied and saved under the profiler as it is without."""
+"""The profiler leaves a loader's batches as they are."""
 
 import random
 

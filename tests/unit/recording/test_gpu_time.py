@@ -1,15 +1,14 @@
-"""The device timer's logic, against a simulated stream. tests/test_gpu.py runs it on a real one."""
-
-import time
+"""The device timer's logic, against a simulated stream. `make gpu` runs it on a real one."""
 
 import numpy as np
 import pytest
 import torch
+import work
 from pytest import approx
+from work import exactly
 
 from evalkit import evaluate, profiling, timed
 from evalkit.metrics import Classification
-from evalkit.recording.instruments import sampler
 from evalkit.recording.torch_instruments import gpu_time
 
 
@@ -44,7 +43,7 @@ class SimulatedCuda:
         self.busy_until = max(self.clock(), self.busy_until) + round(seconds * 1e9)
 
     def read(self):
-        self.clock.now = max(self.clock(), self.busy_until)
+        self.clock.pass_(max(0, self.busy_until - self.clock()) / 1e9)
 
     def synchronize(self, index=0):
         self.syncs += 1
@@ -66,14 +65,11 @@ class SimulatedCuda:
 @pytest.fixture
 def cuda(clock, monkeypatch):
     cuda = SimulatedCuda(clock)
-    monkeypatch.setattr(gpu_time, "perf_counter_ns", clock)
     monkeypatch.setattr(gpu_time, "cuda", cuda)
-    monkeypatch.setattr(sampler, "perf_counter_ns", clock)
     return cuda
 
 
-def test_kernel_time_goes_to_predict_and_the_read_shows_as_waiting(clock, cuda, monkeypatch):
-    monkeypatch.setattr(sampler, "INTERVAL_NS", 10**12)  # a simulated read runs Python
+def test_kernel_time_goes_to_predict_and_the_read_shows_as_waiting(clock, cuda):
     with profiling(auto=False) as profile:
         for _ in range(200):
             with timed.predict:
@@ -93,8 +89,7 @@ def test_kernel_time_goes_to_predict_and_the_read_shows_as_waiting(clock, cuda, 
 
 
 @pytest.mark.parametrize("drift", [20e-6, -20e-6])
-def test_clocks_that_drift_apart_give_no_false_waits_and_miss_none(clock, cuda, monkeypatch, drift):
-    monkeypatch.setattr(sampler, "INTERVAL_NS", 10**14)
+def test_clocks_that_drift_apart_give_no_false_waits_and_miss_none(clock, cuda, drift):
     cuda.drift = drift
     with profiling(auto=False) as profile:
         for _ in range(1200):
@@ -117,15 +112,9 @@ def test_no_event_is_recorded_or_read_while_a_graph_is_captured(cuda, recwarn):
 
 
 @pytest.fixture
-def real_time(monkeypatch):
-    """Kernels take real time, for the real sampler. A read blocks as a native call does."""
-
-    class Clock:
-        __call__ = staticmethod(time.perf_counter_ns)
-
-    cuda = SimulatedCuda(Clock())
-    cuda.read = lambda: time.sleep(max(0, cuda.busy_until - time.perf_counter_ns()) / 1e9)
-    monkeypatch.setattr(gpu_time, "cuda", cuda)
+def sampled_cuda(sampled_clock, cuda):
+    """The sampler sees a read as it sees a native call that blocks."""
+    cuda.read = lambda: work.takes(max(0, cuda.busy_until - sampled_clock()) / 1e9)
     return cuda
 
 
@@ -139,19 +128,18 @@ class OnTheGpu(torch.nn.Linear):
         return super().forward(inputs)
 
 
-def test_an_unedited_loop_that_reads_each_result_gets_the_model_as_its_cause(real_time):
-    model = OnTheGpu(real_time, 0.05).eval()
+def test_an_unedited_loop_that_reads_each_result_gets_the_model_as_its_cause(sampled_cuda):
+    model = OnTheGpu(sampled_cuda, 0.05).eval()
     with profiling() as profile, torch.no_grad():
         for batch in torch.utils.data.DataLoader(torch.rand(80, 4), 4):
             model(batch)
-            real_time.read()
-    assert profile.seconds["wait"] > 3 * (
-        profile.seconds["accumulate"] + profile.seconds["unaccounted"]
-    )
+            sampled_cuda.read()
+    phases = ["wait", "accumulate", "unaccounted"]
+    assert [profile.seconds[it] for it in phases] == exactly([1, 0, 0])
     assert "model" in profile.verdict and "etrics" not in profile.verdict
 
 
-def test_the_forecast_has_a_figure_for_metrics_that_can_run_on_the_gpu(real_time):
+def test_the_forecast_has_a_figure_for_metrics_that_can_run_on_the_gpu(sampled_cuda):
     batches = [(torch.rand(2, 4), torch.zeros(2).long())] * 10
-    profile = evaluate(OnTheGpu(real_time, 0.02), batches, {"m": Classification(3)}).profile
-    assert 0.2 <= profile.forecast()["gpu"] <= 0.3 + profile.wall
+    profile = evaluate(OnTheGpu(sampled_cuda, 0.02), batches, {"m": Classification(3)}).profile
+    assert profile.forecast()["gpu"] == exactly(0.2)

@@ -6,11 +6,11 @@ import io
 import pickle
 import re
 import sys
-import time
 import warnings
 
 import pytest
 import torch
+import work
 from helpers import ROOT
 from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils.data import DataLoader, dataloader
@@ -19,6 +19,7 @@ from evalkit import EvalkitWarning, profiling, timed
 from evalkit.base.plugins import subclasses_in
 from evalkit.recording.instrument import Instrument
 
+pytestmark = pytest.mark.usefixtures("sampled_clock")
 KINDS = [
     kind
     for folder in ("instruments", "torch_instruments")
@@ -36,7 +37,7 @@ def installed():
 
 def validate():
     with open(__file__), timed.truth:
-        time.sleep(0.05)
+        work.takes(0.05)
     return [torch.nn.ReLU()(batch).item() for batch in DataLoader([-1.0, 2.0])]
 
 

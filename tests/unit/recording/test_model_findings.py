@@ -1,18 +1,18 @@
 """Each finding about the model, its metrics and its memory, with its cause and without."""
 
-import time
-
 import pytest
 import torch
 import torchmetrics
+import work
 from pytest import approx
 from torch import nn
 from torch.utils.data import DataLoader
+from work import exactly
 
 from evalkit import profiling
 from evalkit.recording import drafting
 
-pytestmark = pytest.mark.usefixtures("one_thread")
+pytestmark = pytest.mark.usefixtures("sampled_clock")
 
 
 def findings(function):
@@ -26,7 +26,7 @@ class Encoder(nn.Embedding):
         super().__init__(9, 4)
 
     def forward(self, ids, **_):
-        time.sleep(ids.numel() * 4e-5)
+        work.takes(ids.numel() * 4e-5)
         return super().forward(ids)
 
 
@@ -58,7 +58,7 @@ def test_made_up_input_of_one_token_is_not_padding():
 
 class Conv2d(nn.Conv2d):
     def forward(self, inputs):
-        time.sleep(0.04)
+        work.takes(0.04)
         return super().forward(inputs)
 
 
@@ -108,7 +108,7 @@ def test_an_encoder_that_runs_for_the_loss_and_to_generate(loss_first):
 
     model = Translator()
     twice = findings(validate)["double-forward"]
-    assert twice.seconds == approx(6 * 0.04, rel=0.3) and twice.evidence["module"] == "encoder"
+    assert twice.seconds == exactly(6 * 0.04) and twice.evidence["module"] == "encoder"
 
 
 def test_a_decoder_that_repeats_a_token_does_not_run_twice():
@@ -125,7 +125,7 @@ def test_a_decoder_that_repeats_a_token_does_not_run_twice():
 def test_calling_a_metric_where_update_would_do(call):
     class Costly(torchmetrics.MeanMetric):
         def compute(self):
-            time.sleep(0.03)
+            work.takes(0.03)
             return super().compute()
 
     model, metric = Encoder(), Costly()
@@ -157,7 +157,7 @@ def test_a_phases_hotspots_add_up_to_its_time_in_the_ledger():
     with profiling() as profile, torch.no_grad():
         for ids in torch.ones(30, 150).long():
             model(ids)
-            time.sleep(0.004)
+            work.takes(0.004)
     hotspots = profile.hotspots().groupby("phase").seconds.sum()
     for phase in ("predict", "accumulate"):
         assert hotspots[phase] == approx(profile.seconds[phase], rel=1e-6)

@@ -1,21 +1,21 @@
-"""Unedited loops. A sleep is the work being measured, and is long beside the sampler's step."""
+"""Unedited loops. Code gets its phase from its position around the model calls."""
 
 import contextlib
 import linecache
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import work
 from helpers import Total, numbered
-from pytest import approx
 from torch import nn
 from torch.utils.data import DataLoader
+from work import exactly
 
 import evalkit
 from evalkit import evaluate, profiling
 
-pytestmark = pytest.mark.usefixtures("one_thread")
+pytestmark = pytest.mark.usefixtures("sampled_clock")
 X = torch.ones(2, 4)
 
 
@@ -25,7 +25,7 @@ class Net(nn.Linear):
         self.seconds = seconds
 
     def forward(self, inputs):
-        time.sleep(self.seconds)
+        work.takes(self.seconds)
         return super().forward(inputs)
 
 
@@ -57,10 +57,10 @@ def shares(profile, *phases):
 @sources
 def test_work_in_the_loop_is_accumulate_and_work_after_it_is_compute(source):
     def nms(output):
-        time.sleep(0.04)
+        work.takes(0.04)
 
     def plot_curves():
-        time.sleep(0.4)
+        work.takes(0.4)
 
     def validate(net):
         for inputs in source(10):
@@ -68,22 +68,22 @@ def test_work_in_the_loop_is_accumulate_and_work_after_it_is_compute(source):
         plot_curves()
 
     profile = profiled(validate, Net(0.02))
-    assert shares(profile, "accumulate", "compute", "unaccounted") == approx(
-        [0.4, 0.4, 0], abs=0.08
-    )
+    assert shares(profile, "accumulate", "compute", "unaccounted") == exactly([0.4, 0.4, 0])
     found = by_kind(profile)
     assert found["slow-metric"].function.endswith(".nms")
     assert found["slow-compute"].function.endswith(".plot_curves")
     table = profile.batches()
     assert (table.batch.tolist(), set(table.samples)) == (list(range(10)), {2})
-    assert table.predict.min() >= 0.02 and table.accumulate.sum() == approx(0.4, abs=0.12)
+    assert table.predict.tolist() == exactly([0.02] * 10)
+    last = 0.04 if source is SOURCES["loader"] else 0  # only a fetch shows where a batch ends
+    assert table.accumulate.tolist() == exactly([0.04] * 9 + [last])
 
 
 @sources
 def test_nothing_can_overlap_a_call_after_the_loop_whatever_its_name(source):
     class Metric:
         def accumulate(self):
-            time.sleep(0.4)
+            work.takes(0.4)
 
         def summarize(self):
             pass
@@ -105,12 +105,12 @@ def test_any_method_of_a_model_is_predict():
 
         def rank_all(self, users):
             vectors = self.users(users)
-            time.sleep(0.04)
+            work.takes(0.04)
             return vectors @ X.T
 
     model = Recommender()
     profile = profiled(lambda: [model.rank_all(torch.tensor([user])) for user in range(9)])
-    assert shares(profile, "predict")[0] > 0.9 and len(profile.batches()) == 9
+    assert shares(profile, "predict") == exactly([1]) and len(profile.batches()) == 9
 
 
 def test_calls_in_an_inner_loop_belong_to_one_batch():
@@ -128,7 +128,7 @@ def test_calls_in_an_inner_loop_belong_to_one_batch():
 
 def test_getting_a_batch_without_a_loader_is_data():
     def get_batch():
-        time.sleep(0.03)
+        work.takes(0.03)
         return X
 
     def validate(net):
@@ -139,25 +139,26 @@ def test_getting_a_batch_without_a_loader_is_data():
             count += 1
 
     profile = profiled(validate, Net(0.03))
-    assert shares(profile, "data", "predict") == approx([0.5, 0.5], abs=0.08)
-    assert by_kind(profile)["starved"].evidence["prefetch_gain"] == approx(0.27, abs=0.08)
+    assert shares(profile, "data", "predict") == exactly([0.5, 0.5])
+    gain = by_kind(profile)["starved"].evidence["prefetch_gain"]
+    assert gain == pytest.approx(0.27, abs=0.02)  # less this machine's cost of a hand-over
 
 
 @sources
 def test_set_up_is_blamed_on_its_own_line_though_others_are_slower(source):
     def validate(net):
-        time.sleep(0.4)
+        work.takes(0.4)
         for inputs in source(5):
-            net(inputs), time.sleep(0.1)
-        time.sleep(0.5)
+            net(inputs), work.takes(0.1)
+        work.takes(0.5)
 
     setup = by_kind(profiled(validate, Net()))["setup"]
-    assert (source_of(setup), setup.seconds) == ("time.sleep(0.4)", approx(0.4, abs=0.06))
+    assert (source_of(setup), setup.seconds) == ("work.takes(0.4)", exactly(0.4))
 
 
 def test_a_function_of_several_slow_lines_beats_one_slower_line():
     def wait(seconds):
-        time.sleep(seconds)
+        work.takes(seconds)
 
     def several():
         wait(0.2)
@@ -192,7 +193,7 @@ def test_each_epoch_is_a_pass_and_a_loader_may_read_ahead():
 
 def test_the_tree_goes_through_submodules_and_a_slow_part_is_named():
     def suppress(boxes):
-        time.sleep(0.05)
+        work.takes(0.05)
 
     class Detector(nn.Module):
         def __init__(self):
@@ -206,7 +207,7 @@ def test_the_tree_goes_through_submodules_and_a_slow_part_is_named():
     profile = profiled(lambda: [model(inputs) for inputs in [X] * 12])
     tree = profile.tree().query("phase == 'predict'").set_index("name").seconds
     names = ["encoder (Sequential)", "encoder.0 (Net)", "decoder (Net)", suppress.__qualname__]
-    assert (tree[names] / tree["predict"]).tolist() == approx([1 / 8, 1 / 8, 2 / 8, 5 / 8], abs=0.1)
+    assert (tree[names] / tree["predict"]).tolist() == exactly([1 / 8, 1 / 8, 2 / 8, 5 / 8])
     assert tree["predict"] == profile.seconds["predict"]
     assert profile.findings[0].evidence["part"] == suppress.__qualname__
 
@@ -219,7 +220,7 @@ class Slow(torch.utils.data.Dataset):
         return self.decode()
 
     def decode(self):
-        time.sleep(0.04)
+        work.takes(0.04)
         return X[0]
 
 
@@ -251,11 +252,11 @@ def test_what_evaluate_does_after_the_loop_is_not_the_users_compute(monkeypatch)
     @contextlib.contextmanager
     def slow_to_restore(*_):
         yield
-        time.sleep(0.2)
+        work.takes(0.2)
 
     monkeypatch.setattr("evalkit.evaluation.loop.restoring", slow_to_restore)
     seconds = evaluate(torch.nn.Identity(), numbered(4), {"m": Total()}).profile.seconds
-    assert seconds["compute"] < 0.1 < seconds["profiler"]
+    assert [seconds["compute"], seconds["profiler"]] == exactly([0, 0.2])
 
 
 def test_a_single_batch_beside_a_loaders_pass_is_no_pass():
@@ -271,7 +272,7 @@ def test_a_single_batch_beside_a_loaders_pass_is_no_pass():
 
 def test_a_call_after_each_epochs_pass_does_not_take_the_pass_over():
     def loss(output):
-        time.sleep(0.02)
+        work.takes(0.02)
 
     def validate(net):
         for batch in SOURCES["loader"](10):
@@ -284,4 +285,4 @@ def test_a_call_after_each_epochs_pass_does_not_take_the_pass_over():
 
     profile = profiled(epochs, Net())
     assert profile.batches().validation.tolist() == [0] * 10 + [1] * 10
-    assert profile.seconds["accumulate"] > 0.3 > 3 * profile.seconds["data"]
+    assert [profile.seconds["accumulate"], profile.seconds["data"]] == exactly([0.4, 0])

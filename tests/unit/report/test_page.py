@@ -1,12 +1,12 @@
-"""The stand-alone report, in a real browser."""
+"""The parts of a report that need no browser."""
 
 import json
-import time
 
 import msgspec
 import numpy as np
 import pytest
 import torch
+import work
 from torch.utils.data import DataLoader
 
 import evalkit
@@ -19,20 +19,24 @@ HOSTILE = "</script><img src=x onerror=alert(1)><!--"
 
 
 def slow_for(index):
-    time.sleep(0.25 if index == 7 else 0.01)
+    work.takes(0.25 if index == 7 else 0.01)
 
 
-@pytest.fixture(scope="module")
-def profile():
+def hostile_run():
     model = torch.nn.Linear(4, 4).eval()
     with evalkit.profiling() as profile:
-        time.sleep(0.8)
+        work.takes(0.8)
         for index, batch in enumerate(DataLoader(torch.zeros(38, 4), 2)):
             model(batch)
             with evalkit.timed.phase(HOSTILE):
                 slow_for(index)
     record = record_of(profile)
     return evalkit.Profile(msgspec.structs.replace(record, command=HOSTILE, scores={HOSTILE: 0.5}))
+
+
+@pytest.fixture
+def profile(sampled_clock):
+    return hostile_run()
 
 
 def long_run(batches, slowest):

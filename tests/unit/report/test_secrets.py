@@ -1,4 +1,4 @@
-"""Secrets are planted wherever a profile looks, and searched for in all that it writes."""
+"""A saved profile keeps no secret."""
 
 import base64
 import json

@@ -2,11 +2,11 @@ import base64
 import io
 import json
 import re
-import time
 from xml.etree import ElementTree
 
 import matplotlib.pyplot as plt
 import pytest
+import work
 from helpers import Total, numbered
 from rich.console import Console
 
@@ -15,12 +15,12 @@ import evalkit
 NAMES = ["<script>alert(1)</script>", "[bold]x[/red]", "$\\nope{$", "_a\x1b[2J\nb", "é\udcff{0}%s"]
 
 
-@pytest.fixture(scope="module")
-def profile():
+@pytest.fixture
+def profile(sampled_clock):
     with evalkit.profiling() as profile:
         for name in NAMES:
-            evalkit.timed.phase(name)(time.sleep)(0.02)
-        metrics = {name: Total(lambda _: time.sleep(0.002)) for name in NAMES}
+            evalkit.timed.phase(name)(work.takes)(0.02)
+        metrics = {name: Total(lambda _: work.takes(0.002)) for name in NAMES}
         evalkit.evaluate(abs, numbered(4), metrics, strategy="thread", workers=1, prefetch=1)
     return profile
 

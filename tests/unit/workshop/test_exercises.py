@@ -1,4 +1,4 @@
-"""Each exercise takes the right answers that people give, and none of the wrong ones."""
+"""What an exercise's check says about a wrong answer."""
 
 import pytest
 import torch

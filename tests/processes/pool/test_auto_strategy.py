@@ -1,7 +1,5 @@
 """`strategy="auto"` moves the metrics in the middle of an epoch, and loses nothing."""
 
-import threading
-
 import pytest
 import torchmetrics
 from helpers import Ordered, Total, numbered
@@ -40,19 +38,6 @@ def test_state_moves_with_the_metrics_and_the_choice_outlasts_the_epoch(strategy
             assert (scores["here"][0], scores["here"][-1]) == (epoch == 0, False)
             pool.reset()
     assert seen == [*range(50)] * 2
-
-
-class Unpicklable(Total):
-    def __init__(self, lock):
-        super().__init__(lambda _: lock.locked())
-
-
-def test_a_metric_that_cannot_go_to_a_process_goes_to_the_next_best(choose):
-    choose("process", "thread")
-    result = evaluate(len, numbered(50), {"m": Unpicklable(threading.Lock())}, strategy="auto")
-    scoring = record_of(result.profile).scoring
-    assert (result.metrics["m"], scoring.strategy) == (50, "thread")
-    assert "'process' failed" in scoring.reason
 
 
 @pytest.mark.parametrize(

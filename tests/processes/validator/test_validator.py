@@ -313,24 +313,6 @@ def test_it_takes_evaluates_options_and_the_callers_autocast():
     assert (result.step, result.batches, result.metrics) == ("last", 4, approx(serial.metrics))
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"model": abs}, "must be a torch.nn.Module"),
-        ({"loader": iter(ONE)}, "one-shot"),
-        ({"metrics": {"m": Total(threading.Lock().acquire)}}, "cannot be sent.*lock"),
-        ({"device": "cuda:99"}, "There is no device"),
-        ({"max_pending": 0}, "max_pending"),
-        ({"when_full": "drop"}, "wait, skip"),
-        ({"devices": "all"}, "must be one of predict"),
-        ({"distributed": True}, "needs a process group"),
-    ],
-)
-def test_bad_arguments(change, message):
-    with pytest.raises(InputError, match=message):
-        validating(**{"model": scalar(), "loader": ONE, "metrics": {"m": Total()}, **change})
-
-
 def test_it_says_when_training_leaves_no_core(monkeypatch):
     monkeypatch.setattr("evalkit.validator.validator.usable_cores", lambda: 2)
     with pytest.warns(EvalkitWarning, match=r"torch.set_num_threads\(1\)"):

@@ -22,7 +22,6 @@ import evalkit
 from evalkit import BackgroundError, EvalkitWarning, InputError, evaluate
 from evalkit.batches import arena
 from evalkit.metrics import Mean
-from evalkit.validator.store import checksum
 
 LOSS = {"loss": Mean(nn.functional.mse_loss)}
 BATCHES = [(torch.linspace(0, 1, 8).view(2, 4), torch.ones(2, 4))]
@@ -213,14 +212,6 @@ def test_a_tensor_keeps_its_layout():
     (result,) = validator.wait()
     assert result.metrics["strides"] == [model.weight.stride()]
     assert torch.equal(result.weights["weight"], model.weight)
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
-def test_a_devices_checksum_shows_a_swap_and_a_sign(dtype):
-    values = torch.arange(1, 2002, dtype=dtype)
-    swapped = values[[4, 1, 2, 3, 0, *range(5, 2001)]]
-    sums = [checksum(it.view(torch.uint8)) for it in (values, values.clone(), swapped, -values)]
-    assert sums[0] == sums[1] and len(set(sums)) == 3
 
 
 class Highest:

@@ -111,3 +111,16 @@ def test_it_is_compared_only_when_asked_for():
     job = abs, numbered(3), {"m": Total()}
     table = evalkit.compare_strategies(*job, strategies=["auto"], repeats=1).table
     assert table.agrees.to_dict() == {"serial": True, "auto": True}
+
+
+class Unpicklable(Total):
+    def __init__(self, lock):
+        super().__init__(lambda _: lock.locked())
+
+
+def test_a_metric_that_cannot_go_to_a_process_goes_to_the_next_best(choose):
+    choose("process", "thread")
+    result = evaluate(len, numbered(50), {"m": Unpicklable(threading.Lock())}, strategy="auto")
+    scoring = record_of(result.profile).scoring
+    assert (result.metrics["m"], scoring.strategy) == (50, "thread")
+    assert "'process' failed" in scoring.reason

@@ -91,7 +91,6 @@ def test_the_manual_has_each_signature(name):
     )
 
 
-@pytest.mark.slow
 def test_workers_do_not_pay_for_the_notebook_libraries():
     worker = "evalkit.pool.strategies.worker_process"
     code = f"import sys, {worker}, evalkit; evalkit.evaluate; print(*sys.modules)"

@@ -15,6 +15,7 @@ from evalkit.data.rebuilding import with_loader
 _Fields: Any = dataclasses.make_dataclass(
     "_Fields",
     [(it.name, Any, it.default) for it in catalog().values() if it.is_setting],
+    namespace={"__module__": __name__},
     frozen=True,
     kw_only=True,
 )

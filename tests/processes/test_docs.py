@@ -91,7 +91,7 @@ def test_each_extension_in_the_manual_takes_one_new_file(tmp_path):
     shutil.copytree(ROOT / "evalkit", tmp_path / "evalkit")
     text = (ROOT / "docs" / "architecture.md").read_text()
     files = re.findall(r"```python\n# (\S+)\n(.*?)```", text, re.DOTALL)
-    assert len(files) == 4 and not any((tmp_path / name).exists() for name, _ in files)
+    assert len(files) == 5 and not any((tmp_path / name).exists() for name, _ in files)
     for name, source in files:
         (tmp_path / name).write_text(source)
     source = """
@@ -103,10 +103,15 @@ def test_each_extension_in_the_manual_takes_one_new_file(tmp_path):
             gc.collect(), evalkit.timed.phase("decode")(time.sleep)(0.5)
         print(result.metrics, "gc" in set(profile.spans().phase))
         print([it.kind for it in profile.findings])
+        settings, job = evalkit.Settings(inference=True), (batches, {"m": Largest()})
+        print(evalkit.evaluate(lambda x: x + x.clone().is_inference(), *job, settings=settings))
+        print(evalkit.tune(abs, *job, vary="inference").table.change.tolist())
     """
     done = python(script(tmp_path, source), cwd=tmp_path)
     assert done.stdout.startswith("batch 0\nbatch 1\nbatch 2\n{'m': 2.0} True"), done.stderr
     assert "slow-decode" in done.stdout
+    assert "m=3 (3 samples in 3 batches; inference)" in done.stdout
+    assert "['baseline', 'inference']" in done.stdout
 
 
 def tiny_tagger(folder):

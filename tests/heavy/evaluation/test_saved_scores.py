@@ -76,6 +76,6 @@ def test_whatever_is_saved_loads_also_when_compressed(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="'it' takes the file over the limit"):
         for saved in range(1000, 100_000, 1000):
             dataclasses.replace(RESULT, metrics={"it": [[]] * saved}).save(path)
-            (tmp_path / "packed").write_bytes(gzip.compress(path.read_bytes()))
-            assert len(Result.load(tmp_path / "packed").metrics["it"]) == saved
+            (tmp_path / "packed.gz").write_bytes(gzip.compress(path.read_bytes()))
+            assert len(Result.load(tmp_path / "packed.gz").metrics["it"]) == saved
     assert saved > 10_000

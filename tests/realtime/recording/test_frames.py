@@ -32,7 +32,7 @@ def test_a_stack_is_of_one_moment_though_its_thread_runs_on():
         for _ in range(50):
             places, (*_, was) = at_one_moment(thread.ident, *gil.hurried_nap(1e-4), state.copy)
             time.sleep(1e-4)  # it goes on
-            *_, caller, leaf = (stacks.points[it] for it in stacks.walk_another(places, []).stack)
+            *_, caller, leaf = (stacks.points[it] for it in stacks.walk_another(places).stack)
             if was:
                 line = caller.line - spin.__code__.co_firstlineno
                 seen.add((*was, leaf.function.code.co_name, line))

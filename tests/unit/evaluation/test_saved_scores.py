@@ -130,7 +130,8 @@ def test_a_small_file_that_would_fill_the_memory_is_refused(tmp_path, monkeypatc
     monkeypatch.setattr(storage, "MAX_MEMORY", 32 << 20)
     kind.save(RESULT if kind is Result else RESULT.profile, path := tmp_path / "it.json")
     many = b'"it":[' + item * 1_500_000 + b"0],"
-    path.write_bytes(gzip.compress(path.read_bytes().replace(b'"wall":', many + b'"wall":', 1)))
+    data = path.read_bytes().replace(b'"wall":', many + b'"wall":', 1)
+    (path := tmp_path / "it.json.gz").write_bytes(gzip.compress(data))
     tracemalloc.start()
     try:
         with pytest.raises(InputError, match="limit of 32 MiB of memory"):

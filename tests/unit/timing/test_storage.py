@@ -1,9 +1,13 @@
+import bz2
+import gzip
 import json
+import lzma
 import os
 
 import pytest
 from helpers import ROOT
 
+import evalkit
 from evalkit import InputError, Profile, profiling, timed
 from evalkit.timing import storage
 
@@ -91,3 +95,19 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="No space left"):
         Profile.load(SAVED).save(path)
     assert [file.read_text() for file in tmp_path.iterdir()] == [precious]
+
+
+@pytest.mark.parametrize(("suffix", "library"), [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
+def test_an_archive_is_known_by_its_name(tmp_path, monkeypatch, suffix, library):
+    with evalkit.profiling() as profile:
+        pass
+    profile.save(plain := tmp_path / "p.json")
+    (path := tmp_path / f"p.json.{suffix}").write_bytes(library.compress(plain.read_bytes()))
+    assert Profile.load(path).wall == profile.wall
+    path.write_bytes(path.read_bytes()[:-12])
+    with pytest.raises(InputError, match="damaged archive"):
+        Profile.load(path)
+    monkeypatch.setattr(storage, "MAX_BYTES", 1 << 20)
+    path.write_bytes(library.compress(bytes(2 << 20)))
+    with pytest.raises(InputError, match="limit of 1 MiB"):
+        Profile.load(path)

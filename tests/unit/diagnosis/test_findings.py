@@ -25,7 +25,6 @@ from evalkit.timing.record import (
     Scoring,
     Spans,
 )
-from evalkit.trials.views.comparison import Comparison, Variant
 
 WAITS, NATIVE, PYTHON, ALL_CORES = (0, 0), (1, 0), (1, 1), (4, 0)
 
@@ -326,12 +325,10 @@ def test_a_diff_of_different_amounts_of_data_goes_by_batch():
     assert diff.table.loc["predict"].tolist() == approx([4, 3, -1, 0.1, 0.15])
 
 
-def test_the_verdict_the_colour_and_best_agree():
+def test_the_verdict_the_colour_and_best_agree(clock):
     def compared(seconds):
-        serial = Variant("serial", 0.2, 0.001, 1.0, True)
-        comparison = Comparison(
-            (serial, Variant("thread", seconds, 0.001, 0.2 / seconds, True)), {}, {}
-        )
+        ways = {"serial": 0.2, "thread": seconds}
+        comparison = evalkit.compare({k: lambda it=it: [clock.pass_(it)] for k, it in ways.items()})
         rows = comparison._page().tables[0].rows
         green = [row[0] for row in rows if row[2].colour == colour("accumulate")]
         return comparison.best, green, "stay serial" in comparison.verdict

@@ -96,8 +96,8 @@ class Change:
 
     # What it does.
 
-    def on_plan(self, plan: "Plan", dataset: Any) -> "Plan":
-        """For a change that alters the batches."""
+    def on_plan(self, plan: "Plan", source: Any) -> "Plan":
+        """For a change that alters the batches. `of_each` reads samples from the source."""
         return plan
 
     def on_loader(self, loader: Any) -> Any:

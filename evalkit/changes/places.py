@@ -29,9 +29,12 @@ class Place(ABC):
     def write(self) -> None:
         """Put `before` back."""
 
-    def restore(self) -> None:
+    def has_changed(self) -> bool:
         now = self.read()
-        if len(now) != len(self.before) or any(map(operator.is_not, now, self.before)):
+        return len(now) != len(self.before) or any(map(operator.is_not, now, self.before))
+
+    def restore(self) -> None:
+        if self.has_changed():
             self.write()
 
     def newcomers(self) -> Iterator[Any]:

@@ -1,9 +1,13 @@
 """Some changes as code, for `evaluate`, a loop of one's own, Lightning and Trainer."""
 
 import ast
+import builtins
+import contextlib
+import linecache
 import re
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from evalkit.changes.change import Change, Code
 
@@ -11,7 +15,7 @@ _CALL = "...  # call the model"
 
 
 def code_for(changes: Sequence[Change], device: str) -> str:
-    """It runs as it is, given `model` and `loader`, and `length` if that is the user's own."""
+    """It runs as it is, where `tune` was called."""
     if not changes:
         return "# No change was kept."
     before, around = for_a_loop(changes, device)
@@ -31,7 +35,7 @@ def code_for(changes: Sequence[Change], device: str) -> str:
 
 def for_a_loop(changes: Sequence[Change], device: str) -> Code:
     lines, around = [], _CALL
-    if fields := [f"{it.name}={_source(it.value)}" for it in changes if it.needs_a_copy]:
+    if fields := [f"{it.name}={_source(it)}" for it in changes if it.needs_a_copy]:
         lines.append(f"loader = evalkit.Settings({', '.join(fields)}).rebuild(loader)")
     for code in (change.code(device) for change in reversed(changes)):
         lines.append(code.before)
@@ -40,12 +44,32 @@ def for_a_loop(changes: Sequence[Change], device: str) -> Code:
     return Code("\n".join(filter(None, lines)), around)
 
 
-def _source(value: object) -> str:
-    try:
-        ast.parse(repr(value))
-    except SyntaxError:
-        return "length"
-    return repr(value)
+def _source(change: Change) -> str:
+    """A function of the user's goes by its name, or by its code if it is a lambda."""
+    value = change.value
+    if not callable(value) or repr(value).startswith("lambda "):
+        return repr(value)
+    name, home = getattr(value, "__name__", ""), getattr(value, "__globals__", vars(builtins))
+    if home.get(name) is value and home["__name__"] in ("__main__", "builtins"):
+        return name
+    return _lambda_of(value) or f"tuned.options['settings'].{change.name}"
+
+
+def _lambda_of(function: Any) -> str:
+    """Only if it needs none of the variables around it."""
+    if getattr(function, "__name__", "") != "<lambda>" or function.__closure__:
+        return ""
+    code = function.__code__
+    tree = ast.parse("")
+    with contextlib.suppress(SyntaxError):
+        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+    starts = {(line, column) for line, _, column, _ in code.co_positions()}
+    own = (
+        it
+        for it in ast.walk(tree)
+        if isinstance(it, ast.Lambda) and (it.body.lineno, it.body.col_offset) in starts
+    )
+    return next(map(ast.unparse, own), "")
 
 
 def _arguments(changes: Sequence[Change], framework: str) -> str:

@@ -69,9 +69,9 @@ def rebuilt(batches: Any, settings: Settings, on_ranks: bool) -> Any:
     return with_loader(batches, changed, on_ranks) if changes else batches
 
 
-def planned(changes: Sequence[Change], plan: Plan, dataset: Any) -> Plan:
+def planned(changes: Sequence[Change], plan: Plan, source: Any) -> Plan:
     for change in reversed(changes):
-        plan = change.on_plan(plan, dataset)
+        plan = change.on_plan(plan, source)
     return plan
 
 

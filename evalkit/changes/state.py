@@ -1,6 +1,5 @@
 """Puts back the state that running a model, a loader or a metric may change."""
 
-import contextlib
 import functools
 import random
 from collections.abc import Callable, Iterator
@@ -13,8 +12,9 @@ import torch
 from evalkit.base.random_state import RandomState, may_rewind
 from evalkit.base.torch_private import bare_view
 from evalkit.batches.fingerprints import checksum
-from evalkit.changes.places import Items, Place
-from evalkit.changes.reach import CACHE, Found, reachable
+from evalkit.changes.caches import Caches, cleared_if_filled
+from evalkit.changes.places import Place
+from evalkit.changes.reach import CACHE, reachable
 from evalkit.workers.settings import restoring_switches
 
 Undo = Callable[[], Any]
@@ -31,8 +31,9 @@ class SavedState:
         self._storages: set[tuple[Any, int]] = set()
         seen: dict[int, Any] = {}
         found = [it for root in roots for it in reachable(root, seen)]
-        self._caches = _Caches([it for it in found if it.only_caches])
+        self._caches = Caches([it for it in found if it.only_caches])
         own = [it.thing for it in found if not it.only_caches]
+        self.places = [it for it in own if issubclass(type(it), Place)]
         self._undo = [undo for it in own for undo in self._undos(it)] + _global_generators()
         self._switches = restoring_switches()
 
@@ -54,7 +55,7 @@ class SavedState:
         if issubclass(kind, Place):
             yield thing.restore
         elif kind is CACHE:
-            yield _cleared_if_filled(thing)
+            yield cleared_if_filled(thing)
         elif issubclass(kind, torch.Tensor):
             yield from self._of_a_tensor(thing)
         elif issubclass(kind, np.ndarray):
@@ -126,53 +127,3 @@ def _global_generators() -> list[Undo]:
             functools.partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
         )
     return undos
-
-
-def _cleared_if_filled(cache: Any) -> Undo:
-    """`functools.cache` cannot give up single entries."""
-    before = cache.cache_info().misses
-    return lambda: cache.cache_info().misses == before or cache.cache_clear()
-
-
-@contextlib.contextmanager
-def dropping_caches(model: Any) -> Iterator[None]:
-    """Takes back the tensors that the model caches in the block, so that they do not outlive it."""
-    caches = _Caches(list(reachable(model, {}, only_caches=True)))
-    try:
-        yield
-    finally:
-        caches.drop()
-
-
-class _Caches:
-    """A place that comes to hold a new tensor is put back, with its module's attributes.
-
-    They go together, as a table and its length do. What was appended to a list stays, as that is
-    a record of the run.
-    """
-
-    def __init__(self, found: list[Found]) -> None:
-        self._places = [it for it in found if issubclass(type(it.thing), Place)]
-        self._clears = [_cleared_if_filled(it.thing) for it in found if type(it.thing) is CACHE]
-
-    def drop(self) -> None:
-        filled = [it for it in self._places if _has_a_new_tensor(it.thing)]
-        attributes = {id(getattr(it.module, "__dict__", None)) for it in filled}
-        for it in (*filled, *(it for it in self._places if id(it.thing.holder) in attributes)):
-            it.thing.restore()
-        for clear in self._clears:
-            clear()
-
-
-def _has_a_new_tensor(place: Place) -> bool:
-    if isinstance(place, Items) and len(place.read()) > len(place.before):
-        return False
-    return any(_holds_a_tensor(it, depth=3) for it in place.newcomers())
-
-
-def _holds_a_tensor(value: Any, depth: int) -> bool:
-    if isinstance(value, torch.Tensor) or not depth:
-        return isinstance(value, torch.Tensor)
-    parts = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", {})
-    children = parts if isinstance(parts, list | tuple) else parts.values()
-    return any(_holds_a_tensor(it, depth - 1) for it in children)

@@ -1,7 +1,7 @@
 """A plan is the indices of a loader's batches. These are pure functions of one."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,9 +22,10 @@ def resized(plan: Plan, size: int) -> Plan:
     return chunks(indices_in(plan), size)
 
 
-def longest_first(plan: Plan, length: Callable[[Any], Any]) -> Plan:
-    """The batches keep their sizes. `length` takes an index."""
-    order = iter(sorted(indices_in(plan), key=length, reverse=True))
+def longest_first(plan: Plan, lengths: Iterable[Any]) -> Plan:
+    """The batches keep their sizes. There is a length for each of the plan's indices, in order."""
+    pairs = sorted(zip(indices_in(plan), lengths, strict=True), key=lambda it: it[1], reverse=True)
+    order = (index for index, _ in pairs)
     return [list(itertools.islice(order, len(batch))) for batch in plan]
 
 

@@ -1,6 +1,7 @@
 """Finds the loader inside what a user passed, and makes a copy of it that loads another plan."""
 
 import copy
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from evalkit.base.loader_wrappers import Passthrough, Shared, rewrapped, unwrap
 from evalkit.base.random_state import fixed_seed
 from evalkit.base.torch_private import loader_copy, loader_iterator_class
 from evalkit.data.accelerate import unprepared
-from evalkit.data.loaders import double_of
+from evalkit.data.loaders import double_of, length_of
 from evalkit.data.plans import Plan
 
 
@@ -83,6 +84,29 @@ def is_plain_loader(source: Any) -> bool:
     return isinstance(source, DataLoader) and type(source).__iter__ is DataLoader.__iter__
 
 
+def follows_its_plan(loader: Any) -> bool:
+    """A subclass may make its batches in a way of its own. Then an empty plan still gives some."""
+    if not isinstance(loader, DataLoader) or is_plain_loader(loader):
+        return True
+    try:
+        return _has_all_batches(loader) and not list(itertools.islice(loading(loader, []), 1))
+    except Exception:
+        return False
+
+
+def _has_all_batches(loader: DataLoader[Any]) -> bool:
+    """A subclass may stop after some number of batches, and larger ones would add samples."""
+    has_own_length = type(loader).__len__ is not DataLoader.__len__
+    return not has_own_length or length_of(loader) == length_of(getattr(loader, role_of(loader)))
+
+
+def own_way(loader: Any) -> str:
+    return (
+        f"This {type(loader).__name__} does not give the batches of its batch_sampler. Choose the "
+        "samples with a sampler or a Subset, and have __iter__ go through super().__iter__()."
+    )
+
+
 def batch_size_of(loader: DataLoader[Any]) -> int | None:
     return loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
 
@@ -107,20 +131,20 @@ def why_no_plan(loader: Any) -> str:
             "This loader reads an IterableDataset, which has one order. Use a dataset with "
             "__getitem__."
         )
-    return ""
+    return "" if is_plain_loader(loader) or _has_all_batches(loader) else own_way(loader)
 
 
 class Replanned:
-    """A batch sampler that gives `function(plan, dataset)` of a loader, anew for each pass.
+    """A batch sampler that gives `function(plan, loader)` of a loader, anew for each pass.
 
     It has the original's `sampler` and `drop_last`, which ranks look at.
     """
 
-    def __init__(
-        self, loader: Any, function: Callable[[Plan, Any], Plan], keeps_sizes: bool
-    ) -> None:
-        self._original, self._dataset = loader.batch_sampler, loader.dataset
-        self._function, self._keeps_sizes = function, keeps_sizes
+    def __init__(self, loader: Any, function: Callable[[Plan, Any], Plan], size: int = 0) -> None:
+        """Without a `size`, the function keeps the sizes of the batches."""
+        self._original, self._loader = loader.batch_sampler, loader_copy(loader)
+        self._function, self._keeps_sizes = function, not size
+        self.batch_size = size or batch_size_of(loader)
 
     @property
     def drop_last(self) -> bool:
@@ -136,7 +160,7 @@ class Replanned:
         self._original.sampler = sampler
 
     def __iter__(self) -> Iterator[list[Any]]:
-        yield from self._function([list(batch) for batch in self._original], self._dataset)
+        yield from self._function([list(batch) for batch in self._original], self._loader)
 
     def __len__(self) -> int:
         with fixed_seed():
@@ -146,4 +170,4 @@ class Replanned:
         """A plan with batches of the right sizes, for which no sample has to be read."""
         inner = self._original
         plan = inner._outline() if isinstance(inner, Replanned) else [*map(list, double_of(inner))]
-        return plan if self._keeps_sizes else self._function(plan, self._dataset)
+        return plan if self._keeps_sizes else self._function(plan, self._loader)

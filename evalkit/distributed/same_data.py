@@ -6,19 +6,16 @@ compared.
 """
 
 import contextlib
-import functools
 import time
 from collections.abc import Hashable, Iterator
 from typing import Any, TypeAlias
-
-import torch
-from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from evalkit.base.errors import InputError
 from evalkit.base.random_state import fixed_seed
 from evalkit.batches.fingerprints import Fingerprint, field_fingerprints
 from evalkit.data.indexed import Indexed, index_of, warn
 from evalkit.data.loaders import length_of
+from evalkit.data.reading import in_workers
 from evalkit.distributed.gather_scatter import Rounds
 
 _MOST_SAMPLES, _SECONDS = 256, 0.1  # for the loading, which takes at least two samples
@@ -130,40 +127,13 @@ def _first_samples(source: Indexed, keys: list[Hashable]) -> list[Fields]:
 
 
 def _samples(source: Indexed, keys: list[Hashable]) -> Iterator[Fields]:
-    """Loaded in a worker if the loader has any, as a dataset may open its files only there."""
-    loader, samples = source.loader, _Fingerprinted(source.dataset, keys)
     with contextlib.suppress(Exception):  # the real loader will report it better
-        if loader is None or not loader.num_workers:
-            yield from map(samples.__getitem__, range(len(keys)))
-            return
-        yield from DataLoader(
-            samples,
-            batch_size=None,
-            collate_fn=dict,
-            num_workers=1,
-            prefetch_factor=1,
-            worker_init_fn=loader.worker_init_fn and samples.as_the_dataset(loader.worker_init_fn),
-            multiprocessing_context=loader.multiprocessing_context,
-            generator=torch.Generator().manual_seed(0),
-        )
+        if source.loader is None or not source.loader.num_workers:
+            yield from (_fields(source.dataset, key) for key in keys)
+        else:
+            yield from in_workers(_fields, keys, source.dataset, source.loader, workers=1)
 
 
-class _Fingerprinted(Dataset[Fields]):
-    def __init__(self, dataset: Any, keys: list[Hashable]) -> None:
-        self._dataset, self._keys = dataset, keys
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-    def __getitem__(self, at: int) -> Fields:
-        with fixed_seed():
-            return field_fingerprints(self._dataset[index_of(self._keys[at])])
-
-    def as_the_dataset(self, worker_init_fn: Any) -> Any:
-        return functools.partial(self._init_worker, worker_init_fn)
-
-    def _init_worker(self, worker_init_fn: Any, worker: int) -> None:
-        """The user's function looks for their own dataset in the worker's info."""
-        info: Any = get_worker_info()
-        object.__setattr__(info, "dataset", info.dataset._dataset)
-        worker_init_fn(worker)
+def _fields(dataset: Any, key: Hashable) -> Fields:
+    with fixed_seed():
+        return field_fingerprints(dataset[index_of(key)])

@@ -110,13 +110,11 @@ class Result:
         return f"{self._heading()}\n{scores}{self.profile!r}"
 
     def __rich__(self) -> Any:
-        from rich.console import Group
-
         from evalkit.report import text
 
         if not self._has_more_to_say:
             return text.profile(record_of(self.profile), heading=self._heading())
-        return Group(text.Rendering(self._scores(), self._heading()), "", self.profile)
+        return text.Group(text.Rendering(self._scores(), self._heading()), "", self.profile)
 
     def _repr_html_(self) -> str:
         from evalkit.report import html

@@ -1,15 +1,20 @@
 """The terminal view. Every cell is a `Text`, so that nothing of the user's is read as markup."""
 
+import contextlib
 import io
+import random
 import shutil
-
-from rich.console import Console, ConsoleOptions, RenderResult
-from rich.table import Table as Grid
-from rich.text import Text
 
 from evalkit.report.overview import page_of
 from evalkit.report.table import Bar, Page, Table
 from evalkit.timing.record import Record
+
+with contextlib.ExitStack() as _undo:
+    _undo.callback(random.setstate, random.getstate())  # rich draws a number as it is imported
+    from rich.console import Console, ConsoleOptions, RenderResult
+    from rich.console import Group as Group
+    from rich.table import Table as Grid
+    from rich.text import Text
 
 _BAR_WIDTH = 20
 _HEAT = ((0.4, "bold red"), (0.15, "dark_orange"), (0.05, "yellow"))

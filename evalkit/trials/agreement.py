@@ -6,7 +6,7 @@ What it cannot compare does not agree.
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -14,8 +14,10 @@ import numpy as np
 import torch
 
 from evalkit.base.text import shortened
+from evalkit.batches.packing import with_tensors
 from evalkit.batches.walking import Path
 from evalkit.changes.eval_mode import working_dtype
+from evalkit.data.plans import Plan
 from evalkit.trials.locating import Array, gaps, least_gap
 
 FLOAT32 = 2e-5  # of a score, when its samples are added up in another order
@@ -25,6 +27,7 @@ _MASK = 1e8  # a value beyond this stands for infinity
 _DEEPEST = 16
 
 Tolerances = Mapping[str | None, float]  # relative: by the name of a score, or under None for all
+Gap = Callable[[Array, Array, int, int], float | None]  # (own, other, row, rows)
 
 
 class Difference(NamedTuple):
@@ -68,9 +71,12 @@ def _numeric(first: Any, second: Any, where: str, tolerance: float) -> Differenc
     if not differ.any():
         return Difference(where)
     a, b = a.reshape(-1)[differ], b.reshape(-1)[differ]
-    apart, rounding = gaps(a * 1.0, b * 1.0), max(_rounding(first), _rounding(second))
-    rounding = rounding and max(rounding, tolerance)  # counts must be equal
-    allowed = (apart <= rounding * np.maximum(np.abs(a * 1.0), 1e-3)) & np.isfinite(a - b * 1.0)
+    apart, size = gaps(a * 1.0, b * 1.0), np.abs(a * 1.0)
+    rounding = max(_rounding(first), _rounding(second))
+    share = rounding and max(rounding, tolerance)  # counts must be equal
+    # A sum whose terms cancel out keeps their rounding. A score that is only small does not.
+    cancelled = np.minimum(min(share, FLOAT32) * 1e-3, 0.01 * size + 1e-12)
+    allowed = (apart <= np.maximum(share * size, cancelled)) & np.isfinite(a - b * 1.0)
     at = int(np.argmax(apart if allowed.all() else np.where(allowed, -1, apart)))
     detail = f"{a[at]:.10g} against {b[at]:.10g}"
     return Difference(where, float(apart[at]), bool(allowed.all()), detail)
@@ -122,47 +128,78 @@ class OutputChange:
 
     def add(self, reference: Any, output: Any) -> None:
         """Of the same batch."""
-        self._add(reference, output, 0, 1, (), is_part=False)
+        self._add(reference, output, 0, 1, (), _of_the_same)
 
     def add_sample(self, alone: Any, output: Any, row: int, rows: int) -> None:
         """A sample's output in a batch of its own, which has no padding and no other samples,
         and the output of a batch that has it in that row."""
-        self._add(alone, output, row, rows, (), is_part=True)
+        self._add(alone, output, row, rows, (), self._of_a_part)
 
-    def _add(self, own: Any, other: Any, row: int, rows: int, path: Path, is_part: bool) -> None:
+    def add_twice(self, alone: Any, twice: Any) -> None:
+        """A sample's output alone, and beside a copy of itself.
+
+        This shows what is computed for each pair of samples, or from all of them together.
+        """
+        self._add(alone, twice, 0, 2, (), _of_a_pair)
+
+    def _add(self, own: Any, other: Any, row: int, rows: int, path: Path, gap_of: Gap) -> None:
         if _is_flat(own) and _is_flat(other):
-            self._add_arrays(_array(own), _array(other), row, rows, path, is_part)
+            own = _array(own)
+            if (gap := gap_of(own, _array(other), row, rows)) is not None:
+                self._note(path, gap, own)
             return
         ours, theirs = parts_of(own), parts_of(other)
         if ours is None or theirs is None or len(path) > _DEEPEST:
             if type(own) is not type(other):
                 self._gaps[path] = math.inf
         elif isinstance(other, list | tuple) and (len(ours), len(theirs)) == (1, rows):
-            self._add(own[0], other[row], 0, 1, (*path, 0), is_part)  # an item for each sample
+            self._add(own[0], other[row], 0, 1, (*path, 0), gap_of)  # an item for each sample
         elif ours.keys() != theirs.keys():
             self._gaps[path] = math.inf
         else:
             for key, part in ours.items():
-                self._add(part, theirs[key], row, rows, (*path, key), is_part)
+                self._add(part, theirs[key], row, rows, (*path, key), gap_of)
 
-    def _add_arrays(
-        self, own: Array, other: Array, row: int, rows: int, path: Path, is_part: bool
-    ) -> None:
-        is_float = own.dtype.kind in "fc"
-        if not is_part:
-            fits = own.shape == other.shape
-            gap = float(gaps(own, other).max(initial=0)) if fits else math.inf
-        elif own.size == other.size == 1 < rows:
-            return  # it is about the whole batch, as a loss is
-        else:
-            has_rows = other.shape[:1] == (rows,) and (own.ndim < other.ndim or len(own) == 1)
-            has_rows &= not (self._in_any_order and is_float)
-            gap = least_gap(own, other[row : row + 1] if has_rows else other)
+    def _of_a_part(self, own: Array, other: Array, row: int, rows: int) -> float | None:
+        if own.size == other.size == 1 < rows:
+            return None  # it is about the whole batch, as a loss is
+        has_rows = other.shape[:1] == (rows,) and (own.ndim < other.ndim or len(own) == 1)
+        has_rows &= not (self._in_any_order and own.dtype.kind in "fc")
+        return least_gap(own, other[row : row + 1] if has_rows else other)
+
+    def _note(self, path: Path, gap: float, own: Array) -> None:
         self._gaps[path] = max(self._gaps[path], gap)
-        if is_float:
+        if own.dtype.kind in "fc":
             sizes = np.abs(own)
             largest = float(sizes.max(initial=0, where=sizes < _MASK))
             self._scales[path] = max(self._scales[path], largest)
+
+
+def _of_the_same(own: Array, other: Array, row: int, rows: int) -> float:
+    return float(gaps(own, other).max(initial=0)) if own.shape == other.shape else math.inf
+
+
+def _of_a_pair(own: Array, other: Array, row: int, rows: int) -> float | None:
+    """None unless something is amiss, as a loss alone says too little of the outputs."""
+    if other.size == rows * own.size:
+        return None
+    if own.shape != other.shape:
+        return math.inf
+    is_a_number = own.dtype.kind in "iufc"
+    gap = min(_of_the_same(it, other, 0, 1) for it in (own, 2 * own if is_a_number else own))
+    return None if is_a_number and gap <= _BY_WIDTH[2] * np.abs(own).max() else gap or None
+
+
+def each_alone(outputs: Callable[[Plan], list[Any]], indices: list[Any]) -> list[Any]:
+    """Some code fails on a batch of one, as after `squeeze()`. Then each sample runs twice over."""
+    try:
+        return outputs([[it] for it in indices])
+    except Exception:
+        return [with_tensors(it, _first_half) for it in outputs([[it, it] for it in indices])]
+
+
+def _first_half(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[: len(tensor) // 2] if tensor.ndim and len(tensor) % 2 == 0 else tensor
 
 
 def parts_of(value: Any) -> dict[Any, Any] | None:

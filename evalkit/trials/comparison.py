@@ -48,7 +48,7 @@ def compare(
     """Time functions that return scores, or a `Result`, against the first of them.
 
     Each runs once to warm up and then `repeats` times, in turns, so that a drift in the machine's
-    speed falls on all alike. Scores agree if they differ by no more than their type's rounding,
+    speed falls on all alike. Scores agree if they differ by no more than float32's rounding,
     or than the relative `tolerance`, which may be a dict by the scores' names.
     """
     if (
@@ -63,10 +63,9 @@ def compare(
     given = checked_tolerance(tolerance)
 
     def tolerances(reference: Any) -> Tolerances:
-        """A model's float32 outputs round differently in batches of another shape."""
-        is_result = isinstance(reference, Result)
-        check_names(given, reference.metrics if is_result else reference)
-        return given | {None: max(given.get(None, 0.0), FLOAT32 if is_result else 0.0)}
+        """Any float may be a sum of float32 outputs, which round differently in other batches."""
+        check_names(given, reference.metrics if isinstance(reference, Result) else reference)
+        return given | {None: max(given.get(None, 0.0), FLOAT32)}
 
     return _compare(variants, repeats, progress, tolerances, None)
 

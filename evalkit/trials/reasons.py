@@ -39,6 +39,13 @@ def why_outputs_differ(inputs: Any, lengths_vary: bool) -> str:
     return f"{cause} It does not use its padding mask everywhere. Look at pooling and convolutions."
 
 
+def random_metric(score: str) -> str:
+    return (
+        f"The metric {shortened(score, 60)!r} gives other scores for the same outputs, so no "
+        "change can be shown to keep them. Have its reset() clear its state and seed its draws."
+    )
+
+
 def why_scores_differ(score: str, reorders: bool) -> str:
     metric = f"The metric {shortened(score, 60)!r}, or the model on a few samples,"
     if reorders:

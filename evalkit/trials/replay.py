@@ -23,7 +23,7 @@ from evalkit.diagnosis.ranking import findings_of
 from evalkit.timing.labels import printable
 from evalkit.timing.record import ModelCalls, Record, Trial
 from evalkit.trials import reasons
-from evalkit.trials.agreement import OutputChange, rounding_of
+from evalkit.trials.agreement import OutputChange, each_alone, rounding_of
 from evalkit.trials.kept_calls import KeptCalls, SiteCalls
 from evalkit.trials.race import race
 from evalkit.trials.rows import Rows
@@ -40,20 +40,22 @@ def trials_for(record: Record, kept: KeptCalls) -> Iterator[Trial]:
     sites = (it for site, it in kept.sites.items() if busiest and site.stack == busiest.stack)
     if (site := next(sites, None)) is None or busiest is None:
         return
-    for finding in filter(change_in, findings_of(Analysis(record))):
+    run = Analysis(record)
+    for finding in filter(change_in, findings_of(run)):
         if site.left_alone or not site.calls:
             yield Trial(finding.kind, note=site.left_alone or "its inputs are too large to keep")
             continue
         try:
-            yield _Replay(site, busiest).trial(finding)
+            yield _Replay(site, busiest, run.batch_size).trial(finding)
         except Exception as error:
             failure = printable(shortened(describe(error).splitlines()[0], 200))
             yield Trial(finding.kind, note=f"the replay failed with {failure}")
 
 
 class _Replay:
-    def __init__(self, site: SiteCalls, summary: ModelCalls) -> None:
+    def __init__(self, site: SiteCalls, summary: ModelCalls, batch_size: float) -> None:
         self._site, self._rows = site, Rows(site.calls)
+        self._rows_are_samples = math.isclose(summary.rows / summary.calls, batch_size, rel_tol=0.1)
         self._device = device_of(site.model) or torch.device("cpu")
         self._plan = self._some_of(self._rows.plan, _RUN_SECONDS * summary.calls / summary.seconds)
 
@@ -70,6 +72,9 @@ class _Replay:
             modes.enter_context(warnings.catch_warnings(action="ignore"))
             set_eval_mode(model)
             moved, note = self._output_change(change)  # which also warms both ways up
+            # As in time-first sequences, graphs, or a list of images.
+            if (note or name == "batch_size") and not self._rows_are_samples:
+                return Trial(finding.kind, note="the first axis of its input is not the samples")
             speedup = self._speedup(change, by_tokens=sorts)
         if sorts:  # the whole sorts better than a few calls do
             speedup /= finding.evidence["tokens_left"]
@@ -91,13 +96,15 @@ class _Replay:
     def _output_change(self, change: Change) -> tuple[float, str]:
         """0 if the outputs agree, and NaN if they cannot be compared. Then the cause, if known."""
         found, rows = OutputChange(), self._rows
+        batches = [*self._plan, *change.on_plan(self._plan, rows)]
         if change.alters is not Alters.BATCHES:
             for batch in self._plan:
                 found.add(*(self._output(batch, it) for it in ((), [change])))
         else:
             chosen = spread(sorted(indices_in(self._plan), key=lambda it: rows[it].length), _ALONE)
-            alone = {it: self._output([it], ()) for it in chosen}
-            for batch in (*self._plan, *change.on_plan(self._plan, rows)):
+            alone = dict(zip(chosen, each_alone(self._outputs, chosen), strict=True))
+            found.add_twice(alone[chosen[0]], self._output(chosen[:1] * 2, ()))
+            for batch in batches:
                 if members := [(row, it) for row, it in enumerate(batch) if it in alone]:
                     output = self._output(batch, ())
                     for row, index in members:
@@ -106,9 +113,12 @@ class _Replay:
             return found.size, ""
         if found.size <= rounding_of(self._site.model, self._device):
             return 0.0, ""
-        most_padded = max(self._plan, key=lambda it: rows.tokens(it) / rows[it[0]].length)
-        cause = reasons.why_outputs_differ(rows.collated(most_padded).unpack(), False)
+        worst = max(batches, key=lambda it: (rows.is_padded(it), rows.tokens(it) / len(it)))
+        cause = reasons.why_outputs_differ(rows.collated(worst).unpack(), rows.is_padded(worst))
         return found.size, cause if change.alters is Alters.BATCHES else ""
+
+    def _outputs(self, plan: Plan) -> list[Any]:
+        return [self._output(batch, ()) for batch in plan]
 
     def _output(self, batch: list[int], changes: Sequence[Change]) -> Any:
         with fixed_seed():

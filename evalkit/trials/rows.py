@@ -59,14 +59,24 @@ class Rows(list[Row]):
         leaves = list(like.leaves)
         for at in self[batch[0]].parts:
             parts = [self[it].parts[at] for it in batch]
-            if len({it.shape for it in parts}) > 1:
-                parts = [self._padded(it, max(map(len, parts)), self._fills[at]) for it in parts]
-            leaves[at] = torch.stack(parts)
+            shape = [max(sizes) for sizes in zip(*(it.shape for it in parts), strict=True)]
+            leaves[at] = torch.stack([self._padded(it, shape, at) for it in parts])
         return Packed(like.skeleton, leaves)
 
-    def _padded(self, part: torch.Tensor, width: int, fill: torch.Tensor) -> torch.Tensor:
-        padding = fill.expand(width - len(part), *part.shape[1:])
-        return torch.cat([padding, part] if self._on_the_left else [part, padding])
+    def _padded(self, part: torch.Tensor, shape: list[int], at: int) -> torch.Tensor:
+        """Where no call was padded, a mask gets its other value, and all else zeros."""
+        if list(part.shape) == shape:
+            return part
+        is_mask = part.dtype == torch.bool and part.numel()
+        usual = ~part.flatten()[-1] if is_mask else part.new_zeros(())
+        whole = self._fills.get(at, usual).expand(shape).clone()
+        start = shape[0] - len(part) if self._on_the_left else 0
+        whole[start:][tuple(map(slice, part.shape))] = part
+        return whole
+
+    def is_padded(self, batch: list[int]) -> bool:
+        shapes = {tuple(it.shape for it in self[index].parts.values()) for index in batch}
+        return len(shapes) > 1
 
 
 def _has_shape(leaf: Any, *leading: int) -> bool:

@@ -66,7 +66,7 @@ def largest_change(before: Mapping[str, Any], after: Mapping[str, Any]) -> float
     for name, old in _singles(before).items():
         now = new.get(name, math.inf)
         is_same = old == now or (math.isnan(old) and math.isnan(now))
-        change = 0.0 if is_same else abs(now - old) / max(abs(old), 1e-3)
+        change = 0.0 if is_same else abs(now - old) / max(abs(old), 1e-12)
         changes.append(math.inf if math.isnan(change) else change)
     return max(changes, default=math.nan)
 

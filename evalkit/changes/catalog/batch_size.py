@@ -42,7 +42,7 @@ class BatchSize(Change):
         is_full = job.device.type == "cpu" and job.batch_seconds > _FILLS_A_CPU
         return map(sizes, (0.5, 2) if is_full else (2, 0.5)) if job.batch_size else ()
 
-    def on_plan(self, plan: Plan, dataset: Any) -> Plan:
+    def on_plan(self, plan: Plan, source: Any) -> Plan:
         return resized(plan, self.value)
 
     def on_loader(self, loader: Any) -> Any:
@@ -50,7 +50,7 @@ class BatchSize(Change):
         if _batches_a_stream(loader):
             plan = BatchSampler(loader.sampler, self.value, drop_last=False)
         else:
-            plan = Replanned(loader, self.on_plan, keeps_sizes=False)
+            plan = Replanned(loader, self.on_plan, self.value)
         return loading(loader, plan, batch_size=self.value)
 
     def argument(self, framework: str) -> str:

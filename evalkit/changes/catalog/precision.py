@@ -8,9 +8,9 @@ from evalkit.base.checks import one_of
 from evalkit.base.errors import UnavailableError
 from evalkit.base.system.machine import cpu_features
 from evalkit.batches.packing import with_tensors
+from evalkit.changes.caches import dropping_caches
 from evalkit.changes.change import Alters, Call, Change, Code, Job
 from evalkit.changes.eval_mode import working_dtype
-from evalkit.changes.state import dropping_caches
 
 _SHORT_FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _TF32 = """\
@@ -68,13 +68,14 @@ class Precision(Change):
             return with_tensors(output, _widened)
 
         with contextlib.ExitStack() as undo:
-            undo.enter_context(dropping_caches(model))
+            changed = in_16_bits if self.value in _SHORT_FLOATS else in_tf32
+            watched = undo.enter_context(dropping_caches(changed, model))
             if self.value in _SHORT_FLOATS:
                 # This changes nothing, but torch keeps the cast weights while any block is open.
                 own = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
                 undo.enter_context(torch.autocast(kind, *own))
                 undo.callback(torch.clear_autocast_cache)
-            yield in_16_bits if self.value in _SHORT_FLOATS else in_tf32
+            yield watched
 
     def code(self, device: str) -> Code:
         if self.value == "tf32":

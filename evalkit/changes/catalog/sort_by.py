@@ -3,7 +3,8 @@ from typing import Any
 
 from evalkit.base.errors import InputError
 from evalkit.changes.change import Alters, Change, Job, Options
-from evalkit.data.plans import Plan, longest_first
+from evalkit.data.plans import Plan, indices_in, longest_first
+from evalkit.data.reading import of_each
 from evalkit.data.rebuilding import Replanned, loading, why_no_plan
 from evalkit.timing.phases import Phase
 
@@ -38,12 +39,12 @@ class SortBy(Change):
         larger = {"batch_size": 4} if job.batch_size == 1 else {}
         return [[{cls.name: job.length, **larger}]]
 
-    def on_plan(self, plan: Plan, dataset: Any) -> Plan:
+    def on_plan(self, plan: Plan, source: Any) -> Plan:
         with _SORTING:
-            return longest_first(plan, lambda index: self.value(dataset[index]))
+            return longest_first(plan, of_each(self.value, indices_in(plan), source))
 
     def on_loader(self, loader: Any) -> Any:
-        return loading(loader, Replanned(loader, self.on_plan, keeps_sizes=True))
+        return loading(loader, Replanned(loader, self.on_plan))
 
     def fix(self, device: str) -> str:
         return "dataset = sorted(dataset, key=length_of_a_sample)"

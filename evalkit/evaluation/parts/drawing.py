@@ -136,15 +136,18 @@ def _of_samples(
     source: Indexed, entries: list[Any], rebuilt: Any, settings: Settings, wanted: Wanted
 ) -> Draw:
     assert source.loader is not None
-    indices, dataset = indices_in(entries), source.loader.dataset
+    indices = indices_in(entries)
     places = shuffled_places(indices, wanted.seed)[: wanted.how_many(len(indices))]
     size = settings.batch_size or batch_size_of(source.loader) or 1
     stride = _SORTED_TOGETHER if settings.sort_by and wanted.time_limit is not None else 1
     # Without a time limit they keep the loader's order, which may keep like samples together.
     runs = [sorted(places)] if wanted.time_limit is None else chunks(places, size * stride)
-    plan = []
-    for run in runs:
-        plan += planned(changes_in(settings), chunks([indices[at] for at in run], size), dataset)
+    runs = [[indices[at] for at in run] for run in runs]
+    if settings.sort_by:  # all at once, as reading the samples may start workers
+        order = indices_in(planned(changes_in(settings), runs, opened(rebuilt).loader))
+        turn = {source.key(index): at for at, index in enumerate(order)}
+        runs = [sorted(run, key=lambda it: turn[source.key(it)]) for run in runs]
+    plan = [batch for run in runs for batch in chunks(run, size)]
     return Draw(_loading(rebuilt, plan), "samples", len(indices), plan, source, stride)
 
 

@@ -16,6 +16,7 @@ from evalkit.base.random_state import fixed_seed
 from evalkit.base.torch_private import loader_copy
 from evalkit.changes.change import Alters
 from evalkit.changes.settings import Settings, changes_in, rebuilt, settings_of
+from evalkit.data.reading import of_each
 from evalkit.data.rebuilding import opened, with_loader
 from evalkit.integrations.transformers.loss_shares import Shares
 
@@ -109,7 +110,7 @@ def shares_in_any_batch(
         samples = list(itertools.islice(own.dataset, _PROBES))
     else:
         places = torch.linspace(0, len(own.dataset) - 1, _PROBES).long().unique()
-        samples = [own.dataset[at] for at in places.tolist() if len(own.dataset)]
+        samples = list(of_each(lambda it: it, places.tolist() if len(own.dataset) else [], own))
     if not samples:
         return Shares(torch.zeros(0), torch.ones(0))
     groups = [samples, *([it] for it in samples)]

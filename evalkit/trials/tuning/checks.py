@@ -20,23 +20,15 @@ from evalkit.trials.agreement import (
     FLOAT32,
     OutputChange,
     Tolerances,
+    each_alone,
     rounding_of,
     worst_difference,
 )
 from evalkit.trials.tolerance import check_names, held_to, largest_change
-from evalkit.trials.tuning.runs import Runner, Trial
+from evalkit.trials.tuning.runs import Rejected, Runner, Trial
 
 _MOST_BYTES = 256 << 20  # of the outputs that are kept from one run
 _FEWEST_ALONE, _MOST_ALONE = 4, 64
-
-
-class Rejected(Exception):
-    """The message is the trial's note."""
-
-    def __init__(self, note: str, blamed: list[Change], fault: str = "") -> None:
-        super().__init__(note)
-        self.blamed = blamed  # in any other trial too
-        self.fault = fault  # in the user's code, with its fix
 
 
 class _Kept(list[Any]):
@@ -74,7 +66,7 @@ class Checks:
 
     def on_the_sample(self, trial: Trial) -> None:
         samples, regroups = self._runner.samples, Alters.BATCHES in trial.alters
-        plan = planned(trial.changes, self._plan, getattr(samples.loader, "dataset", None))
+        plan = planned(trial.changes, self._plan, samples.loader)
         change, outputs, batches = OutputChange(True), iter(self._outputs), iter(plan)
 
         def compare(inputs: Any, output: Any) -> None:
@@ -118,6 +110,10 @@ class Checks:
             raise Rejected(f"{trial.note} {note} {why}".strip(), [])
         if self._is_random:
             raise Rejected(note, trial.changes, reasons.RANDOM)
+        with fixed_seed():
+            again = self._runner.run(Trial({}), self._plan).scores
+        if not (own := worst_difference(self._scores, again, {None: FLOAT32})).allowed:
+            raise Rejected(note, trial.changes, reasons.random_metric(own.where))
         regroups = cause.alters is Alters.BATCHES
         fault = reasons.why_scores_differ(found.where, cause.name == "sort_by") if regroups else ""
         raise Rejected(note, [cause], fault)
@@ -139,9 +135,13 @@ class Checks:
         samples, kept = self._runner.samples, self._plan[: len(self._outputs)]
         indices = sorted(indices_in(kept), key=samples.length_at)
         chosen = spread(indices, min(max(2 * len(self._plan), _FEWEST_ALONE), _MOST_ALONE))
-        with fixed_seed():
-            self._runner.run(Trial({}), [[it] for it in chosen], outputs := _Kept(), scored=False)
-        return dict(zip(map(repr, chosen), outputs, strict=False))
+
+        def outputs(plan: Plan) -> list[Any]:
+            with fixed_seed():
+                self._runner.run(Trial({}), plan, found := _Kept(), scored=False)
+            return found
+
+        return dict(zip(map(repr, chosen), each_alone(outputs, chosen), strict=False))
 
     def _add_samples(self, change: OutputChange, batch: list[Any], output: Any) -> None:
         for row, key in enumerate(map(repr, batch)):

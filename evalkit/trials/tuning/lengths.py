@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from evalkit.batches.walking import Path, children
+from evalkit.batches.walking import Path, children, leaves
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,13 +29,21 @@ class Length:
         return f"lambda sample: {size}"
 
 
-def find_length(samples: Sequence[Any]) -> Length | None:
+Sizes = dict[tuple[int, Length], int]  # each has a rank as a choice, of which 0 is the best
+_TEXT = 2
+
+
+def sizes_in(sample: Any) -> Sizes:
+    """Beside an array, a text is a name or a caption, and its length is not the sample's."""
+    sizes = {(rank, length): size for rank, length, size in _sizes(sample, ())}
+    has_an_array = any(getattr(leaf, "ndim", 0) for _, leaf in leaves(sample, width=16))
+    return {key: it for key, it in sizes.items() if not (has_an_array and key[0] == _TEXT)}
+
+
+def find_length(samples: Sequence[Sizes]) -> Length | None:
     """Token ids, or else the first array or list that varies, or else a text."""
-    sizes = defaultdict(list)
-    for sample in samples:
-        for rank, length, size in _sizes(sample, ()):
-            sizes[rank, length].append(size)
-    varying = [key for key, seen in sizes.items() if len(seen) == len(samples) and _varies(seen)]
+    shared = [key for some in samples[:1] for key in some if all(key in it for it in samples)]
+    varying = [key for key in shared if _varies([it[key] for it in samples])]
     return min(varying, key=lambda key: key[0])[1] if varying else None
 
 
@@ -45,12 +52,11 @@ def _varies(sizes: list[int]) -> bool:
 
 
 def _sizes(value: Any, path: Path) -> Iterator[tuple[int, Length, int]]:
-    """Each with its rank as a choice, of which 0 is the best."""
     rank = 0 if path[-1:] == ("input_ids",) else 1
     if isinstance(value, torch.Tensor | np.ndarray):
         yield from ((rank, Length(path, at), size) for at, size in enumerate(value.shape))
     elif isinstance(value, str):
-        yield 2, Length(path, 0), len(value)
+        yield _TEXT, Length(path, 0), len(value)
     elif len(path) < 3 and (inside := children(value)) is not None:
         if isinstance(value, list | tuple):
             yield rank, Length(path, 0), len(value)

@@ -7,12 +7,13 @@ from evalkit.base.text import counted, duration, percent, seconds
 from evalkit.changes.change import Alters
 from evalkit.changes.printing import code_for
 from evalkit.changes.settings import settings_of
-from evalkit.data.rebuilding import why_no_plan
 from evalkit.trials.agreement import FLOAT32
 from evalkit.trials.tuning.runs import Trial
 from evalkit.trials.tuning.search import Search
 from evalkit.trials.tuning.whole import Whole
 from evalkit.trials.views.tuning import Code, Row, Tuning
+
+_USABLE = 0.1  # a lower precision that moves a score by more is not worth advising
 
 
 class Outcome:
@@ -87,7 +88,7 @@ class Outcome:
                 "with DataCollatorWithPadding in place of padding='max_length'. Then tune again."
             )
         rough = [it for it in self._search.trials if Alters.PRECISION in it.alters and it.is_out]
-        checked = [it for it in rough if math.isfinite(it.score_change)]
+        checked = [it for it in rough if it.score_change < _USABLE]
         trial = max(checked, key=self._speedup, default=None)
         if trial and self._speedup(trial) > self._speedup(self._kept):
             allowing = 10 ** math.ceil(math.log10(max(trial.score_change, 1e-3)))
@@ -105,6 +106,6 @@ class Outcome:
             "left out. Memory is the process's peak, or the GPU's."
         )
         if not samples.can_regroup:
-            yield f"Other batches were not tried. {why_no_plan(samples.loader)}"
+            yield f"Other batches were not tried. {samples.why_no_plan}"
         if self._search.step:
             yield f"The search ended while it was at {self._search.step}. Raise seconds= for more."

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import statistics
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from evalkit.base import clock
 from evalkit.changes.change import Alters, Change, Options, changes_for, in_words
 from evalkit.changes.eval_mode import device_of
 from evalkit.changes.settings import settings_of
+from evalkit.changes.state import SavedState
 from evalkit.data.plans import Plan
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.evaluation.batch_functions import Steps
@@ -26,10 +27,21 @@ from evalkit.timing.phases import Wait
 from evalkit.trials.tuning.samples import Samples
 
 Watch = Callable[[Any, Any], None]  # (inputs, output)
+_MATTERS = 0.02  # of a run
+_GROWS = 1.25  # times, and so by more than noise
 
 
 class OutOfTime(BaseException):
     """It is no `Exception`, so that handlers in the user's code let it pass."""
+
+
+class Rejected(Exception):
+    """The message is the trial's note."""
+
+    def __init__(self, note: str, blamed: list[Change], fault: str = "") -> None:
+        super().__init__(note)
+        self.blamed = blamed  # in any other trial too
+        self.fault = fault  # in the user's code, with its fix
 
 
 class Run(NamedTuple):
@@ -40,6 +52,7 @@ class Run(NamedTuple):
     first_call: float = 0.0  # of the model
     steady: float = 0.0  # what all batches but the first took
     shares: Mapping[str, float] = {}  # of the wall time, by phase
+    compute: float = 0.0  # of the metrics, at the end
     memory: float = math.nan  # the peak in bytes, on the GPU if there is one
 
 
@@ -86,6 +99,7 @@ class Runner:
         self.device = device_of(model) or torch.device("cpu")
         self.deadline = math.inf
         self.on_batch: Callable[[], None] = lambda: None
+        self._compute_rate = 0.0  # seconds for a sample
 
     def batches_for(self, trial: Trial, seconds: float) -> Plan:
         """About as many as take that long. Workers each load one at a time, so they get a round."""
@@ -101,7 +115,8 @@ class Runner:
         """A whole pass, from a run of a few of its batches.
 
         All that comes before the end of the first batch or after the last, such as starting
-        workers and `compute`, is paid once. Only the time in between grows with the work.
+        workers, is paid once. The time in between grows with the work, and `compute` as far as
+        it was seen to.
         """
         outline, work = self.samples.outline(trial.changes), self.samples.work
         trial.last = run = self.run(trial, plan)
@@ -109,8 +124,16 @@ class Runner:
         done = sum(map(work, plan[1:]))
         trial.rate = run.steady / done if done else trial.call_rate
         left = max(outline.work - done - work(plan[0]), 0.0)
-        trial.times.append(run.wall + left * trial.rate + outline.seconds)
+        compute = self._compute_rate * (self.samples.total - sum(map(len, plan)))
+        trial.times.append(run.wall + left * trial.rate + compute + outline.seconds)
         return trial.times[-1]
+
+    def see_compute_grow(self, trial: Trial, plan: Plan) -> None:
+        """A metric may keep its samples, and score them all at the end."""
+        if len(plan) > 1 and trial.last.shares.get("compute", 0.0) > _MATTERS:
+            few, more = (min(self.run(trial, it).compute for _ in "12") for it in (plan[:1], plan))
+            if more > _GROWS * few:
+                self._compute_rate = (more - few) / sum(map(len, plan[1:]))
 
     def run(
         self, trial: Trial, plan: Plan | None, watch: Watch | None = None, scored: bool = True
@@ -147,7 +170,11 @@ class Runner:
         )
         # The baseline shows the user's own warnings.
         is_quiet = changes or not scored
-        with warnings.catch_warnings(action="ignore") if is_quiet else contextlib.nullcontext():
+        with contextlib.ExitStack() as undo:
+            if is_quiet:
+                undo.enter_context(warnings.catch_warnings(action="ignore"))
+            if trial.options.get("loader_workers") == 0:
+                undo.enter_context(_left_as_it_is(samples.loader.dataset))
             began, result = clock.now(), evaluation.run(None)
             wall = clock.now() - began
         seen = Analysis(record := record_of(result.profile))
@@ -157,7 +184,17 @@ class Runner:
         spent = seen.ledger.seconds | {"predict": seen.model_seconds}
         shares = {phase: it / (record.wall or 1.0) for phase, it in spent.items()}
         peak = record.memory.device_peak or record.memory.host_peak if record.memory else 0
-        return Run(result.metrics, wall, first_call, max(steady, behind), shares, peak)
+        times = wall, first_call, max(steady, behind)
+        return Run(result.metrics, *times, shares, spent.get("compute", 0.0), peak)
+
+
+@contextlib.contextmanager
+def _left_as_it_is(dataset: Any) -> Iterator[None]:
+    """So far only workers have read it. Later ones must not inherit a file that it opens here."""
+    with SavedState(dataset) as state:
+        yield
+        if any(it.has_changed() for it in state.places):
+            raise Rejected("The dataset changes as it is read, so it needs its workers.", [])
 
 
 def _nothing(*_: Any) -> None:

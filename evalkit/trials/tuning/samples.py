@@ -3,29 +3,36 @@
 import contextlib
 import functools
 import itertools
+import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from evalkit.base import clock
 from evalkit.base.errors import InputError
 from evalkit.batches.padding import named_tensors, padded_lengths
-from evalkit.changes.change import Alters, Change, change_named
+from evalkit.changes.change import Alters, Change
 from evalkit.changes.settings import rebuilt, settings_of
 from evalkit.data.indexed import indexed
 from evalkit.data.loaders import length_of
 from evalkit.data.plans import Plan, indices_in, spread
+from evalkit.data.reading import of_each
 from evalkit.data.rebuilding import (
     batch_size_of,
+    follows_its_plan,
     loading,
     opened,
+    own_way,
     role_of,
     why_no_plan,
     with_loader,
 )
-from evalkit.trials.tuning.lengths import find_length
+from evalkit.trials.tuning.lengths import find_length, sizes_in
+
+T = TypeVar("T")
 
 _WAYS = 8  # to choose the batches of a run
+_ASSUMED_BATCHES = 1000  # of a stream that is too long to count
 
 
 class Outline(NamedTuple):
@@ -42,37 +49,55 @@ class Samples:
     A stream gives its first batches. Any other source gives some from all over its plan.
     """
 
-    def __init__(self, batches: Any) -> None:
-        self.given, self.loader = batches, opened(batches).loader
-        self._source = indexed(self.loader)
-        self.is_stream, self.can_regroup = self._source is None, not why_no_plan(self.loader)
-        entries: Any = (
-            self._source.plan() if self._source is not None else range(_guess(self.loader))
-        )
-        self.plan = [list(it) if self.can_regroup else [it] for it in entries]
+    def __init__(self, batches: Any, seconds: float) -> None:
+        """`seconds` is the time to count a stream in, and again to read the samples' lengths."""
+        self.given, self.loader, self._seconds = batches, opened(batches).loader, seconds
+        self._source, self.why_no_plan = indexed(self.loader), why_no_plan(self.loader)
+        if self._source is not None and not follows_its_plan(self.loader):
+            self._source, self.why_no_plan = None, self.why_no_plan or own_way(self.loader)
+        self.is_stream, self.can_regroup = self._source is None, not self.why_no_plan
+        self.is_counted = True
+        entries: Any = range(self._count()) if self._source is None else self._source.plan()
+        self.plan = [list(map(_plain, it)) if self.can_regroup else [it] for it in entries]
         self.total = sum(map(len, self.plan))
-        self.is_counted = not self.is_stream or length_of(self.loader) is not None
         self.length: Callable[[Any], Any] | None = None
         self._lengths: dict[int, float] = {}
         self._plans: dict[tuple[Change, ...], tuple[Plan, float]] = {(): (self.plan, 0.0)}
         self._outlines: dict[tuple[Change, ...], Outline] = {}
 
-    def measure_lengths(self, length: Callable[[Any], Any] | None, seconds: float) -> None:
+    def _count(self) -> int:
+        if count := length_of(self.loader):
+            return count
+        stream = iter(self._stream)
+        count = sum(1 for _ in self._in_time(itertools.islice(stream, _ASSUMED_BATCHES)))
+        self.is_counted = next(stream, stream) is stream
+        return count if self.is_counted else _ASSUMED_BATCHES
+
+    def _in_time(self, items: Iterable[T], fewest: int = 1) -> Iterator[T]:
+        """The time counts from the first item, which may have waited for workers to start."""
+        until = math.inf
+        for done, item in enumerate(items, 1):
+            yield item
+            until = min(until, clock.now() + self._seconds)
+            if done >= fewest and clock.now() > until:
+                return
+
+    def measure_lengths(self, length: Callable[[Any], Any] | None) -> None:
         """If there is no time to read all samples, the trials keep to the batches that were."""
-        if not self.can_regroup or not all(type(it) is int for it in self.plan[0]):
+        if not self.can_regroup or not all(type(it) in (int, str) for it in self.plan[0]):
             return
-        dataset, until = self.loader.dataset, clock.now() + seconds
         order = random.Random(0).sample(range(len(self.plan)), len(self.plan))
-        indices = (index for at in order for index in self.plan[at])
-        some = itertools.takewhile(lambda _: clock.now() < until, itertools.islice(indices, 32))
-        with contextlib.suppress(Exception):  # the dataset may work only in a loader's worker
-            length = length or find_length([dataset[it] for it in some])
+        indices = indices_in(self.plan[at] for at in order)
+        if length is None:
+            with contextlib.suppress(Exception):  # the first run will report it better
+                some = of_each(sizes_in, indices[:32], self.loader)
+                length = find_length(list(self._in_time(some, fewest=2)))
         if length is None:
             return
-        read: list[int] = []
-        while order and (len(read) < 2 or clock.now() < until):
-            read.append(order.pop())
-            self._lengths |= {it: _checked(length(dataset[it])) for it in self.plan[read[-1]]}
+        lengths, read = map(_checked, of_each(length, indices, self.loader)), []
+        for at in self._in_time(order, fewest=2):
+            self._lengths |= zip(self.plan[at], lengths, strict=False)
+            read.append(at)
         self.length, self._plans = length, {(): ([self.plan[at] for at in sorted(read)], 0.0)}
 
     @property
@@ -104,7 +129,7 @@ class Samples:
         """Each step is kept, so that the samples are sorted once for all batch sizes."""
         if changes not in self._plans:
             plan, seconds = self._planned(changes[1:])
-            began, plan = clock.now(), changes[0].on_plan(plan, self.loader.dataset)
+            began, plan = clock.now(), changes[0].on_plan(plan, self.loader)
             self._plans[changes] = plan, seconds + clock.now() - began
         return self._plans[changes]
 
@@ -122,15 +147,15 @@ class Samples:
 
     def loading(self, plan: Plan, changes: Sequence[Change]) -> Any:
         """The user's batches, cut down to a plan that already has the changes to it."""
+        if (source := self._source) is None:
+            return with_loader(self.whole(changes), lambda it: _First(it, len(plan)))
         entries = plan if self.can_regroup else indices_in(plan)
         copied = [it for it in changes if it.needs_a_copy]
 
         def cut(loader: Any) -> Any:
-            if self._source is None:
-                return _First(self._stream, len(plan))
             if copied or not self.has_lasting_workers:
                 return loading(loader, entries)
-            return self._source.load(entries)
+            return source.load(entries)
 
         others = settings_of([it for it in copied if it.alters is not Alters.BATCHES])
         return rebuilt(with_loader(self.given, cut), others, on_ranks=False)
@@ -162,14 +187,13 @@ class Samples:
         if not self.can_regroup:
             return None
         alone = [[index] for index in spread(indices_in(spread(self.plan, 12)), 12)]
-        loader = change_named("loader_workers", 0).on_loader(loading(self.loader, alone))
         shapes: list[tuple[int, int]] = []
         try:
-            for batch in loader:
+            for batch in loading(self.loader, alone):
                 if (found := padded_lengths(named_tensors(batch))) is None:
                     return None
                 shapes.append((int(found[0].min()), found[1]))
-        except Exception:  # its dataset may need a worker, or its collate function other samples
+        except Exception:  # its collate function may need more than one sample
             return None
         if len(shapes) < 2 or len(widths := {width for _, width in shapes}) > 1:
             return None
@@ -177,9 +201,9 @@ class Samples:
         return (max(widths), share) if max(widths) >= 16 and share > 0.25 else None
 
 
-def _guess(stream: Any) -> int:
-    """A stream that does not say how long it is is timed as if it had this many batches."""
-    return length_of(stream) or 1000
+def _plain(index: Any) -> Any:
+    """A sampler may give NumPy's integers, or tensors."""
+    return index.item() if getattr(index, "ndim", None) == 0 else index
 
 
 def _checked(length: Any) -> float:

@@ -15,8 +15,8 @@ from evalkit.base.text import megabytes, seconds, shortened
 from evalkit.changes.change import Alters, Change, Job, Options, catalog
 from evalkit.trials.agreement import Tolerances
 from evalkit.trials.race import race
-from evalkit.trials.tuning.checks import Checks, Rejected
-from evalkit.trials.tuning.runs import OutOfTime, Runner, Trial
+from evalkit.trials.tuning.checks import Checks
+from evalkit.trials.tuning.runs import OutOfTime, Rejected, Runner, Trial
 from evalkit.workers.failure import describe
 
 Vary = Mapping[str, list[Any] | None]  # what may change, and the values if the user chose them
@@ -50,7 +50,9 @@ class Search:
         runner, baseline = self.runner, self.baseline
         self.on_trial(baseline)
         self._time(baseline)
-        self.checks = Checks(runner, runner.batches_for(baseline, self._budget * _RUN), tolerances)
+        plan = runner.batches_for(baseline, self._budget * _RUN)
+        self.checks = Checks(runner, plan, tolerances)
+        runner.see_compute_grow(baseline, plan)
         self._look_again(baseline)
         baseline.score_change = 0.0
 

@@ -67,7 +67,7 @@ def tune(
         fixed_seed(),
         Progress("tune", round(seconds) if seconds else None, "s", progress) as bar,
     ):
-        if not (samples := Samples(loader)).total:
+        if not (samples := Samples(loader, budget / 20)).total:
             raise InputError("There are no batches to tune on. Check that the loader has data.")
         runner = Runner(model, metrics, steps, samples)
         search = Search(runner, wanted, vary is not None, budget)
@@ -77,7 +77,7 @@ def tune(
         kept, unchecked, padding = search.baseline, "", None
         try:
             if (padding := samples.fixed_padding()) is None:
-                samples.measure_lengths(length, budget / 20)
+                samples.measure_lengths(length)
             search.start(tolerances)
             kept = schedule.run()
         except OutOfTime:

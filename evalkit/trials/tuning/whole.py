@@ -5,8 +5,8 @@ import statistics
 from evalkit.base.random_state import fixed_seed
 from evalkit.changes.state import SavedState
 from evalkit.trials.race import LEAST_GAIN, race
-from evalkit.trials.tuning.checks import Checks, Rejected
-from evalkit.trials.tuning.runs import Runner, Trial
+from evalkit.trials.tuning.checks import Checks
+from evalkit.trials.tuning.runs import Rejected, Runner, Trial
 
 
 class Whole:

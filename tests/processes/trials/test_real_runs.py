@@ -1,6 +1,7 @@
 """`compare`, `tune` and the trials with real workers, libraries and time."""
 
 import math
+import os
 import time
 
 import pytest
@@ -153,3 +154,53 @@ def test_trials_from_the_command_line(tmp_path):
     """
     run = python("-m", "evalkit.profile", "--trials", script(tmp_path, source))
     assert "Call the model under `with torch.no_grad():`. By a trial, that saves" in run.stdout
+
+
+class OpensOnFirstUse(Dataset):
+    """As with zip, HDF5 and LMDB files, of which each worker needs its own handle."""
+
+    opened_by = None
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        self.opened_by = self.opened_by or os.getpid()
+        assert self.opened_by == os.getpid(), "The handle is another process's."
+        return torch.ones(1 + index % 5), 1.0
+
+
+def summed(samples):
+    return torch.stack([it.sum(0, True) for it, _ in samples]), torch.ones(len(samples))
+
+
+def test_a_dataset_with_workers_is_read_only_in_workers():
+    loader = DataLoader(OpensOnFirstUse(), 4, num_workers=1, collate_fn=summed)
+    tuned = tune(abs, loader, SUM, vary={"sort_by": None, "loader_workers": [0], "prefetch": [2]})
+    assert "so it needs its workers" in " ".join(tuned.table.note)
+    assert not tuned.table.note.str.contains("failed").any()
+    settings = evalkit.Settings(sort_by=lambda it: len(it[0]))
+    for options in ({}, {"subset": 0.5}, {"time_limit": 100}):
+        evaluate(abs, loader, SUM, settings=settings, **options)
+    assert loader.dataset.opened_by is None
+
+
+def test_spawned_workers_sort_by_a_lambda():
+    loader = DataLoader(["a", "ccc", "bb"], 3, num_workers=1, multiprocessing_context="spawn")
+    (batch,) = evalkit.Settings(sort_by=lambda it: len(it)).rebuild(loader)
+    assert list(batch) == ["ccc", "bb", "a"]
+
+
+def test_showing_a_result_for_the_first_time_draws_no_random_number(tmp_path):
+    source = """
+        import random, numpy as np, torch, evalkit
+        def state():
+            return random.getstate(), np.random.get_state()[2], torch.get_rng_state().tolist()
+        before, metrics = state(), {"c": evalkit.metrics.Classification(2)}
+        job = abs, [(torch.eye(2), torch.arange(2))], metrics
+        for it in (evalkit.evaluate(*job).profile, evalkit.tune(*job, vary=[])):
+            repr(it), it._repr_html_(), it.plot()
+        assert state() == before
+    """
+    run = python(script(tmp_path, source))
+    assert run.returncode == 0, run.stderr

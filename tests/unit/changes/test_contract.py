@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import functools
+import operator
 import random
+import types
 
 import numpy as np
 import pytest
@@ -160,7 +162,7 @@ def test_its_code_runs_and_does_the_same(change):
 def test_several_changes_are_printed_together():
     options = {"batch_size": 2, "sort_by": len, "precision": "bf16", "no_grad": True}
     code = printing.code_for(changes_for(options), "cpu")
-    assert "evalkit.Settings(batch_size=2, sort_by=length).rebuild(loader)" in code
+    assert "evalkit.Settings(batch_size=2, sort_by=len).rebuild(loader)" in code
     assert "torch.bfloat16):\n    with torch.no_grad():\n        ..." in code
     assert "dict(per_device_eval_batch_size=2, bf16=True)" in code and "bf16-mixed" in code
     assert "# This also changes training: precision." in code
@@ -175,3 +177,14 @@ def test_tf32_is_put_back_whichever_switch_the_user_has_set(precision, request):
     with change.on_call(lambda *_: matmul.fp32_precision, None, torch.device("cuda")) as call:
         assert call(None, None) == "tf32"
     assert _readable_switches() == before
+
+
+def test_the_users_own_length_is_printed_as_code_that_runs():
+    shift = 1
+    own = [lambda it: -len(it), lambda it: len(it[0]), lambda it: len(it[0]) + shift]
+    for length in (*own[1:], operator.itemgetter(1)):
+        settings, loader = evalkit.Settings(sort_by=length), DataLoader([("a", 1), ("bb", 2)])
+        names = {"loader": loader, "tuned": types.SimpleNamespace(options={"settings": settings})}
+        exec(code := printing.code_for(changes_for({"sort_by": length}), "cpu"), names)
+        assert [int(number) for _, number in names["loader"]] == [2, 1]
+        assert ("sort_by=lambda it: len(it[0])" in code) == (length is own[1])

@@ -1,6 +1,7 @@
 """`Settings` changes how a pass is run, and neither its samples nor what it was given."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import evalkit
 from evalkit import InputError, Settings, UnavailableError, evaluate
+from evalkit.metrics import Mean
 
 LOADERS = {
     "plain": lambda it: {"batch_size": 4},
@@ -169,3 +171,47 @@ def test_what_a_model_caches_under_a_precision_lasts_for_that_call(place):
     before = holder[key]
     table(5, precision="bf16")
     assert holder[key] is before and model.length == 3 and len(model.log) == 3
+
+
+@pytest.mark.parametrize("batches", [1, 3])
+def test_a_lower_precision_leaves_the_totals_that_the_model_keeps(batches):
+    class Counter(nn.Module):
+        seen = torch.zeros(2)
+
+        def update(self):
+            self.seen = self.seen + 1
+
+        def compute(self):
+            return self.seen.tolist()
+
+    def step(model, batch):
+        model.metric.update()
+        model.loss, model.steps = model.loss + batch[0].sum(), model.steps + 1
+        if batches > 1:
+            model.sums = model.sums + batch[0].sum(0)
+        return model(batch[0])
+
+    model = nn.Linear(2, 1)
+    model.metric, model.loss, model.steps, model.sums = Counter(), 0, 0, torch.zeros(2)
+    loader, metrics = [(torch.ones(1, 2), torch.ones(1, 1))] * batches, {"m": Mean(torch.sub)}
+    evaluate(model, loader, metrics, predict=step, settings=Settings(precision="bf16"))
+    assert (model.loss, model.steps) == (2 * batches, batches)
+    assert model.metric.compute() == [batches] * 2
+    assert model.sums.tolist() == [batches if batches > 1 else 0] * 2
+
+
+def test_a_loader_that_stops_early_gets_no_other_batches():
+    class Limited(DataLoader):
+        def __iter__(self):
+            return itertools.islice(super().__iter__(), len(self))
+
+        def __len__(self):
+            return 2
+
+    with pytest.raises(InputError, match="Limited does not give the batches of its batch_sampler"):
+        Settings(batch_size=4).rebuild(Limited(range(20), 2))
+
+
+def test_a_rebuilt_batch_sampler_has_its_size():
+    for settings, size in ((Settings(batch_size=4), 4), (Settings(sort_by=int), 2)):
+        assert settings.rebuild(DataLoader(range(20), 2)).batch_sampler.batch_size == size

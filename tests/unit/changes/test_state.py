@@ -13,7 +13,8 @@ import pytest
 import torch
 from torch import nn
 
-from evalkit.changes.state import SavedState, dropping_caches
+from evalkit.changes.caches import dropping_caches
+from evalkit.changes.state import SavedState
 
 COUNT, TABLES = 0, {}
 
@@ -137,6 +138,6 @@ class Caching(nn.Module):
 
 def test_tensors_that_are_cached_outside_the_model_are_dropped_too():
     model, one, two = Caching(), torch.ones(1), torch.ones(1)
-    with dropping_caches(model):
-        table = model(one)[2]
+    with dropping_caches(Caching.__call__, model) as call:
+        table = call(model, one)[2]
     assert not {id(it) for it in model(two)} & {id(one), id(table)}

@@ -172,3 +172,20 @@ def test_a_tolerance_can_be_given_for_each_score():
     assert table.agrees.tolist() == [True, True, False]
     with pytest.raises(InputError, match=r"'f1', and there is no such score.*c/f1"):
         compare(variants, tolerance={"f1": 0.01})
+
+
+def test_a_loss_that_is_summed_by_hand_agrees_across_batch_sizes():
+    losses = torch.rand(1000, generator=torch.Generator().manual_seed(0))
+    means = {n: sum(it.sum().item() for it in losses.split(n)) / 1000 for n in (8, 128)}
+    assert means[8] != means[128]
+    assert compare({str(n): lambda it=it: it for n, it in means.items()}).table.agrees.all()
+
+
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+@pytest.mark.parametrize(
+    ("first", "second", "agrees"),
+    [(1e-6, 9e-6, False), (1e-9, 2e-9, False), (1e-6, 1.005e-6, True), (0.0, 1e-15, True)],
+)
+def test_a_tolerance_is_a_share_of_the_score_however_small(kind, first, second, agrees):
+    result = compare({"a": lambda: kind(first), "b": lambda: kind(second)}, tolerance=0.01)
+    assert result.table.agrees["b"] == agrees

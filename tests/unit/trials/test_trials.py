@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from evalkit import Profile, profiling
 from evalkit.recording import drafting
+from evalkit.report.profile import record_of
 from evalkit.trials import kept_calls
 
 pytestmark = pytest.mark.usefixtures("sampled_clock")
@@ -108,7 +109,7 @@ def test_a_change_that_does_not_help_is_no_longer_advised(gain, monkeypatch):
         assert 0 < finding.evidence["output_change"] < 0.05 and "estimate" not in finding.message
 
 
-def small_batches(function):
+def small_batches(function, layout=torch.clone):
     class Slow(nn.Module):
         def forward(self, inputs):
             work.takes(0.001)
@@ -117,7 +118,7 @@ def small_batches(function):
     model = Slow()
     with profiling(trials=True) as profile:
         for inputs in DataLoader(torch.rand(400, 4), 2):
-            model(inputs)
+            model(layout(inputs))
     return next(it for it in profile.findings if it.kind == "small-batches")
 
 
@@ -135,3 +136,40 @@ def test_a_trial_does_not_vouch_for_a_model_that_mixes_samples():
 def test_outputs_that_cannot_be_compared_are_not_vouched_for():
     finding = small_batches(lambda inputs: inputs.sum())
     assert finding.changes_score and "could not be compared" in finding.message
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda it: it @ it.T, lambda it: (it, (it @ it.T).logsumexp(1).mean())],
+    ids=["similarities", "contrastive loss"],
+)
+def test_a_trial_does_not_vouch_for_negatives_from_the_batch(function):
+    finding = small_batches(function)
+    assert finding.changes_score and "depends on the others in its batch" in finding.message
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda it: (it, it.mean(), it.sum()), lambda it: it.sum(1).squeeze()[:]],
+    ids=["losses", "fails alone"],
+)
+def test_what_is_each_samples_own_is_vouched_for(function):
+    assert "with the same outputs" in small_batches(function).message
+
+
+@pytest.mark.parametrize("layout", [torch.t, torch.flatten, list])
+def test_there_is_no_trial_where_the_rows_are_not_the_samples(layout):
+    finding = small_batches(lambda inputs: inputs[0], layout)
+    assert (finding.basis, finding.changes_score) == ("estimated", False)
+    assert "first axis of its input" in finding.message
+
+
+@pytest.mark.parametrize("masks", [True, False])
+def test_batches_of_one_are_padded_for_a_trial(masks):
+    model = Encoder(masks).eval()
+    with profiling(trials=True) as profile, torch.no_grad():
+        for ids in DataLoader([torch.arange(1, 3 + it % 7).repeat(5) for it in range(200)]):
+            model(ids, attention_mask=torch.ones_like(ids))
+            work.takes(2e-4)
+    (trial,) = (it for it in record_of(profile).trials if it.kind == "small-batches")
+    assert (trial.output_change == 0) == masks and ("is padded" in trial.note) != masks

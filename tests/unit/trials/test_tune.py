@@ -18,7 +18,7 @@ from evalkit import InputError, Settings, evaluate, tune
 from evalkit.base import clock as the_clock
 from evalkit.changes.catalog import precision
 from evalkit.metrics import AUROC, Mean, PerBatch
-from evalkit.trials.tuning.lengths import find_length
+from evalkit.trials.tuning.lengths import find_length, sizes_in
 
 ERROR = {"error": Mean(lambda output, target: (output[:, 0] - target).abs())}
 BLIND = {"blind": Mean(lambda output, target: target)}
@@ -422,9 +422,63 @@ def test_bad_arguments(options, message):
         (lambda n: {"text": "a" * n, "input_ids": [1] * n}, "len(sample['input_ids'])"),
         (lambda n: ["word " * n, 1], "len(sample[0])"),
         (lambda n: (torch.ones(3, 8, 8), n), None),
+        (lambda n: {"image": torch.ones(3, 8, 8), "path": "a" * n}, None),
         (lambda n: types.SimpleNamespace(size=n), None),
     ],
 )
 def test_lengths_are_found(make, code):
-    found = find_length([make(n) for n in (3, 30, 10)])
+    found = find_length([sizes_in(make(n)) for n in (3, 30, 10)])
     assert (found and repr(found).removeprefix("lambda sample: ")) == code
+
+
+def test_a_model_that_fails_on_a_batch_of_one_is_tuned():
+    class Squeezing(Waiting):
+        def forward(self, inputs):
+            return super().forward(inputs).squeeze()[:, None]
+
+    tuned = tune(Squeezing(), table(), ERROR, vary={"batch_size": [40]})
+    assert tuned.options["settings"].batch_size == 40
+
+
+@pytest.mark.parametrize(("fixed", "each"), [(0, 0.01), (5, 0), (1, 0.01)])
+def test_compute_is_projected_as_it_grows(fixed, each):
+    def corpus(sizes):
+        takes(fixed + each * sum(sizes))
+        return 1.0
+
+    metrics = {"corpus": PerBatch(lambda _, target: len(target), corpus)}
+    tuned = tune(Waiting(0.05), table(4000), metrics, vary=[])
+    assert tuned.seconds == approx(500 * 0.05 + fixed + 4000 * each, rel=0.02)
+
+
+def test_a_short_stream_is_counted():
+    class Stream:
+        def __iter__(self):
+            return iter(table())
+
+    tuned = tune(Waiting(0.001), Stream(), ERROR, vary={"prefetch": [2]})
+    assert tuned.table.seconds.tolist() == approx([0.02, 0.02])
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_a_sampler_may_give_any_kind_of_integer(kind):
+    own = texts()
+    loader = DataLoader(own.dataset, 32, sampler=kind(range(256)), collate_fn=padded)
+    assert tune(Pooling(), loader, ERROR, vary=["sort_by"]).options["settings"].sort_by
+
+
+def test_a_loader_that_makes_its_own_batches_is_timed_as_it_is():
+    class Slicing(DataLoader):
+        def __iter__(self):
+            return zip(*(it.split(8) for it in self.dataset.tensors), strict=True)
+
+    tuned = tune(Waiting(), table(kind=Slicing), ERROR)
+    assert tuned.seconds == approx(20 * 0.2) and not tuned.options
+    assert "Slicing does not give the batches" in words(tuned)
+
+
+def test_a_metric_that_draws_its_own_numbers_is_named():
+    draw = np.random.default_rng(0)
+    metrics = {"boot": PerBatch(lambda *_: 0, lambda _: draw.random())}
+    tuned = tune(Waiting(), table(), metrics, vary={"batch_size": [40]})
+    assert "'boot' gives other scores for the same outputs" in tuned.verdict

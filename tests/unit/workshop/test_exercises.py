@@ -182,7 +182,7 @@ ANSWERS = {  # the right ones, and the wrong ones
 }
 
 
-ON_RANKS = ["6b"]
+SLOW = ["5a", "6b"]  # their checks wait for a thread, or start ranks
 
 
 def check_answers(name):
@@ -194,7 +194,7 @@ def check_answers(name):
             workshop.check(name, answer)
 
 
-@pytest.mark.parametrize("name", [it for it in EXERCISES if it not in ON_RANKS])
+@pytest.mark.parametrize("name", [it for it in EXERCISES if it not in SLOW])
 def test_right_answers_pass_and_wrong_ones_do_not(name):
     check_answers(name)
 

@@ -52,10 +52,11 @@ def module_call_hook() -> tuple[type, str, Callable[..., Any]]:
 @_guarded
 def capture_checks() -> tuple[Callable[[], Any], Callable[[], bool]]:
     """Quick tests of whether torch.jit is tracing, and whether torch.fx or torch.export is."""
-    fx, modes = torch.fx._symbolic_trace, torch.utils._python_dispatch
+    fx_is_tracing = torch.fx._symbolic_trace.is_fx_symbolic_tracing
+    modes = torch.utils._python_dispatch
 
     def is_capturing() -> bool:
-        return fx._is_fx_tracing_flag or modes._is_in_torch_dispatch_mode
+        return modes._is_in_torch_dispatch_mode or fx_is_tracing()
 
     is_capturing()
     return torch._C._get_tracing_state, is_capturing

@@ -41,6 +41,13 @@ def padded_lengths(tensors: list[tuple[Path, torch.Tensor]]) -> tuple[torch.Tens
         if could_be_lengths and (longest := int(other.max())) in first.shape[1:]:
             return other.clone(), longest
     if first.ndim == 2 and first.dtype in (torch.int64, torch.int32) and first.size(1) >= 8:
-        pads = (first == first[:, -1].mode().values).flip(1).cumprod(1).sum(1)  # of token ids
-        return first.size(1) - pads % first.size(1), first.size(1)  # no row is all padding
+        return _lengths_of_ids(first), first.size(1)
     return None
+
+
+def _lengths_of_ids(ids: torch.Tensor) -> torch.Tensor:
+    """The commonest last token is padding only if it comes in runs, and hardly anywhere else."""
+    is_last = ids == ids[:, -1].mode().values
+    pads = is_last.flip(1).cumprod(1).sum(1) % ids.size(1)  # no row is all padding
+    elsewhere = is_last[:, 1:].sum() - pads.sum()  # the first may be a start token of that id
+    return ids.size(1) - pads * ((pads.max() > 1) & (10 * elsewhere <= pads.sum()))

@@ -37,12 +37,30 @@ class Place(ABC):
         if self.has_changed():
             self.write()
 
+    def by_key(self, contents: Contents) -> dict[Any, Any]:
+        return dict(enumerate(contents))
+
+    def contents_of(self, values: dict[Any, Any]) -> Contents:
+        return tuple(values.values())
+
     def newcomers(self) -> Iterator[Any]:
         known = set(map(id, self.before))
         return (it for it in self.read() if id(it) not in known)
 
 
-class Entries(Place):
+class _Pairs(Place):
+    """Its contents are keys and values in turn."""
+
+    __slots__ = ()
+
+    def by_key(self, contents: Contents) -> dict[Any, Any]:
+        return dict(zip(contents[::2], contents[1::2], strict=True))
+
+    def contents_of(self, values: dict[Any, Any]) -> Contents:
+        return tuple(itertools.chain.from_iterable(values.items()))
+
+
+class Entries(_Pairs):
     """Of a dict, without the methods of a subclass."""
 
     __slots__ = ("_but",)
@@ -64,7 +82,7 @@ class Entries(Place):
     def write(self) -> None:
         for key in self.read()[::2]:
             self._kind.__delitem__(self.holder, key)
-        for key, value in zip(self.before[::2], self.before[1::2], strict=True):
+        for key, value in self.by_key(self.before).items():
             self._kind.__setitem__(self.holder, key, value)
 
 
@@ -155,14 +173,14 @@ class Slots(Place):
                 slot.__delete__(self.holder)
 
 
-class ClassAttributes(Place):
+class ClassAttributes(_Pairs):
     __slots__ = ()
 
     def read(self) -> Contents:
         return tuple(itertools.chain.from_iterable(vars(self.holder).items()))
 
     def write(self) -> None:
-        now, before = dict(vars(self.holder)), dict(zip(*[iter(self.before)] * 2, strict=True))
+        now, before = dict(vars(self.holder)), self.by_key(self.before)
         for name in now.keys() - before.keys():
             type.__delattr__(self.holder, name)
         for name, value in before.items():

@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from evalkit.changes.change import Change, Code
+from evalkit.changes.change import Alters, Change, Code
 
 _CALL = "...  # call the model"
 
@@ -79,6 +79,10 @@ def _arguments(changes: Sequence[Change], framework: str) -> str:
     lines = [f"{framework}_arguments = dict({', '.join(filter(None, arguments.values()))})"]
     if shared := [it.name for it, own in arguments.items() if own and "_eval_" not in own]:
         lines.append(f"# This also changes training: {', '.join(shared)}.")
+    if any(own and it.alters is Alters.BATCHES for it, own in arguments.items()):
+        lines.append(
+            "# A loss that is a mean over tokens moves with the batches, except under attach."
+        )
     if lacking := [it.name for it, own in arguments.items() if not own]:
         lines.append(f"# It has no argument for: {', '.join(lacking)}.")
     return "\n".join(lines)

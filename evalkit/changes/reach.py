@@ -24,7 +24,8 @@ _ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
 _ALWAYS_ENTERED = (nn.Module, data.Dataset, data.Sampler, data.DataLoader, torch.Tensor)
 # Of these, only the objects that hold plain values are entered.
 _CLOSED = sys.stdlib_module_names | {"torch", "evalkit"}
-_OPEN = ("types", "argparse", "collections", "evalkit.metrics", "evalkit.workloads")
+_STEPS = "evalkit.evaluation.batch_functions"  # which hold the user's `predict`
+_OPEN = ("types", "argparse", "collections", "evalkit.metrics", "evalkit.workloads", _STEPS)
 _RESOURCES = {"_thread", "threading", "queue", "_queue", "multiprocessing", "socket", "mmap"}
 _HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 CACHE: Any = type(functools.cache(int))
@@ -37,9 +38,14 @@ class Found:
     only_caches: bool  # the rest of its state is none of our business
 
 
-def reachable(root: Any, seen: dict[int, Any], only_caches: bool = False) -> Iterator[Found]:
+def reachable(
+    root: Any, seen: dict[int, Any], only_caches: bool = False, module: Any = None
+) -> Iterator[Found]:
     """Through attributes, containers, closures, classes, and the globals that code names."""
-    near, far = deque([(root, root, only_caches)]), deque[tuple[Any, Any, bool]]()
+    near, far = (
+        deque([(root, root if module is None else module, only_caches)]),
+        deque[tuple[Any, Any, bool]](),
+    )
     for _ in range(_MOST_OBJECTS):
         if not (near or far):
             return
@@ -48,7 +54,7 @@ def reachable(root: Any, seen: dict[int, Any], only_caches: bool = False) -> Ite
             continue
         seen[id(value)] = value
         module = value if issubclass(type(value), nn.Module) else module
-        if only_caches and value is module and _is_lazy(value):
+        if only_caches and value is module and is_lazy(value):
             continue  # its first call makes it, and that stays
         yield Found(value, module, shy)
         inside: Any = value.before if issubclass(type(value), Place) else _inside(value, shy)
@@ -58,7 +64,7 @@ def reachable(root: Any, seen: dict[int, Any], only_caches: bool = False) -> Ite
             queue.extend((it, module, shy or _is_foreign_code(it)) for it in found)
 
 
-def _is_lazy(module: Any) -> bool:
+def is_lazy(module: Any) -> bool:
     is_of_that_kind = isinstance(module, nn.modules.lazy.LazyModuleMixin)
     return is_of_that_kind and module.has_uninitialized_params()
 
@@ -147,10 +153,10 @@ def _of_a_function(function: FunctionType) -> list[Any]:
     if not _is_own(space.get("__name__")):
         # A decorator leads to the user's code, and a model's own file may have a cache.
         wrapped = (it for it in cells.before if type(it) in (FunctionType, MethodType))
-        named = (space.get(name) for name in _names_in(function.__code__))
+        named = (space.get(name) for name in names_in(function.__code__))
         helpers = (it for it in named if type(it) in (FunctionType, CACHE))
         return [*wrapped, *(it for it in helpers if it.__module__ == space.get("__name__"))]
-    names = _names_in(function.__code__)
+    names = names_in(function.__code__)
     modules = [it for it in map(space.get, names) if inspect.ismodule(it) and _is_own(it.__name__)]
     return [
         cells,
@@ -159,6 +165,6 @@ def _of_a_function(function: FunctionType) -> list[Any]:
     ]
 
 
-def _names_in(code: CodeType) -> tuple[str, ...]:
-    inner = (name for it in code.co_consts if isinstance(it, CodeType) for name in _names_in(it))
+def names_in(code: CodeType) -> tuple[str, ...]:
+    inner = (name for it in code.co_consts if isinstance(it, CodeType) for name in names_in(it))
     return (*code.co_names, *inner)

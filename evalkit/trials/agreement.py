@@ -15,6 +15,7 @@ import torch
 
 from evalkit.base.text import shortened
 from evalkit.batches.packing import with_tensors
+from evalkit.batches.padding import named_tensors
 from evalkit.batches.walking import Path
 from evalkit.changes.eval_mode import working_dtype
 from evalkit.data.plans import Plan
@@ -136,13 +137,12 @@ class OutputChange:
         self._add(alone, output, row, rows, (), self._of_a_part)
 
     def add_twice(self, alone: Any, twice: Any) -> None:
-        """A sample's output alone, and beside a copy of itself.
-
-        This shows what is computed for each pair of samples, or from all of them together.
-        """
+        """A sample's output alone and beside its own copy, which shows any part for each pair."""
         self._add(alone, twice, 0, 2, (), _of_a_pair)
 
     def _add(self, own: Any, other: Any, row: int, rows: int, path: Path, gap_of: Gap) -> None:
+        if is_a_cache(own):
+            return
         if _is_flat(own) and _is_flat(other):
             own = _array(own)
             if (gap := gap_of(own, _array(other), row, rows)) is not None:
@@ -180,14 +180,21 @@ def _of_the_same(own: Array, other: Array, row: int, rows: int) -> float:
 
 
 def _of_a_pair(own: Array, other: Array, row: int, rows: int) -> float | None:
-    """None unless something is amiss, as a loss alone says too little of the outputs."""
-    if other.size == rows * own.size:
-        return None
-    if own.shape != other.shape:
-        return math.inf
-    is_a_number = own.dtype.kind in "iufc"
-    gap = min(_of_the_same(it, other, 0, 1) for it in (own, 2 * own if is_a_number else own))
-    return None if is_a_number and gap <= _BY_WIDTH[2] * np.abs(own).max() else gap or None
+    return None if other.size in (own.size, rows * own.size) else math.inf
+
+
+def pooling_change(first: Any, second: Any, both: Any) -> float:
+    """How far a loss of two samples is from the mean, or the sum, of what each gives alone."""
+    singles = [
+        {path: float(it) for path, it in named_tensors(output) if not it.ndim}
+        for output in (first, second, both)
+    ]
+    shared = ([it[path] for it in singles] for path in set.intersection(*map(set, singles)))
+    changes = (
+        min(abs(whole - (a + b) / 2), abs(whole - (a + b))) / (max(map(abs, (a, b, whole))) or 1)
+        for a, b, whole in shared
+    )
+    return max(filter(math.isfinite, changes), default=0.0)
 
 
 def each_alone(outputs: Callable[[Plan], list[Any]], indices: list[Any]) -> list[Any]:
@@ -200,6 +207,11 @@ def each_alone(outputs: Callable[[Plan], list[Any]], indices: list[Any]) -> list
 
 def _first_half(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[: len(tensor) // 2] if tensor.ndim and len(tensor) % 2 == 0 else tensor
+
+
+def is_a_cache(value: Any) -> bool:
+    """A decoder's keys and values, which are its state and no result."""
+    return "Cache" in type(value).__name__
 
 
 def parts_of(value: Any) -> dict[Any, Any] | None:

@@ -11,6 +11,7 @@ from evalkit.base.torch_private import forward_hooks
 from evalkit.batches.packing import Packed, copy_array, pack
 from evalkit.changes.eval_mode import current_autocasts
 from evalkit.recording.loop_log import Site
+from evalkit.trials.agreement import is_a_cache
 
 FEWEST_CALLS, FEWEST_ROWS = 8, 256  # of each site, where it has them
 MOST_BYTES = 256 << 20  # of all sites together
@@ -37,7 +38,7 @@ class KeptCalls:
         if (kept := self.sites.get(site)) is None:
             modes = current_autocasts(), torch.is_grad_enabled()
             kept = self.sites[site] = SiteCalls(model, *modes, _why_not(site, model))
-        if any("Cache" in type(it).__name__ for it in (*args, *kwargs.values())):
+        if any(map(is_a_cache, (*args, *kwargs.values()))):
             kept.left_alone = "it keeps a cache between calls"
         if kept.model is not model or kept.left_alone or kept.is_full:
             return False

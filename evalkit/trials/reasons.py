@@ -13,6 +13,10 @@ NOT_COMPARED = (
     "The outputs cannot be compared, so no change can be shown to keep them. Have the model or "
     "predict= give a tensor with a part for each sample, and not only a loss."
 )
+ONLY_THE_LOSS = (
+    "Only the loss does: it depends on which samples share a batch. If it is a mean over tokens, "
+    "weigh each batch's loss by its tokens."
+)
 
 
 def why_outputs_differ(inputs: Any, lengths_vary: bool) -> str:

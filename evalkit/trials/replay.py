@@ -23,7 +23,7 @@ from evalkit.diagnosis.ranking import findings_of
 from evalkit.timing.labels import printable
 from evalkit.timing.record import ModelCalls, Record, Trial
 from evalkit.trials import reasons
-from evalkit.trials.agreement import OutputChange, each_alone, rounding_of
+from evalkit.trials.agreement import OutputChange, each_alone, pooling_change, rounding_of
 from evalkit.trials.kept_calls import KeptCalls, SiteCalls
 from evalkit.trials.race import race
 from evalkit.trials.rows import Rows
@@ -95,7 +95,7 @@ class _Replay:
 
     def _output_change(self, change: Change) -> tuple[float, str]:
         """0 if the outputs agree, and NaN if they cannot be compared. Then the cause, if known."""
-        found, rows = OutputChange(), self._rows
+        found, rows, pooled = OutputChange(), self._rows, 0.0
         batches = [*self._plan, *change.on_plan(self._plan, rows)]
         if change.alters is not Alters.BATCHES:
             for batch in self._plan:
@@ -104,6 +104,8 @@ class _Replay:
             chosen = spread(sorted(indices_in(self._plan), key=lambda it: rows[it].length), _ALONE)
             alone = dict(zip(chosen, each_alone(self._outputs, chosen), strict=True))
             found.add_twice(alone[chosen[0]], self._output(chosen[:1] * 2, ()))
+            ends = [chosen[0], chosen[-1]]
+            pooled = pooling_change(alone[ends[0]], alone[ends[1]], self._output(ends, ()))
             for batch in batches:
                 if members := [(row, it) for row, it in enumerate(batch) if it in alone]:
                     output = self._output(batch, ())
@@ -111,8 +113,8 @@ class _Replay:
                         found.add_sample(alone[index], output, row, len(batch))
         if change.alters is Alters.PRECISION or math.isnan(found.size):
             return found.size, ""
-        if found.size <= rounding_of(self._site.model, self._device):
-            return 0.0, ""
+        if found.size <= (rounding := rounding_of(self._site.model, self._device)):
+            return (0.0, "") if pooled <= rounding else (pooled, reasons.ONLY_THE_LOSS)
         worst = max(batches, key=lambda it: (rows.is_padded(it), rows.tokens(it) / len(it)))
         cause = reasons.why_outputs_differ(rows.collated(worst).unpack(), rows.is_padded(worst))
         return found.size, cause if change.alters is Alters.BATCHES else ""

@@ -12,7 +12,8 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _CODE = """\
 torch.nn.utils.convert_conv2d_weight_memory_format(model, torch.channels_last)
-torch.nn.utils.convert_conv3d_weight_memory_format(model, torch.channels_last_3d)"""
+torch.nn.utils.convert_conv3d_weight_memory_format(model, torch.channels_last_3d)
+# They stay so. Before training or saving, run both with torch.contiguous_format."""
 
 
 class ChannelsLast(Change):

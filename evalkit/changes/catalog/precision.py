@@ -13,6 +13,7 @@ from evalkit.changes.change import Alters, Call, Change, Code, Job
 from evalkit.changes.eval_mode import working_dtype
 
 _SHORT_FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_WIDEN = "Call .float() on the one that fails, as in output.float().numpy()."
 _TF32 = """\
 matmul = torch.backends.cuda.matmul
 before, matmul.allow_tf32 = matmul.fp32_precision, True
@@ -63,19 +64,23 @@ class Precision(Change):
                 matmul.allow_tf32, matmul.fp32_precision = False, before
 
         def in_16_bits(model: Any, inputs: Any) -> Any:
-            with torch.autocast(kind, _SHORT_FLOATS[self.value]):
-                output = call(model, inputs)
+            try:
+                with torch.autocast(kind, _SHORT_FLOATS[self.value]):
+                    output = call(model, inputs)
+            except (TypeError, RuntimeError) as error:
+                if "BFloat16" in str(error) or "Half" in str(error):
+                    error.add_note(f"precision={self.value!r} gives 16-bit tensors. {_WIDEN}")
+                raise
             return with_tensors(output, _widened)
 
         with contextlib.ExitStack() as undo:
-            changed = in_16_bits if self.value in _SHORT_FLOATS else in_tf32
-            watched = undo.enter_context(dropping_caches(changed, model))
+            call = undo.enter_context(dropping_caches(call, model))
             if self.value in _SHORT_FLOATS:
                 # This changes nothing, but torch keeps the cast weights while any block is open.
                 own = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
                 undo.enter_context(torch.autocast(kind, *own))
                 undo.callback(torch.clear_autocast_cache)
-            yield watched
+            yield in_16_bits if self.value in _SHORT_FLOATS else in_tf32
 
     def code(self, device: str) -> Code:
         if self.value == "tf32":

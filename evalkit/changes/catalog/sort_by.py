@@ -2,7 +2,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from evalkit.base.errors import InputError
-from evalkit.changes.change import Alters, Change, Job, Options
+from evalkit.changes.change import Alters, Change, Code, Job, Options
 from evalkit.data.plans import Plan, indices_in, longest_first
 from evalkit.data.reading import of_each
 from evalkit.data.rebuilding import Replanned, loading, why_no_plan
@@ -40,11 +40,21 @@ class SortBy(Change):
         return [[{cls.name: job.length, **larger}]]
 
     def on_plan(self, plan: Plan, source: Any) -> Plan:
-        with _SORTING:
-            return longest_first(plan, of_each(self.value, indices_in(plan), source))
+        try:
+            with _SORTING:
+                return longest_first(plan, of_each(self.value, indices_in(plan), source))
+        except LookupError as error:
+            error.add_note(
+                "sort_by gets one sample of the loader's dataset. Under Trainer, that has only the "
+                "columns that the model takes, such as input_ids."
+            )
+            raise
 
     def on_loader(self, loader: Any) -> Any:
         return loading(loader, Replanned(loader, self.on_plan))
+
+    def code(self, device: str) -> Code:
+        return Code("# The samples come in another order, so take targets and ids from each batch.")
 
     def fix(self, device: str) -> str:
         return "dataset = sorted(dataset, key=length_of_a_sample)"

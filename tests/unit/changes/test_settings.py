@@ -187,17 +187,66 @@ def test_a_lower_precision_leaves_the_totals_that_the_model_keeps(batches):
     def step(model, batch):
         model.metric.update()
         model.loss, model.steps = model.loss + batch[0].sum(), model.steps + 1
-        if batches > 1:
-            model.sums = model.sums + batch[0].sum(0)
-        return model(batch[0])
+        model.last = model.outputs[model.steps] = output = model(batch[0])
+        model.all = torch.cat([model.all, output])
+        return output
 
     model = nn.Linear(2, 1)
-    model.metric, model.loss, model.steps, model.sums = Counter(), 0, 0, torch.zeros(2)
+    model.metric, model.loss, model.steps = Counter(), 0, 0
+    model.outputs, model.all = {}, torch.zeros(0, 1)
     loader, metrics = [(torch.ones(1, 2), torch.ones(1, 1))] * batches, {"m": Mean(torch.sub)}
     evaluate(model, loader, metrics, predict=step, settings=Settings(precision="bf16"))
     assert (model.loss, model.steps) == (2 * batches, batches)
     assert model.metric.compute() == [batches] * 2
-    assert model.sums.tolist() == [batches if batches > 1 else 0] * 2
+    assert len(model.outputs) == len(model.all) == batches and model.last is model.outputs[batches]
+
+
+@pytest.mark.parametrize("on_the_model", [True, False])
+def test_what_predict_makes_once_in_a_lower_precision_is_dropped(on_the_model):
+    class ZeroShot:
+        def __call__(self, model, batch):
+            own.calls += 1
+            if own.classes is None:
+                own.classes = model(torch.eye(2))
+            return model(batch[0]) @ own.classes
+
+    model, predict = nn.Linear(2, 2), ZeroShot()
+    own = model if on_the_model else predict
+    own.classes, own.calls = None, 0
+    job = model, [(torch.ones(1, 2), torch.ones(1, 2))] * 2, {"m": Mean(torch.sub)}
+    evaluate(*job, predict=predict, settings=Settings(precision="bf16"))
+    assert own.classes is None and own.calls == 2
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_table_that_every_call_makes_anew_is_dropped(inside):
+    class Positions(nn.Module):
+        length = table = None
+
+        def forward(self, x):
+            return x * self.table_for(x.size(1))
+
+        def table_for(self, length):
+            if length != self.length:
+                self.length, self.table = length, torch.ones(1, length) @ torch.eye(length)
+            return self.table
+
+    positions, batches = Positions(), [(torch.ones(1, it), 0.0) for it in (2, 3, 4)]
+    model, metrics = nn.Sequential(positions) if inside else positions, {"m": Mean(torch.sub)}
+    evaluate(model, batches, metrics, settings=Settings(precision="bf16"))
+    assert positions.length is positions.table is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "note"),
+    [({"precision": "bf16"}, r"\.float\(\)"), ({"sort_by": lambda it: it[5]}, "one sample")],
+)
+def test_an_error_that_a_setting_causes_names_the_fix(settings, note):
+    job = nn.Linear(2, 2), DataLoader([(torch.ones(2), 0)]), {"m": Mean(torch.sub)}
+    with pytest.raises((TypeError, IndexError), match=note):
+        evaluate(
+            *job, predict=lambda model, it: model(it[0]).numpy(), settings=Settings(**settings)
+        )
 
 
 def test_a_loader_that_stops_early_gets_no_other_batches():

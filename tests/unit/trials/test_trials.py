@@ -145,7 +145,7 @@ def test_outputs_that_cannot_be_compared_are_not_vouched_for():
 )
 def test_a_trial_does_not_vouch_for_negatives_from_the_batch(function):
     finding = small_batches(function)
-    assert finding.changes_score and "depends on the others in its batch" in finding.message
+    assert finding.changes_score and "depends on" in finding.message
 
 
 @pytest.mark.parametrize(
@@ -173,3 +173,35 @@ def test_batches_of_one_are_padded_for_a_trial(masks):
             work.takes(2e-4)
     (trial,) = (it for it in record_of(profile).trials if it.kind == "small-batches")
     assert (trial.output_change == 0) == masks and ("is padded" in trial.note) != masks
+
+
+def test_a_loss_over_tokens_is_not_vouched_for():
+    class WithLoss(Encoder):
+        def forward(self, ids, attention_mask):
+            loss = (attention_mask.cumsum(1) * attention_mask).sum() / attention_mask.sum()
+            return {"loss": loss, "logits": super().forward(ids, attention_mask)}
+
+    (finding,) = (it for it in tried(WithLoss().eval()).findings if it.kind == "padding")
+    assert finding.changes_score and "weigh each batch's loss by its tokens" in finding.message
+
+
+def test_a_decoders_cache_is_no_output():
+    class KeyCache(list):
+        pass
+
+    finding = small_batches(lambda it: {"logits": it, "past": KeyCache([it - it.mean(0)])})
+    assert "with the same outputs" in finding.message
+
+
+@pytest.mark.parametrize(("size", "kinds"), [(1, 1000), (2, 3)], ids=["blocks", "categories"])
+def test_ids_without_padding_are_left_whole(size, kinds):
+    class Columns(nn.Linear):
+        def forward(self, ids):
+            work.takes(0.001)
+            return super().forward(ids.float())
+
+    model, ids = Columns(24, 1), torch.randint(kinds, (400, 24), generator=torch.manual_seed(0))
+    with profiling(trials=True) as profile, torch.no_grad():
+        for batch in DataLoader(ids, size):
+            model(batch)
+    assert "with the same outputs" in profile.findings[0].message

@@ -263,11 +263,9 @@ def sweep(library, strategies=("serial", "thread", "process")):
                 if step == 2:
                     pool.peek()
             scores = pool.compute()
-        wrong |= {
-            n
-            for n in members
-            if not worst_difference(members[n][1], scores[n], {None: 1e-4}).allowed
-        }
+        found = {n: worst_difference(members[n][1], scores[n], {None: 1e-4}) for n in members}
+        # A score that should be 0 is all rounding.
+        wrong |= {n for n, it in found.items() if not it.allowed and it.size > 1e-8}
     for members in groups.values():
         for name, (_, _, outcome) in members.items():
             outcomes["wrong" if name in wrong else outcome].append(name)

@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import evalkit
+from evalkit.diagnosis.finding import change_in
 from evalkit.metrics import Classification, Mean
 from evalkit.workloads import text
 from evalkit.workloads.workload import Workload
@@ -108,7 +109,8 @@ def trials():
             for batch in job.batches:
                 job.options["predict"](job.model, batch)
         for finding in (it for it in profile.findings if it.basis == "measured"):
-            changed = functools.partial(job.run, settings=evalkit.Settings(**changes[finding.kind]))
+            options = changes.get(finding.kind) or {"batch_size": change_in(finding)[1]}
+            changed = functools.partial(job.run, settings=evalkit.Settings(**options))
             times = race({"before": job.run, "after": changed}, repeats=2)
             predicted, measured = (
                 1 - finding.seconds / profile.wall,

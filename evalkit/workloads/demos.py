@@ -70,7 +70,7 @@ def _compared(variants: Mapping[str, Callable[[], Any]]) -> Iterator[Any]:
 def _tuned(workload: Workload) -> Iterator[Any]:
     workload.model.to(accelerator() or "cpu")
     yield (before := workload.run())
-    yield "Tuning: a search of up to a minute, then a check on all the data."
+    yield "Tuning: a search of a few minutes at most, then a check on all the data."
     yield (tuned := tune(workload.model, workload.batches, workload.metrics, **workload.options))
     yield tuned.code
     after = workload.run(**tuned.options)

@@ -60,6 +60,8 @@ class Outcome:
                 f"nothing is kept before it has given the same scores on all the data. {unchecked}"
             )
         if kept is self._baseline:
+            if self._search.step:
+                return "The search ended before it found a gain. Leave out seconds=, or raise it."
             if len(self._search.trials) == 1:
                 return "No other settings were measured, so keep your settings."
             return "Nothing with the same scores was clearly faster, so keep your settings."

@@ -103,6 +103,10 @@ class Search:
                 return
             if (last := self._look_at(options, last)).is_out:
                 return
+            is_worse = last.seconds > _CLEARLY * least and len(last.times) == 1
+            if is_worse and not self._is_long(last) and self._left > 0:
+                with self.trying(last):  # one slow moment must not end the climb
+                    last.times[:] = [min(last.seconds, self._time(last))]
             yield last
             least, misses = (last.seconds, 0) if last.seconds < least else (least, misses + 1)
             needs_a_race = self._is_far_ahead(least) and self._left < 2 * _RACE * self._budget
@@ -126,10 +130,14 @@ class Search:
             if Alters.BATCHES in trial.alters:
                 self.checks.of_regrouping(trial)
             self._time(trial)
-            is_long = trial.last.steady > 3 * _RUN * self._budget  # so it was mostly warm
-            if not is_long or any(it.starts_slowly for it in set(trial.changes) - {*like.changes}):
+            is_cold = any(it.starts_slowly for it in set(trial.changes) - {*like.changes})
+            if is_cold or not self._is_long(trial):
                 self._look_again(trial)
         return trial
+
+    def _is_long(self, trial: Trial) -> bool:
+        """So its run was mostly warm, and chance had little part in it."""
+        return trial.last.steady > 3 * _RUN * self._budget
 
     def _look_again(self, trial: Trial) -> None:
         """In place of its first run, which was cold."""

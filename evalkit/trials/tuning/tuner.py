@@ -28,6 +28,7 @@ from evalkit.trials.tuning.whole import Whole
 from evalkit.trials.views.tuning import Tuning
 
 _SEARCH_SECONDS = 60.0
+_FEWEST_RUNS = 15  # that a search without a limit has time for, however slow a batch is
 _MARGIN = 1.25  # on the time that is set aside for all of the data
 
 
@@ -52,8 +53,8 @@ def tune(
             whatever the profile makes promising, other than "compile". A dict gives the values.
         tolerance: How far a score may move, as a share of it, or a dict of shares by the scores'
             names. Without it, only changes that give the same outputs and scores are kept.
-        seconds: How long it may take in all. By default it searches for up to a minute, and then
-            takes the time that a whole pass needs, once with the changes and once without.
+        seconds: How long it may take in all. By default it searches for up to a minute, or
+            longer if batches take seconds. Then a whole pass runs with the changes, and without.
         length: `sample -> length`, to sort by. Tensors, lists and mappings of them need none.
         predict, truth, count: As for `evaluate`.
     """
@@ -107,6 +108,8 @@ class _Schedule:
 
     def run(self) -> Trial:
         search, runner = self._search, self._search.runner
+        if self._seconds is None:
+            self._end = max(self._end, clock.now() + _FEWEST_RUNS * search.baseline.last.wall)
         while True:
             with contextlib.suppress(OutOfTime):
                 search.run()

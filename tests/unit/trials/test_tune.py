@@ -482,3 +482,13 @@ def test_a_metric_that_draws_its_own_numbers_is_named():
     metrics = {"boot": PerBatch(lambda *_: 0, lambda _: draw.random())}
     tuned = tune(Waiting(), table(), metrics, vary={"batch_size": [40]})
     assert "'boot' gives other scores for the same outputs" in tuned.verdict
+
+
+def test_by_default_there_is_time_for_batches_that_take_seconds():
+    tuned = tune(Waiting(20.0), table(), ERROR, vary={"batch_size": [16]})
+    assert tuned.options["settings"].batch_size == 16
+
+
+def test_a_search_that_ran_out_of_time_does_not_call_the_settings_good():
+    tuned = tune(Waiting(20.0), table(), ERROR, vary={"batch_size": [16]}, seconds=60)
+    assert not tuned.options and "ended before it found a gain" in tuned.verdict

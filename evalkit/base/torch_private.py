@@ -21,6 +21,7 @@ from evalkit.base.errors import UnavailableError
 P = ParamSpec("P")
 T = TypeVar("T")
 
+BUFFERS = "_buffers"  # where a module keeps them, by name
 LOADER_ITERATOR = "_iterator"  # where a DataLoader keeps its persistent workers
 LOADER_CONTEXT = "_DataLoader__multiprocessing_context"
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from evalkit.base.torch_private import BUFFERS
 from evalkit.changes.change import Call
 from evalkit.changes.places import Entries, Items, Names, Place
 from evalkit.changes.reach import CACHE, Found, is_lazy, names_in, reachable
 
-_INTERNAL = frozenset(vars(torch.nn.Module())) - {"_buffers"}
+_INTERNAL = frozenset(vars(torch.nn.Module())) - {BUFFERS}
 
 
 @contextlib.contextmanager
@@ -47,8 +48,8 @@ def _used_by_forward(model: Any, seen: dict[int, Any]) -> Iterator[Found]:
     if not _is_plain(model):
         yield from reachable(model, seen, only_caches=True)
         return
-    seen[id(model)], names = model, _names_from(model, "forward", set()) - _INTERNAL - {"_buffers"}
-    places = Names(vars(model), names), Names(model._buffers, names)
+    seen[id(model)], names = model, _names_from(model, "forward", set()) - _INTERNAL - {BUFFERS}
+    places = Names(vars(model), names), Names(vars(model)[BUFFERS], names)
     for root in (*places, *model.children(), type(model)):
         yield from reachable(root, seen, only_caches=True, module=model)
 

@@ -129,11 +129,11 @@ def _first_samples(source: Indexed, keys: list[Hashable]) -> list[Fields]:
 def _samples(source: Indexed, keys: list[Hashable]) -> Iterator[Fields]:
     with contextlib.suppress(Exception):  # the real loader will report it better
         if source.loader is None or not source.loader.num_workers:
-            yield from (_fields(source.dataset, key) for key in keys)
+            yield from (_fields_at(source.dataset, key) for key in keys)
         else:
-            yield from in_workers(_fields, keys, source.dataset, source.loader, workers=1)
+            yield from in_workers(_fields_at, keys, source.dataset, source.loader, workers=1)
 
 
-def _fields(dataset: Any, key: Hashable) -> Fields:
+def _fields_at(dataset: Any, key: Hashable) -> Fields:
     with fixed_seed():
         return field_fingerprints(dataset[index_of(key)])

@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import os
+import signal
 import threading
 import time
 
@@ -12,6 +13,7 @@ from helpers import Gate, eventually, threads_since, workers_alive
 from hypothesis import HealthCheck, settings
 
 from evalkit.metrics.kernels import choice
+from evalkit.pool.strategies import choosing
 from evalkit.recording import session, training
 from evalkit.recording.instruments import file_reads, memory, sampler
 from evalkit.recording.torch_instruments import gpu_time, loader_fetches, model_calls
@@ -141,3 +143,21 @@ def clock(monkeypatch):
     for module in HOT_PATHS:
         monkeypatch.setattr(module, "perf_counter_ns", clock)
     return clock
+
+
+@pytest.fixture
+def seen():
+    """What has happened, with "Ctrl-C" wherever the handler ran."""
+    events = []
+    before = signal.signal(signal.SIGINT, lambda *_: events.append("Ctrl-C"))
+    yield events
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    def choose(*names):
+        ranking = [(name, "the test says so") for name in (*names, "serial")]
+        monkeypatch.setattr(choosing, "ranked", lambda *_: ranking)
+
+    return choose

@@ -1,11 +1,10 @@
 """One-hot, multi-hot and overlapping masks, against scikit-learn and MONAI."""
 
 import pytest
-import torch
 from monai import metrics as monai
 from pytest import approx
 from sklearn import metrics as sk
-from unit.metrics.test_masks import score
+from unit.metrics.test_masks import TYPES, overall, random, score, split
 
 from evalkit import InputError
 from evalkit.metrics import (
@@ -15,19 +14,6 @@ from evalkit.metrics import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-TYPES = torch.bool, torch.uint8, torch.int64, torch.float32
-
-
-def split(output, target, size=2):
-    return zip(output.split(size), target.split(size), strict=True)
-
-
-def overall(scores):
-    return {key: value for key, value in scores.items() if key != "per_class"}
-
-
-def random(*shape):
-    return torch.rand(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
 @pytest.mark.parametrize("dtype", TYPES)

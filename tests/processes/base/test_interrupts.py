@@ -1,23 +1,10 @@
 import os
-import signal
 
 import pytest
 from helpers import ROOT, python
+from unit.base.test_interrupts import press
 
 from evalkit.base.system.interrupts import uninterrupted
-
-
-@pytest.fixture
-def seen():
-    """What has happened, with "Ctrl-C" wherever the handler ran."""
-    events = []
-    before = signal.signal(signal.SIGINT, lambda *_: events.append("Ctrl-C"))
-    yield events
-    signal.signal(signal.SIGINT, before)
-
-
-def press():
-    signal.raise_signal(signal.SIGINT)
 
 
 def test_ctrl_c_anywhere_leaves_nothing_behind():

@@ -2,46 +2,24 @@
 
 import random
 
-import numpy as np
 import pytest
 from helpers import STRATEGIES
-from scipy import stats
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
-from unit.evaluation.test_parts import by_batch, guesses
+from torch.utils.data import DataLoader, DistributedSampler, default_collate
+from unit.evaluation.test_parts import (
+    SEEN,
+    Stream,
+    by_batch,
+    guesses,
+    hits,
+    numbers,
+    same,
+    student,
+)
 
 import evalkit
 from evalkit import InputError, Settings, evaluate
-from evalkit.metrics import Mean, PerBatch
 
 pytestmark = pytest.mark.filterwarnings("ignore::evalkit.EvalkitWarning")
-
-
-def same(inputs):
-    return inputs
-
-
-def numbers(count, size=8, **options):
-    return DataLoader([(float(it), it) for it in range(count)], size, **options)
-
-
-def hits(scores, truth):
-    return (scores.argmax(1) == truth).double()
-
-
-def student(values):
-    return tuple(stats.ttest_1samp(np.asarray(values), 0).confidence_interval())
-
-
-def flat(batches):
-    return sorted(it for batch in batches for it in batch)
-
-
-SEEN = {"seen": PerBatch(lambda _, target: target.tolist(), flat), "mean": Mean(lambda x, _: x)}
-
-
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter((float(it), it) for it in range(100))
 
 
 def test_a_subset_loads_only_its_samples_and_depends_only_on_the_seed():

@@ -12,15 +12,6 @@ from evalkit.timing.record import Costs
 from evalkit.workshop.stand_ins import SleepingModel, SlowMetric
 
 
-@pytest.fixture
-def choose(monkeypatch):
-    def choose(*names):
-        ranking = [(name, "the test says so") for name in (*names, "serial")]
-        monkeypatch.setattr(choosing, "ranked", lambda *_: ranking)
-
-    return choose
-
-
 @pytest.mark.parametrize("strategy", ["thread", "process"])
 def test_state_moves_with_the_metrics_and_the_choice_outlasts_the_epoch(strategy, choose):
     choose(strategy)

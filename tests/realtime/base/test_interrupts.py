@@ -1,22 +1,7 @@
-import signal
-
-import pytest
 from helpers import Ordered, eventually
+from unit.base.test_interrupts import press
 
 import evalkit
-
-
-@pytest.fixture
-def seen():
-    """What has happened, with "Ctrl-C" wherever the handler ran."""
-    events = []
-    before = signal.signal(signal.SIGINT, lambda *_: events.append("Ctrl-C"))
-    yield events
-    signal.signal(signal.SIGINT, before)
-
-
-def press():
-    signal.raise_signal(signal.SIGINT)
 
 
 def test_on_batch_is_interrupted_at_once_as_a_pool_closes(seen, gate):

@@ -11,15 +11,6 @@ import evalkit
 from evalkit.base.system.interrupts import interruptible, uninterrupted
 
 
-@pytest.fixture
-def seen():
-    """What has happened, with "Ctrl-C" wherever the handler ran."""
-    events = []
-    before = signal.signal(signal.SIGINT, lambda *_: events.append("Ctrl-C"))
-    yield events
-    signal.signal(signal.SIGINT, before)
-
-
 def press():
     signal.raise_signal(signal.SIGINT)
 

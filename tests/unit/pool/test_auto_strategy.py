@@ -17,15 +17,6 @@ from evalkit.timing.record import Costs
 from evalkit.workshop.stand_ins import SlowMetric
 
 
-@pytest.fixture
-def choose(monkeypatch):
-    def choose(*names):
-        ranking = [(name, "the test says so") for name in (*names, "serial")]
-        monkeypatch.setattr(choosing, "ranked", lambda *_: ranking)
-
-    return choose
-
-
 class Places(Ordered):
     def update(self, output, target=None):
         self.seen.append((os.getpid(), threading.get_ident()))

@@ -16,6 +16,9 @@ from types import FrameType
 
 from evalkit.base.system.frames import no_collection
 
+if sys.platform == "linux":
+    import resource
+
 NAP = 200e-6
 _LATE = 2e-3
 SOON = 200e-6
@@ -49,6 +52,14 @@ def hurried_nap(seconds: float) -> list[Callable[[], None]]:
     return [SwitchInterval.setter(AT_ONCE), sleep, SwitchInterval.setter(None)]
 
 
+def times_blocked() -> int:
+    """How often this thread has slept or waited for a lock. Only Linux counts it.
+
+    A thread that wakes late, and was blocked only by its sleep, has lacked a core and not the GIL.
+    """
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw if sys.platform == "linux" else 0
+
+
 def is_held_by(thread: int, frame: FrameType | None, position: int | None) -> bool:
     """Given where it just was. Without the GIL it stays in one call, and does not delay us."""
     if (
@@ -57,12 +68,12 @@ def is_held_by(thread: int, frame: FrameType | None, position: int | None) -> bo
         and frame.f_code.co_code[position] in _ONLY_PYTHON
     ):
         return True  # a tight loop would be at the same place again
-    before = time.perf_counter()
+    before, blocked = time.perf_counter(), times_blocked()
     time.sleep(NAP)
     with no_collection():
         later = sys._current_frames().get(thread)
     moved = later is not frame or (frame is not None and frame.f_lasti != position)
-    return moved or time.perf_counter() - before > _LATE
+    return moved or (time.perf_counter() - before > _LATE and times_blocked() != blocked + 1)
 
 
 def wake_this_thread_on_time() -> None:

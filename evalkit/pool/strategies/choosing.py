@@ -37,17 +37,21 @@ class Meter:
         self.caller, self.scoring = self.caller + caller, self.scoring + scoring
 
     def watch_gil(self, target: int, done: threading.Event) -> None:
-        """On a thread of its own, while `target` runs the metrics."""
+        """On a thread of its own, while `target` runs the metrics.
+
+        Each look stands for all the time since the one before, as the GIL may have delayed it.
+        """
+        last = perf_counter()
         while True:
-            began = perf_counter()
             with no_collection():
                 frame = sys._current_frames().get(target)
             held = gil.is_held_by(target, frame, frame and frame.f_lasti)
             del frame
             if done.is_set() and self._looked:
                 return
-            took = perf_counter() - began
+            took = (now := perf_counter()) - last
             self._looked, self._held = self._looked + took, self._held + took * held
+            last = now
             if done.wait(0.001):
                 return
 

@@ -131,9 +131,11 @@ class Sampler(Instrument):
             # Waking up costs a quick loop more, so its samples get rarer as it goes on.
             interval = min(max(quick_for * _OF_A_QUICK_LOOP, INTERVAL_NS), 4 * INTERVAL_NS)
             pause, calls = int(interval * self._slowdown * jitter(0.7, 1.3)), log.call_count
-            due = perf_counter_ns() + pause
+            due, blocked = perf_counter_ns() + pause, gil.times_blocked()
             if self._stop.wait(pause / 1e9):
                 return
+            if gil.times_blocked() == blocked + 1:  # it was not the GIL that made it late
+                due = perf_counter_ns()
             is_quick = (log.call_count - calls) * _QUICK_CALL_NS > pause
             quick_for = quick_for + pause if is_quick else 0
             naps = is_quick and self._may_hurry  # even `SOON` is much of such a batch

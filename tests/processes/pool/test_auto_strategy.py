@@ -6,7 +6,9 @@ from helpers import Ordered, Total, numbered
 from unit.pool.test_auto_strategy import places
 
 from evalkit import AsyncEvaluator, evaluate
+from evalkit.base.system import gil
 from evalkit.pool.strategies import choosing
+from evalkit.pool.strategies.serial import Serial
 from evalkit.report.profile import record_of
 from evalkit.timing.record import Costs
 from evalkit.workshop.stand_ins import SleepingModel, SlowMetric
@@ -32,17 +34,25 @@ def test_state_moves_with_the_metrics_and_the_choice_outlasts_the_epoch(strategy
 
 
 @pytest.mark.parametrize(
-    ("metric", "first_start", "chosen"),
-    [
-        (SlowMetric(0.02, "native"), 0, "thread"),
-        (SlowMetric(0.03, "python"), 0, "process"),
-        (SlowMetric(0.03, "python"), 60, "thread"),
-    ],
+    ("holds_the_gil", "first_start", "chosen"),
+    [(False, 0, "thread"), (True, 0, "process"), (True, 60, "thread")],
 )
-def test_what_it_chooses(metric, first_start, chosen, monkeypatch):
+def test_what_it_chooses(holds_the_gil, first_start, chosen, clock, monkeypatch):
+    def model(inputs):  # it waits, as for a GPU
+        clock.pass_(0.01)
+        return inputs
+
+    def submit(self, batch, submit=Serial.submit):
+        clock.pass_(0.03), computed.append(0.03)
+        submit(self, batch)
+
+    computed = []
+    monkeypatch.setattr(Serial, "submit", submit)
+    monkeypatch.setattr(gil, "is_held_by", lambda *_: holds_the_gil)
+    monkeypatch.setattr(choosing, "process_time", lambda: sum(computed))
     monkeypatch.setattr(choosing, "costs_here", lambda _: Costs(first_start=first_start))
     monkeypatch.setattr(choosing, "usable_cores", lambda: 4)
-    result = evaluate(SleepingModel(0.01), numbered(40), {"m": metric}, strategy="auto")
+    result = evaluate(model, numbered(40), {"m": Total()}, strategy="auto")
     assert (record_of(result.profile).scoring.strategy, result.metrics["m"]) == (chosen, 780)
 
 

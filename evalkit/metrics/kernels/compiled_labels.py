@@ -13,6 +13,7 @@ from evalkit.metrics.faults import NAN_LABEL
 from evalkit.metrics.kernels.jit import kernel, part
 
 _TILE = 2048  # elements that stay in the first cache
+_PLANES = 4  # read side by side, which keeps more of memory busy, and stores the best less often
 _LANES = 4  # neighbours use different counters, so that in a run no add waits for the one before
 
 
@@ -56,16 +57,20 @@ def _sum_up(pairs: Any, counts: Any) -> None:
 @part
 def _argmax_of_tile(planes: Any, start: int, magnitude: Any, infinity: Any, winners: Any) -> None:
     """Over the rows of (classes, n), from the column `start`. A tie goes to the lower class."""
-    bits = planes.dtype.type
+    bits, last = planes.dtype.type, len(planes) - 1
     best, largest = np.full(len(winners), bits(-magnitude)), np.zeros(len(winners), planes.dtype)
     winners[:] = 0
-    for label in range(len(planes)):
-        plane = planes[label, start : start + len(winners)]
-        for at in range(len(plane)):
-            size = bits(plane[at] & magnitude)
-            key = bits(-size) if plane[at] < 0 else size
-            winners[at] = np.int32(label) if key > best[at] else winners[at]
-            best[at], largest[at] = max(key, best[at]), max(size, largest[at])
+    for first in range(0, len(planes), _PLANES):
+        for at in range(len(winners)):
+            top, widest, winner = best[at], largest[at], winners[at]
+            for step in range(_PLANES):  # the compiler unrolls it
+                label = min(first + step, last)  # a repeat of the last ties, and so never wins
+                value = planes[label, uint64(start + at)]
+                size = bits(value & magnitude)
+                key = bits(-size) if value < 0 else size
+                winner = np.int32(label) if key > top else winner
+                top, widest = max(key, top), max(size, widest)
+            best[at], largest[at], winners[at] = top, widest, winner
     for at in range(len(winners)):
         winners[at] = NAN_LABEL if largest[at] > infinity else winners[at]
 

@@ -34,6 +34,17 @@ def test_the_argmax_is_torchs_with_ties_signed_zeros_and_infinities(path, dtype,
         metric.compute()
 
 
+@pytest.mark.parametrize("classes", [2, 3, 4, 8, 9])
+def test_the_last_plane_is_read_for_any_number_of_classes(path, classes):
+    scores = torch.randint(3, (2, classes, 50, 50), generator=torch.manual_seed(0)).float()
+    (metric := Classification(classes)).update(scores, target := scores.argmax(1))
+    assert metric.compute()["accuracy"] == 1
+    scores[1, -1, -1, -1] = math.nan
+    with pytest.raises(InputError, match="NaN scores"):
+        metric.update(scores, target)
+        metric.compute()
+
+
 @pytest.mark.parametrize(
     ("dtype", "ignore"), [(torch.uint8, 255), (torch.int64, -100), (torch.int16, 0)]
 )

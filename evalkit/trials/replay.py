@@ -95,29 +95,39 @@ class _Replay:
 
     def _output_change(self, change: Change) -> tuple[float, str]:
         """0 if the outputs agree, and NaN if they cannot be compared. Then the cause, if known."""
-        found, rows, pooled = OutputChange(), self._rows, 0.0
-        batches = [*self._plan, *change.on_plan(self._plan, rows)]
-        if change.alters is not Alters.BATCHES:
-            for batch in self._plan:
-                found.add(*(self._output(batch, it) for it in ((), [change])))
-        else:
-            chosen = spread(sorted(indices_in(self._plan), key=lambda it: rows[it].length), _ALONE)
-            alone = dict(zip(chosen, each_alone(self._outputs, chosen), strict=True))
-            found.add_twice(alone[chosen[0]], self._output(chosen[:1] * 2, ()))
-            ends = [chosen[0], chosen[-1]]
-            pooled = pooling_change(alone[ends[0]], alone[ends[1]], self._output(ends, ()))
-            for batch in batches:
-                if members := [(row, it) for row, it in enumerate(batch) if it in alone]:
-                    output = self._output(batch, ())
-                    for row, index in members:
-                        found.add_sample(alone[index], output, row, len(batch))
-        if change.alters is Alters.PRECISION or math.isnan(found.size):
+        found, rows = OutputChange(), self._rows
+        if change.alters is Alters.BATCHES:
+            return self._change_in([*self._plan, *change.on_plan(self._plan, rows)])
+        for batch in self._plan:
+            found.add(*(self._output(batch, it) for it in ((), [change])))
+        is_rounding = change.alters is not Alters.PRECISION and found.size <= self._rounding
+        return 0.0 if is_rounding else found.size, ""
+
+    def _change_in(self, batches: Plan) -> tuple[float, str]:
+        """The same, for some rows in those batches, against each row alone."""
+        found, rows = OutputChange(), self._rows
+        chosen = spread(sorted(indices_in(self._plan), key=lambda it: rows[it].length), _ALONE)
+        alone = dict(zip(chosen, each_alone(self._outputs, chosen), strict=True))
+        found.add_twice(alone[chosen[0]], self._output(chosen[:1] * 2, ()))
+        for batch in batches:
+            if members := [(row, it) for row, it in enumerate(batch) if it in alone]:
+                output = self._output(batch, ())
+                for row, index in members:
+                    found.add_sample(alone[index], output, row, len(batch))
+        if math.isnan(found.size):
             return found.size, ""
-        if found.size <= (rounding := rounding_of(self._site.model, self._device)):
-            return (0.0, "") if pooled <= rounding else (pooled, reasons.ONLY_THE_LOSS)
-        worst = max(batches, key=lambda it: (rows.is_padded(it), rows.tokens(it) / len(it)))
-        cause = reasons.why_outputs_differ(rows.collated(worst).unpack(), rows.is_padded(worst))
-        return found.size, cause if change.alters is Alters.BATCHES else ""
+        if found.size > self._rounding:
+            worst = max(batches, key=lambda it: (rows.is_padded(it), rows.tokens(it) / len(it)))
+            inputs = rows.collated(worst).unpack()
+            return found.size, reasons.why_outputs_differ(inputs, rows.is_padded(worst))
+        ends = [chosen[0], chosen[-1]]
+        pooled = pooling_change(alone[ends[0]], alone[ends[1]], self._output(ends, ()))
+        return (0.0, "") if pooled <= self._rounding else (pooled, reasons.ONLY_THE_LOSS)
+
+    @property
+    def _rounding(self) -> float:
+        """Under the autocast that is now on."""
+        return rounding_of(self._site.model, self._device)
 
     def _outputs(self, plan: Plan) -> list[Any]:
         return [self._output(batch, ()) for batch in plan]

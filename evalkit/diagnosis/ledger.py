@@ -193,16 +193,16 @@ class Ledger:
         """Validation and training together."""
         return self.validation + self.seconds.get(TRAINING, 0.0)
 
-    def warm_up(self, phase: str, lane: int = CALLER) -> float:
-        """What the first batch took beyond a usual one, where that stands out."""
+    def warm_up(self, phase: str, lane: int = CALLER, fewest: int = 3) -> float:
+        """What the first of at least `fewest` batches took beyond the rest, if that stands out."""
         extra, rows = 0.0, self.record.spans.rows
         rows = rows[slice(*np.searchsorted(rows["lane"], [lane, lane + 1]))]
         for entry in self.of(phase, lane) if phase in LOOP_PHASES else ():
             if entry.label.name == LOADER_START.label.name:
                 extra += entry.seconds
-            elif entry.calls > 2 and entry.label.source != "sampled":
+            elif entry.calls >= fewest and entry.label.source != "sampled":
                 own = rows["own"][rows["label"] == entry.code] / 1e9
-                usual = float(np.median(own[1:])) if len(own) > 2 else float("inf")
+                usual = float(np.median(own[1:])) if len(own) >= fewest else float("inf")
                 extra += float(own[0]) - usual if len(own) and own[0] > 2 * usual else 0.0
         return extra if extra >= 0.001 else 0.0
 

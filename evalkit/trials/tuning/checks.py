@@ -55,7 +55,8 @@ class Checks:
         self._is_in_16_bits = working_dtype(runner.model, runner.device).itemsize < 4
         self._outputs = _Kept()
         with fixed_seed():
-            self._scores = runner.run(Trial({}), plan, self._outputs).scores
+            self.reference = runner.run(Trial({}), plan, self._outputs)
+        self._scores = self.reference.scores
         if self._scores:
             check_names(tolerances, self._scores)
 

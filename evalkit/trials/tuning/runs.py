@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from evalkit.base import clock
+from evalkit.base.random_state import fixed_seed
 from evalkit.changes.change import Alters, Change, Options, changes_for, in_words
 from evalkit.changes.eval_mode import device_of
 from evalkit.changes.settings import settings_of
@@ -100,13 +101,16 @@ class Runner:
         self.deadline = math.inf
         self.on_batch: Callable[[], None] = lambda: None
         self._compute_rate = 0.0  # seconds for a sample
+        self._first_read = 0.0  # seconds for a sample, where later reads are quicker
+        self._first_update = 0.0  # what the metrics take once in each pass
 
     def batches_for(self, trial: Trial, seconds: float) -> Plan:
         """About as many as take that long. Workers each load one at a time, so they get a round."""
         samples, changes = self.samples, trial.changes
         plan = samples.outline(changes).plan
         workers = trial.options.get("loader_workers", getattr(samples.loader, "num_workers", 0))
-        each = max(trial.rate * samples.work(plan[len(plan) // 2]), 1e-6)
+        usual = plan[len(plan) // 2]
+        each = max(trial.rate * samples.work(usual) + self._first_read * len(usual), 1e-6)
         fewest = 2 if samples.work(plan[-1]) > 2 * samples.work(plan[len(plan) // 4]) else 1
         count, step = max(fewest, int(seconds / each)), max(workers, 1)
         return samples.some_of(plan, step * math.ceil(count / step))
@@ -119,7 +123,7 @@ class Runner:
         it was seen to.
         """
         outline, work = self.samples.outline(trial.changes), self.samples.work
-        trial.last = run = self.run(trial, plan)
+        trial.last = run = self.run_warm(trial, plan)
         trial.call_rate = run.first_call / work(plan[0])
         done = sum(map(work, plan[1:]))
         trial.rate = run.steady / done if done else trial.call_rate
@@ -135,11 +139,30 @@ class Runner:
             if more > _GROWS * few:
                 self._compute_rate = (more - few) / sum(map(len, plan[1:]))
 
+    def see_reading_quicken(self, first: Run, again: Run, plan: Plan) -> None:
+        """A dataset may keep what it has decoded, and the system keeps what it has read."""
+        cold, warm = (it.shares.get("data", 0.0) * it.wall for it in (first, again))
+        if cold > _GROWS * warm and cold - warm > _MATTERS * again.wall:
+            self._first_read = cold / sum(map(len, plan))
+
+    @property
+    def first_read(self) -> float:
+        """The seconds that `run_warm` adds to a whole pass."""
+        return self._first_read * self.samples.total
+
+    def run_warm(self, trial: Trial, plan: Plan | None) -> Run:
+        """As in a second pass, whether or not an earlier trial has read these samples."""
+        if self._first_read:
+            with self._running(trial), fixed_seed():
+                for _ in self._batches(trial, plan):
+                    self._after_a_batch()
+        return self.run(trial, plan)
+
     def run(
         self, trial: Trial, plan: Plan | None, watch: Watch | None = None, scored: bool = True
     ) -> Run:
         """Without a plan, it runs all of the data."""
-        changes, samples, ends, first_call = trial.changes, self.samples, list[float](), 0.0
+        ends, first_call = list[float](), 0.0
 
         def around(call: Callable[[], Any], inputs: Any) -> Any:
             nonlocal first_call
@@ -150,42 +173,59 @@ class Runner:
             first_call = first_call if len(ends) > 1 else now - called
             if watch is not None:
                 watch(inputs, output)
-            self.on_batch()
-            if now > self.deadline:
-                raise OutOfTime
+            self._after_a_batch()
             return output
 
         steps = self.steps if scored else dataclasses.replace(self.steps, truth=_nothing)
         evaluation = Evaluation(
             self.model,
-            samples.whole(changes) if plan is None else samples.loading(plan, changes),
+            self._batches(trial, plan),
             self.metrics if scored else {"none": PerBatch(_nothing)},
             _Watched(steps.predict, steps.truth, steps.count, around),
             strategy=trial.options.get("strategy", "serial"),
             workers=None,
             prefetch=trial.options.get("prefetch", 0),
             to_device=True,
-            settings=settings_of(changes),
+            settings=settings_of(trial.changes),
             needs_scores=plan is None,
         )
-        # The baseline shows the user's own warnings.
-        is_quiet = changes or not scored
-        with contextlib.ExitStack() as undo:
-            if is_quiet:
-                undo.enter_context(warnings.catch_warnings(action="ignore"))
-            if trial.options.get("loader_workers") == 0:
-                undo.enter_context(_left_as_it_is(samples.loader.dataset))
+        with self._running(trial, scored):
             began, result = clock.now(), evaluation.run(None)
             wall = clock.now() - began
         seen = Analysis(record := record_of(result.profile))
-        steady = ends[-1] - ends[0] if ends else 0.0
+        steady = behind = ends[-1] - ends[0] if ends else 0.0
+        if scored and evaluation.strategy == "serial" and len(ends) > 1:
+            self._first_update = seen.ledger.warm_up("accumulate", fewest=2)
+            steady = max(steady - self._first_update, 0.0)
         # Metrics that are slower than the model fall behind, and catch up at the end.
-        behind = (steady + seen.ledger.time_in(Wait.drain)) * (1 - 1 / max(len(ends), 1))
+        behind += seen.ledger.time_in(Wait.drain) - self._first_update
+        behind *= 1 - 1 / max(len(ends), 1)
         spent = seen.ledger.seconds | {"predict": seen.model_seconds}
         shares = {phase: it / (record.wall or 1.0) for phase, it in spent.items()}
         peak = record.memory.device_peak or record.memory.host_peak if record.memory else 0
         times = wall, first_call, max(steady, behind)
         return Run(result.metrics, *times, shares, spent.get("compute", 0.0), peak)
+
+    def _batches(self, trial: Trial, plan: Plan | None) -> Any:
+        samples = self.samples
+        return (
+            samples.whole(trial.changes) if plan is None else samples.loading(plan, trial.changes)
+        )
+
+    @contextlib.contextmanager
+    def _running(self, trial: Trial, scored: bool = False) -> Iterator[None]:
+        """Only a scored run of the baseline shows the user's own warnings."""
+        with contextlib.ExitStack() as undo:
+            if trial.changes or not scored:
+                undo.enter_context(warnings.catch_warnings(action="ignore"))
+            if trial.options.get("loader_workers") == 0:
+                undo.enter_context(_left_as_it_is(self.samples.loader.dataset))
+            yield
+
+    def _after_a_batch(self) -> None:
+        self.on_batch()
+        if clock.now() > self.deadline:
+            raise OutOfTime
 
 
 @contextlib.contextmanager

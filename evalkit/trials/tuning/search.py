@@ -54,6 +54,7 @@ class Search:
         self.checks = Checks(runner, plan, tolerances)
         runner.see_compute_grow(baseline, plan)
         self._look_again(baseline)
+        runner.see_reading_quicken(self.checks.reference, baseline.last, plan)
         baseline.score_change = 0.0
 
     def run(self) -> None:

@@ -24,7 +24,8 @@ class Whole:
 
     def cost(self, trial: Trial) -> float:
         """Of `confirm`, in seconds."""
-        return sum(self.seconds(it) + self._baseline.start_up for it in (self._baseline, trial))
+        warm_up = self._baseline.start_up + self._runner.first_read
+        return sum(self.seconds(it) + warm_up for it in (self._baseline, trial))
 
     def confirm(self, trial: Trial, checks: Checks, seconds: float) -> None:
         """The best of many trials may be luck, so it also has to win anew."""
@@ -40,7 +41,7 @@ class Whole:
     def _run(self, trial: Trial) -> float:
         self._state.restore()
         with fixed_seed():
-            run = self._runner.run(trial, None)
+            run = self._runner.run_warm(trial, None)
         self._scores[trial] = run.scores
         # Whatever the model builds in its very first call, it has now built again.
         samples = self._runner.samples

@@ -1,6 +1,7 @@
 """`tune` on models that take time on a fake clock, so that the best settings are known."""
 
 import functools
+import io
 import math
 import random
 import types
@@ -9,6 +10,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
+from helpers import Total
 from pytest import approx
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
@@ -353,6 +355,40 @@ def test_a_cold_first_call_counts_against_neither_way(size):
 
     tuned = tune(Cold(), table(), ERROR, vary={"batch_size": [size]})
     assert bool(tuned.options) == (size > 8) and tuned.seconds == approx(32 / max(size, 8))
+
+
+@pytest.mark.parametrize("seconds", [None, 30])
+def test_a_metrics_first_update_is_paid_once_in_a_pass(seconds):
+    class Lazy(Total):
+        is_loaded = False
+
+        def update(self, output, target):
+            takes(0 if self.is_loaded else 1)
+            self.is_loaded = True
+
+    job = Waiting(0.02), table(1600), {"m": Lazy()}
+    tuned = tune(*job, vary={"batch_size": [64]}, seconds=seconds)
+    assert tuned.table.seconds.tolist() == approx([5, 1.5]) and tuned.seconds == approx(1.5)
+
+
+@pytest.mark.parametrize("holder", ["the dataset", "the system"])
+def test_samples_that_one_trial_has_read_do_not_count_against_another(holder):
+    class Keeping(TensorDataset):
+        def __getitem__(self, index):
+            takes(0 if self.was_read(index) else 0.003)
+            return super().__getitem__(index)
+
+    def was_read(index):
+        known = index in read if holder == "the dataset" else pages.getbuffer()[index]
+        read.add(index)
+        pages.getbuffer()[index] = 1
+        return known
+
+    read, pages, dataset = set(), io.BytesIO(bytes(24_000)), Keeping(*table(24_000).dataset.tensors)
+    dataset.was_read = was_read
+    tuned = tune(Waiting(0.02), DataLoader(dataset, 16), ERROR, vary={"batch_size": [32, 64]})
+    assert tuned.table.seconds.tolist() == approx([30, 15, 7.5])
+    assert tuned.options["settings"].batch_size == 64 and not read
 
 
 def test_reading_each_sample_to_sort_it_is_counted():

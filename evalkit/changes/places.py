@@ -6,7 +6,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Collection, Iterator
-from types import MemberDescriptorType
+from types import MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -122,10 +122,10 @@ class Names(Place):
 
     def write(self) -> None:
         for name, value in zip(self._names, self.before, strict=True):
-            if value is _MISSING:
-                self.holder.pop(name, None)
-            else:
+            if value is not _MISSING:
                 self.holder[name] = value
+            elif type(self.holder.get(name)) is not ModuleType:  # it would not be imported again
+                self.holder.pop(name, None)
 
 
 class Cells(Place):

@@ -57,7 +57,9 @@ def _source(change: Change) -> str:
 
 def _lambda_of(function: Any) -> str:
     """Only if it needs none of the variables around it."""
-    if getattr(function, "__name__", "") != "<lambda>" or function.__closure__:
+    if getattr(function, "__name__", "") != "<lambda>":
+        return ""
+    if function.__closure__ or function.__defaults__ or function.__kwdefaults__:
         return ""
     code = function.__code__
     tree = ast.parse("")

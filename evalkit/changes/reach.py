@@ -3,11 +3,12 @@
 import functools
 import inspect
 import io
+import random
 import sys
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ _STEPS = "evalkit.evaluation.batch_functions"  # which hold the user's `predict`
 _OPEN = ("types", "argparse", "collections", "evalkit.metrics", "evalkit.workloads", _STEPS)
 _RESOURCES = {"_thread", "threading", "queue", "_queue", "multiprocessing", "socket", "mmap"}
 _HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 CACHE: Any = type(functools.cache(int))
 
 
@@ -67,6 +69,10 @@ def reachable(
 def is_lazy(module: Any) -> bool:
     is_of_that_kind = isinstance(module, nn.modules.lazy.LazyModuleMixin)
     return is_of_that_kind and module.has_uninitialized_params()
+
+
+def is_a_generator(value: Any) -> bool:
+    return issubclass(type(value), _GENERATORS)
 
 
 def _is_foreign_code(value: Any) -> bool:
@@ -141,10 +147,11 @@ def _is_a_resource(value: Any) -> bool:
 
 
 def _of_a_class(kind: type) -> list[Any]:
-    """A library's class may be a model with a cache."""
+    """A library's class may be a model with a cache, or share a random generator."""
     is_a_model = issubclass(kind, nn.Module) and not within(kind.__module__, ("torch",))
     if not (is_a_model or _is_own(kind.__module__)):
-        return []
+        shared = (it for base in kind.__mro__ for it in vars(base).values())
+        return [it for it in shared if is_a_generator(it)]
     return [ClassAttributes(kind), *kind.__bases__]
 
 
@@ -157,12 +164,25 @@ def _of_a_function(function: FunctionType) -> list[Any]:
         helpers = (it for it in named if type(it) in (FunctionType, CACHE))
         return [*wrapped, *(it for it in helpers if it.__module__ == space.get("__name__"))]
     names = names_in(function.__code__)
-    modules = [it for it in map(space.get, names) if inspect.ismodule(it) and _is_own(it.__name__)]
     return [
         cells,
-        *(Names(it, names) for it in (space, *map(vars, modules))),
+        *(Names(it, names) for it in _namespaces(space, names)),
         *(function.__defaults__, function.__kwdefaults__, vars(function)),
     ]
+
+
+def _namespaces(home: dict[str, Any], names: tuple[str, ...]) -> list[dict[str, Any]]:
+    """A function's globals, and those of the user's modules that it names or imports."""
+    package = home.get("__package__")
+    imported = [sys.modules.get(it) for name in names for it in (name, f"{package}.{name}")]
+    found, left = {id(home): home}, [*imported, *map(home.get, names)]
+    while left:
+        module = left.pop()
+        is_own = type(module) is ModuleType and _is_own(module.__name__)
+        if is_own and id(space := vars(module)) not in found:
+            found[id(space)] = space
+            left += map(space.get, names)
+    return list(found.values())
 
 
 def names_in(code: CodeType) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from evalkit.base.torch_private import bare_view
 from evalkit.batches.fingerprints import checksum
 from evalkit.changes.caches import Caches, cleared_if_filled
 from evalkit.changes.places import Place
-from evalkit.changes.reach import CACHE, reachable
+from evalkit.changes.reach import CACHE, is_a_generator, reachable
 from evalkit.workers.settings import restoring_switches
 
 Undo = Callable[[], Any]
@@ -32,9 +32,10 @@ class SavedState:
         seen: dict[int, Any] = {}
         found = [it for root in roots for it in reachable(root, seen)]
         self._caches = Caches([it for it in found if it.only_caches])
-        own = [it.thing for it in found if not it.only_caches]
+        own = [it.thing for it in found if not it.only_caches or is_a_generator(it.thing)]
         self.places = [it for it in own if issubclass(type(it), Place)]
         self._undo = [undo for it in own for undo in self._undos(it)] + _global_generators()
+        self._threads = torch.get_num_threads()
         self._switches = restoring_switches()
 
     def __enter__(self) -> "SavedState":
@@ -43,6 +44,8 @@ class SavedState:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._switches.__exit__(None, None, None)
+        if torch.get_num_threads() != self._threads:
+            torch.set_num_threads(self._threads)
         self.restore()
 
     def restore(self) -> None:

@@ -182,7 +182,7 @@ def test_tf32_is_put_back_whichever_switch_the_user_has_set(precision, request):
 def test_the_users_own_length_is_printed_as_code_that_runs():
     shift = 1
     own = [lambda it: -len(it), lambda it: len(it[0]), lambda it: len(it[0]) + shift]
-    for length in (*own[1:], operator.itemgetter(1)):
+    for length in (*own[1:], lambda it, at=shift: it[at], operator.itemgetter(1)):
         settings, loader = evalkit.Settings(sort_by=length), DataLoader([("a", 1), ("bb", 2)])
         names = {"loader": loader, "tuned": types.SimpleNamespace(options={"settings": settings})}
         exec(code := printing.code_for(changes_for({"sort_by": length}), "cpu"), names)

@@ -90,6 +90,44 @@ def test_a_model_runs_afterwards_as_if_it_had_not_run():
     assert model(ids) == first
 
 
+def test_a_package_of_the_users_is_followed(tmp_path, monkeypatch):
+    files = {
+        "__init__": "",
+        "late": "ready = True",
+        "dotted": "seen = []",
+        "local": "import random; draw = random.Random(0)",
+        "steps": """import own_package.dotted, own_package.local as _
+def step():
+    from .local import draw
+    from . import late
+    own_package.dotted.seen.append(own_package.late.ready)
+    return draw.random(), len(own_package.dotted.seen)""",
+    }
+    (tmp_path / "own_package").mkdir()
+    for name, source in files.items():
+        (tmp_path / "own_package" / f"{name}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    from own_package.steps import step
+
+    with SavedState(step):
+        first = step()
+    assert step() == first
+
+
+def test_a_generator_that_a_librarys_class_shares_is_put_back():
+    shared = {"__module__": "numpy", "draw": np.random.RandomState(0)}
+    transform = type("Noise", (type("Base", (), shared),), {"__module__": "numpy"})()
+    with SavedState(transform):
+        first = transform.draw.random()
+    assert transform.draw.random() == first
+
+
+def test_the_number_of_threads_is_put_back(one_thread):
+    with SavedState():
+        torch.set_num_threads(2)
+    assert torch.get_num_threads() == 1
+
+
 def test_a_lazy_model_stays_lazy():
     model = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())
     with SavedState(model):

@@ -75,21 +75,33 @@ class _Replay:
             # As in time-first sequences, graphs, or a list of images.
             if (note or name == "batch_size") and not self._rows_are_samples:
                 return Trial(finding.kind, note="the first axis of its input is not the samples")
-            speedup = self._speedup(change, by_tokens=sorts)
-        if sorts:  # the whole sorts better than a few calls do
-            speedup /= finding.evidence["tokens_left"]
+            plan = self._planned(change)
+            speedup = self._speedup(change, plan)
+        if sorts:
+            here, overall = (
+                self._width(plan) / self._width(self._plan),
+                finding.evidence["tokens_left"],
+            )
+            if 1 - here >= (1 - overall) / 2:
+                speedup = 1 / _time_left(1 / speedup, here, overall)
+            elif not moved:
+                return Trial(finding.kind, note="its first calls have too little padding")
         return Trial(finding.kind, speedup, None if math.isnan(moved) else moved, note)
 
     def _some_of(self, plan: Plan, count: float) -> Plan:
         return spread(sorted(plan, key=self._rows.tokens), max(int(count), 2))
 
-    def _speedup(self, change: Change, by_tokens: bool) -> float:
-        rows, work = self._rows, self._rows.tokens if by_tokens else len
-        whole = change.on_plan(rows.plan, rows)
-        plan = self._some_of(whole, len(whole) * len(self._plan) / len(rows.plan))
+    def _planned(self, change: Change) -> Plan:
+        whole = change.on_plan(self._rows.plan, self._rows)
+        return self._some_of(whole, len(whole) * len(self._plan) / len(self._rows.plan))
 
+    def _width(self, plan: Plan) -> float:
+        """The tokens for each row, with their padding."""
+        return sum(map(self._rows.tokens, plan)) / sum(map(len, plan))
+
+    def _speedup(self, change: Change, plan: Plan) -> float:
         def rate(plan: Plan, *changes: Change) -> float:
-            return sum(took for took, _ in self._run(plan, changes)) / sum(map(work, plan))
+            return sum(took for took, _ in self._run(plan, changes)) / sum(map(len, plan))
 
         return race(lambda: rate(self._plan), lambda: rate(plan, change), _RACE_SECONDS).ratio
 
@@ -150,6 +162,14 @@ class _Replay:
         if self._device.type != "cpu":
             torch.accelerator.synchronize(self._device)
         return clock.now()
+
+
+def _time_left(time: float, tokens: float, overall: float) -> float:
+    """Sorting a few calls left those shares of their time and tokens. All of the data sorts
+    otherwise, and that moves only the part of the time that was seen to go with the tokens."""
+    if time <= tokens:
+        return time * overall / tokens
+    return 1 - (1 - time) * (1 - overall) / (1 - tokens)
 
 
 def _call(model: Any, inputs: Any) -> Any:

@@ -18,20 +18,20 @@ LENGTHS = torch.tensor(([120] + [15] * 7) * 8)
 
 
 class Encoder(nn.Embedding):
-    def __init__(self, masks=True):
+    def __init__(self, masks=True, each_call=0.0, each_token=4e-5):
         super().__init__(9, 4)
-        self.masks = masks
+        self.masks, self.each_call, self.each_token = masks, each_call, each_token
 
     def forward(self, ids, attention_mask):
-        work.takes(ids.numel() * 4e-5)
+        work.takes(self.each_call + ids.numel() * self.each_token)
         mask = (attention_mask if self.masks else ids >= 0)[..., None]
         return (super().forward(ids) * mask).sum(1) / mask.sum(1)
 
 
-def tried(model, side="right"):
+def tried(model, side="right", all_lengths=LENGTHS):
     with profiling(trials=True) as profile:
         with torch.no_grad():
-            for lengths in LENGTHS.split(8):
+            for lengths in all_lengths.split(8):
                 mask = torch.arange(lengths.max()) < lengths[:, None]
                 mask = mask if side == "right" else mask.flip(1)
                 model(mask * (1 + torch.arange(mask.size(1)) % 8), attention_mask=mask.long())
@@ -49,6 +49,26 @@ def test_padding_is_measured_and_saved(side, tmp_path):
     assert finding.evidence["speedup"] == approx(120 / 28.125, rel=0.2)
     assert "with the same outputs" in finding.message and "By a trial" in profile.verdict
     assert model.training and torch.equal(state, torch.get_rng_state())
+
+
+def padding_findings(model, lengths):
+    return [it for it in tried(model.eval(), all_lengths=lengths).findings if it.kind == "padding"]
+
+
+@pytest.mark.parametrize(("each_call", "each_token"), [(0, 4e-5), (0.02, 4e-5), (0.04, 0)])
+def test_sorting_is_credited_only_with_time_that_goes_with_the_tokens(each_call, each_token):
+    lengths = torch.tensor(([120] * 3 + [15] * 5) * 32 + ([120] + [15] * 7) * 200)
+    before, after = (
+        sum(each_call + 8 * int(batch.max()) * each_token for batch in it.split(8))
+        for it in (lengths, lengths.sort().values)
+    )
+    found = padding_findings(Encoder(True, each_call, each_token), lengths)
+    assert [it.seconds for it in found] == ([approx(before - after, 0.05)] if each_token else [])
+
+
+def test_first_calls_without_padding_measure_nothing():
+    (finding,) = padding_findings(Encoder(), torch.tensor([60, 61] * 128 + LENGTHS.tolist() * 20))
+    assert finding.basis != "measured" and "too little padding" in finding.message
 
 
 def test_a_model_that_ignores_its_mask_is_found_out():

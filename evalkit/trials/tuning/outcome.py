@@ -17,9 +17,10 @@ _USABLE = 0.1  # a lower precision that moves a score by more is not worth advis
 
 
 class Outcome:
-    def __init__(self, search: Search, whole: Whole, kept: Trial) -> None:
+    def __init__(self, search: Search, whole: Whole, kept: Trial, interrupted: bool) -> None:
         self._search, self._whole, self._kept = search, whole, kept
         self._baseline, self._samples = search.baseline, search.runner.samples
+        self._interrupted = interrupted
 
     def tuning(self, unchecked: str, padding: tuple[int, float] | None) -> Tuning:
         """`unchecked` says why the best trial did not run on all of the data."""
@@ -60,6 +61,8 @@ class Outcome:
                 f"nothing is kept before it has given the same scores on all the data. {unchecked}"
             )
         if kept is self._baseline:
+            if self._interrupted:
+                return "Ctrl-C stopped the search before it found a gain."
             if self._search.step:
                 return "The search ended before it found a gain. Leave out seconds=, or raise it."
             if len(self._search.trials) == 1:
@@ -109,5 +112,5 @@ class Outcome:
         )
         if not samples.can_regroup:
             yield f"Other batches were not tried. {samples.why_no_plan}"
-        if self._search.step:
+        if self._search.step and not self._interrupted:
             yield f"The search ended while it was at {self._search.step}. Raise seconds= for more."

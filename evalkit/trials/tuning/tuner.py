@@ -75,7 +75,7 @@ def tune(
         schedule = _Schedule(search, Whole(runner, search.baseline, state), began, seconds)
         runner.on_batch = lambda: bar.reach(int(clock.now() - began))
         search.on_trial = lambda trial: bar.reach(int(clock.now() - began), trial.name)
-        kept, unchecked, padding = search.baseline, "", None
+        kept, unchecked, padding, interrupted = search.baseline, "", None, False
         try:
             if (padding := samples.fixed_padding()) is None:
                 samples.measure_lengths(length)
@@ -86,9 +86,9 @@ def tune(
             takes = f"That takes about {needed}, so" if samples.is_counted else "To allow for that,"
             unchecked = f"{takes} leave out seconds=, or raise it."
         except KeyboardInterrupt:
-            unchecked = "Ctrl-C stopped it before that."
+            unchecked, interrupted = "Ctrl-C stopped it before that.", True
         samples.close()
-    return Outcome(search, schedule.whole, kept).tuning(unchecked, padding)
+    return Outcome(search, schedule.whole, kept, interrupted).tuning(unchecked, padding)
 
 
 class _Schedule:

@@ -202,6 +202,16 @@ def test_ctrl_c_names_the_best_so_far_and_keeps_nothing_unchecked():
     )
 
 
+def test_ctrl_c_in_the_search_is_not_taken_for_a_lack_of_time():
+    def predict(model, batch):
+        if len(batch[0]) > 8:
+            raise KeyboardInterrupt
+        return model(batch[0])
+
+    tuned = tune(Waiting(), table(), ERROR, vary={"batch_size": [32]}, predict=predict)
+    assert "Ctrl-C" in tuned.verdict and "seconds=" not in words(tuned)
+
+
 def test_a_metric_may_fail_on_a_few_batches():
     def needs_all(parts):
         return torch.cat(parts).view(400).double().sum()

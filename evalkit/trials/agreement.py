@@ -22,7 +22,6 @@ from evalkit.data.plans import Plan
 from evalkit.trials.locating import Array, gaps, least_gap
 
 FLOAT32 = 2e-5  # of a score, when its samples are added up in another order
-_BY_WIDTH = {1: 0.25, 2: 2e-2, 4: FLOAT32}  # bytes of a float, to its relative tolerance
 _FLOAT64 = 1e-9
 _MASK = 1e8  # a value beyond this stands for infinity
 _DEEPEST = 16
@@ -52,7 +51,7 @@ def _differences(
     first: Any, second: Any, where: str, tolerance: float, by_name: Tolerances
 ) -> Iterator[Difference]:
     if _is_numeric(first) and _is_numeric(second):
-        yield _numeric(first, second, where, tolerance)
+        yield _numeric(first, second, where, tolerance, is_named=where in by_name)
         return
     ours, theirs = parts_of(first), parts_of(second)
     if ours is not None and theirs is not None and ours.keys() == theirs.keys():
@@ -60,11 +59,19 @@ def _differences(
             name = f"{where}/{key}" if where else str(key)
             own = max(by_name.get(name, tolerance), by_name.get(None, 0.0))
             yield from _differences(value, theirs[key], name, own, by_name)
-    elif ours is not None or theirs is not None or not np.array_equal(first, second):
+    elif ours is not None or theirs is not None or not _is_equal(first, second):
         yield Difference(where, np.inf, False, f"{_shown(first)} against {_shown(second)}")
 
 
-def _numeric(first: Any, second: Any, where: str, tolerance: float) -> Difference:
+def _is_equal(first: Any, second: Any) -> bool:
+    """An object's `==` may build a new object, as that of a torchmetrics metric does."""
+    if hasattr(first, "__array__") or hasattr(second, "__array__"):
+        return np.array_equal(first, second)
+    equal = first == second
+    return isinstance(equal, bool | np.bool_) and bool(equal)
+
+
+def _numeric(first: Any, second: Any, where: str, tolerance: float, is_named: bool) -> Difference:
     a, b = _array(first), _array(second)
     if a.squeeze().shape != b.squeeze().shape:
         return Difference(where, np.inf, False, f"the shape {a.shape} against {b.shape}")
@@ -74,7 +81,7 @@ def _numeric(first: Any, second: Any, where: str, tolerance: float) -> Differenc
     a, b = a.reshape(-1)[differ], b.reshape(-1)[differ]
     apart, size = gaps(a * 1.0, b * 1.0), np.abs(a * 1.0)
     rounding = max(_rounding(first), _rounding(second))
-    share = rounding and max(rounding, tolerance)  # counts must be equal
+    share = max(rounding, tolerance) if rounding or is_named else 0.0  # or counts must be equal
     # A sum whose terms cancel out keeps their rounding. A score that is only small does not.
     cancelled = np.minimum(min(share, FLOAT32) * 1e-3, 0.01 * size + 1e-12)
     allowed = (apart <= np.maximum(share * size, cancelled)) & np.isfinite(a - b * 1.0)
@@ -86,12 +93,17 @@ def _numeric(first: Any, second: Any, where: str, tolerance: float) -> Differenc
 def _rounding(score: Any) -> float:
     """The relative error that its own type explains."""
     if isinstance(score, torch.Tensor) and score.is_floating_point():
-        return _BY_WIDTH.get(score.element_size(), _FLOAT64)
+        return _of_a_float(torch.finfo(score.dtype).eps)
     if (array := _array(score)).dtype.kind in "biu":
         return 0.0
     with np.errstate(over="ignore"):  # `.item()` of a float32 fills 24 bits, and is not round
         was_single = type(score) is float and float(np.float32(score)) == score != round(score, 6)
-    return FLOAT32 if was_single else _BY_WIDTH.get(array.itemsize, _FLOAT64)
+    return FLOAT32 if was_single else _of_a_float(float(np.finfo(array.dtype).eps))
+
+
+def _of_a_float(step: float) -> float:
+    """Sums are taken in float32 at least, so a shorter type adds only its own last digit."""
+    return max(step, FLOAT32) if step > _FLOAT64 else _FLOAT64
 
 
 def rounding_of(model: Any, device: torch.device) -> float:

@@ -14,6 +14,7 @@ from evalkit.base.checks import one_of, whole_number
 from evalkit.base.errors import InputError, UnavailableError
 from evalkit.base.progress import Progress
 from evalkit.base.scores import headline
+from evalkit.base.text import shortened
 from evalkit.batches.packing import copy_array, pack
 from evalkit.diagnosis.forecast import is_serial
 from evalkit.evaluation import histories
@@ -23,7 +24,7 @@ from evalkit.pool.evaluator import AsyncEvaluator
 from evalkit.pool.metric_set import Metrics
 from evalkit.pool.strategies import strategy as known
 from evalkit.report.profile import Profile, record_of
-from evalkit.trials.agreement import FLOAT32, Difference, Tolerances, worst_difference
+from evalkit.trials.agreement import FLOAT32, Difference, Tolerances, parts_of, worst_difference
 from evalkit.trials.race import Gain, in_turns
 from evalkit.trials.tolerance import Tolerance, check_names, checked_tolerance
 from evalkit.trials.views.comparison import Comparison, Variant
@@ -159,7 +160,10 @@ def _compare(
     with Progress("compare", rounds * len(runs), "run", progress) as bar:
         list(itertools.islice(in_turns(*(functools.partial(run, it) for it in runs)), rounds))
     forecast = _forecast(first.profiles[1:], workers)
-    rows = [_variant(str(n), mine, first, forecast.get(n, math.nan)) for n, mine in runs.items()]
+    excuse = "within the tolerance" if max(allowed.values(), default=0) > FLOAT32 else "rounding"
+    rows = [
+        _variant(str(n), it, first, forecast.get(n, math.nan), excuse) for n, it in runs.items()
+    ]
     faster = (
         row
         for row, mine in zip(rows, runs.values(), strict=True)
@@ -172,15 +176,25 @@ def _compare(
 
 
 def _scores(name: str, outcome: Any, timings: set[str]) -> Any:
-    if outcome is None:
-        raise InputError(f"{name!r} returned None. Return its scores, so they can be checked.")
     scores = _without_timings(outcome, timings)
-    if isinstance(outcome, Mapping) and len(scores) < len(outcome) and scores.keys() <= {"epoch"}:
+    values = list(_values_in(scores))
+    if all(it is None for it in values):
         raise InputError(
-            f"{name!r} returned only {', '.join(map(str, outcome))}, and no score. Return its "
-            "scores too, so they can be checked."
+            f"{name!r} returned {shortened(repr(outcome), 80)}, which has no score. Return its "
+            "scores, so they can be checked."
         )
+    if any(hasattr(it, "compute") and hasattr(it, "update") and not parts_of(it) for it in values):
+        raise InputError(f"{name!r} returned a metric. Return what its compute() gives.")
     return scores
+
+
+def _values_in(scores: Any) -> Iterator[Any]:
+    if isinstance(scores, Mapping):
+        scores = [it for key, it in scores.items() if key != "epoch"]
+    if isinstance(scores, list | tuple):
+        yield from itertools.chain.from_iterable(map(_values_in, scores))
+    else:
+        yield scores
 
 
 def _without_timings(scores: Any, left_out: set[str]) -> Any:
@@ -200,7 +214,7 @@ def _forecast(profiles: list[Profile], workers: int | None) -> dict[str, float]:
     return {name: statistics.median(it[name] for it in each) for name in (each[0] if each else ())}
 
 
-def _variant(name: str, runs: _Runs, first: _Runs, forecast: float) -> Variant:
+def _variant(name: str, runs: _Runs, first: _Runs, forecast: float, excuse: str) -> Variant:
     if runs.skipped:
         return Variant(name, note=f"skipped: {runs.skipped}")
     cold, *warm = runs.times
@@ -210,7 +224,7 @@ def _variant(name: str, runs: _Runs, first: _Runs, forecast: float) -> Variant:
         what = "the scores change from run to run" if runs is first else "the scores differ"
         note = f"{what}: {worst.where or 'the value'} is {worst.detail}"
     elif worst.size > 1e-9:
-        note = f"rounding: {worst.where or 'the value'} differs by {worst.size:.1e}"
+        note = f"{excuse}: {worst.where or 'the value'} differs by {worst.size:.1e}"
     return Variant(
         name,
         seconds=seconds,

@@ -328,7 +328,9 @@ def test_a_diff_of_different_amounts_of_data_goes_by_batch():
 def test_the_verdict_the_colour_and_best_agree(clock):
     def compared(seconds):
         ways = {"serial": 0.2, "thread": seconds}
-        comparison = evalkit.compare({k: lambda it=it: [clock.pass_(it)] for k, it in ways.items()})
+        comparison = evalkit.compare(
+            {k: lambda it=it: clock.pass_(it) or 1 for k, it in ways.items()}
+        )
         rows = comparison._page().tables[0].rows
         green = [row[0] for row in rows if row[2].colour == colour("accumulate")]
         return comparison.best, green, "stay serial" in comparison.verdict

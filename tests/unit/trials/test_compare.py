@@ -15,6 +15,15 @@ from evalkit.trials.agreement import worst_difference
 from evalkit.trials.views.scaling import Measurement, Scaling
 
 
+class Lazy(Total):
+    """Its `==` gives another metric, as in torchmetrics."""
+
+    __hash__ = None
+
+    def __eq__(self, other):
+        return Lazy()
+
+
 def test_runs_are_interleaved_start_up_is_apart_and_a_wrong_score_gets_no_speed_up(clock):
     order = []
 
@@ -52,6 +61,9 @@ def test_scores_that_change_from_run_to_run_are_reported():
         (lambda: compare_strategies(abs, [], {"m": Total()}, strategies=["fast"]), "one of serial"),
         (lambda: compare({"a": 0.5}), "without calling them"),
         (lambda: compare({"a": lambda: None}), "Return its scores"),
+        (lambda: compare({"a": dict}), "has no score"),
+        (lambda: compare({"a": lambda: [{"val_time": 1.0, "epoch": 2}]}), "has no score"),
+        (lambda: compare({"a": lambda: {"total": Lazy()}}), "what its compute"),
         (lambda: compare({"a": int}, repeats=0), "repeats must be"),
         (lambda: evalkit.scaling(int, train=[1]), "at least two values"),
     ],
@@ -77,6 +89,12 @@ def test_bad_input(call, message):
         ([1, 2], [1, 2, 3], False),
         (np.ones(3), np.ones(2), False),
         ("same", "same", True),
+        (torch.tensor(0.9), torch.tensor(0.9).half(), True),
+        (torch.tensor(0.9), torch.tensor(0.895).half(), False),
+        (np.float32(0.9), np.float16(0.895), False),
+        (torch.tensor(0.9), torch.tensor(0.9).bfloat16(), True),
+        (torch.tensor(0.9).bfloat16(), torch.tensor(0.885).bfloat16(), False),
+        (Lazy(), Lazy(), False),
     ],
 )
 def test_agreement_is_to_the_rounding_of_the_type(first, second, agrees):
@@ -172,6 +190,13 @@ def test_a_tolerance_can_be_given_for_each_score():
     assert table.agrees.tolist() == [True, True, False]
     with pytest.raises(InputError, match=r"'f1', and there is no such score.*c/f1"):
         compare(variants, tolerance={"f1": 0.01})
+
+
+def test_a_count_may_move_by_a_tolerance_that_names_it():
+    variants = {str(n): lambda n=n: {"right": n} for n in (9000, 9001, 9100)}
+    table = compare(variants, tolerance={"right": 0.01}).table
+    assert table.agrees.tolist() == [True, True, False]
+    assert table.note["9001"].startswith("within the tolerance: right")
 
 
 def test_a_loss_that_is_summed_by_hand_agrees_across_batch_sizes():

@@ -162,11 +162,14 @@ class Search:
             raise Rejected(f"It was not tried, as it may need {megabytes(needed)} more.", [])
 
     def _choose_among(self, trials: list[Trial]) -> None:
-        """The quickest few each race the best so far. A winner has to pass the checks."""
-        for trial in sorted(trials, key=lambda it: it.seconds)[:_FINALISTS]:
-            best = self.best
+        """The quickest few each race the best so far. A winner has to pass the checks.
+
+        The machine's speed drifts between two looks, so the quickest races unless it is far behind.
+        """
+        for place, trial in enumerate(sorted(trials, key=lambda it: it.seconds)[:_FINALISTS]):
+            best, margin = self.best, 1.1 if place else _CLEARLY
             is_known = trial in self._winners or (trial, best) in self._raced
-            if not (is_known or trial.is_out) and trial.seconds < 1.1 * best.seconds:
+            if not (is_known or trial.is_out) and trial.seconds < margin * best.seconds:
                 self._raced.add((trial, best))
                 with self.trying(trial):
                     self._challenge(trial, best)

@@ -131,6 +131,20 @@ def test_small_gains_from_size_to_size_add_up():
     assert tuned.options["settings"].batch_size == 4
 
 
+def test_a_change_that_was_first_seen_in_a_slow_moment_still_gets_its_race():
+    class Disturbed(Waiting):
+        since = math.inf
+
+        def forward(self, inputs):
+            if len(inputs) > 8:
+                self.since = min(self.since, the_clock.now())
+                takes(0.26 if the_clock.now() < self.since + 1.8 else 0)
+            return super().forward(inputs)
+
+    tuned = tune(Disturbed(), table(1600), ERROR, vary={"batch_size": [16]})
+    assert tuned.options["settings"].batch_size == 16
+
+
 # A sample can reject a change, and only the whole can accept it.
 
 

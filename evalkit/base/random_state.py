@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+
 
 class RandomState(NamedTuple):
     python: Any

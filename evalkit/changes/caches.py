@@ -11,6 +11,7 @@ from evalkit.base.torch_private import BUFFERS
 from evalkit.changes.change import Call
 from evalkit.changes.places import Entries, Items, Names, Place
 from evalkit.changes.reach import CACHE, Found, is_lazy, names_in, reachable
+from evalkit.metrics.contract import looks_like_a_metric
 
 _INTERNAL = frozenset(vars(torch.nn.Module())) - {BUFFERS}
 
@@ -23,7 +24,8 @@ def dropping_caches(call: Call, model: Any) -> Iterator[Call]:
     is one only if the first call makes it and later calls leave it alone.
     """
     seen: dict[int, Any] = {}
-    caches = Caches([it for it in _used_by_forward(model, seen) if not _scores(it.module)])
+    used = _used_by_forward(model, seen)
+    caches = Caches([it for it in used if not looks_like_a_metric(it.module)])
     own = [Entries(vars(model), but=_INTERNAL)] if _is_plain(model) else []
     others = (it.thing for root in (*own, call) for it in reachable(root, seen, only_caches=True))
     once, calls = _SetOnce([it for it in others if issubclass(type(it), Place)]), 0
@@ -68,10 +70,6 @@ def _names_from(model: Any, method: str, names: set[str]) -> set[str]:
                 names.add(name)
                 _names_from(model, name, names)
     return names
-
-
-def _scores(module: Any) -> bool:
-    return all(hasattr(type(module), it) for it in ("update", "compute"))
 
 
 class Caches:

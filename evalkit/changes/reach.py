@@ -3,7 +3,6 @@
 import functools
 import inspect
 import io
-import random
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from torch import nn
 from torch.utils import data
 
 from evalkit.base.libraries import is_installed, within
+from evalkit.base.random_state import GENERATORS
 from evalkit.changes.places import Cells, ClassAttributes, Entries, Items, Names, Place, Slots
 
 _MOST_OBJECTS = 300_000  # from one root
@@ -29,7 +29,6 @@ _STEPS = "evalkit.evaluation.batch_functions"  # which hold the user's `predict`
 _OPEN = ("types", "argparse", "collections", "evalkit.metrics", "evalkit.workloads", _STEPS)
 _RESOURCES = {"_thread", "threading", "queue", "_queue", "multiprocessing", "socket", "mmap"}
 _HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 CACHE: Any = type(functools.cache(int))
 
 
@@ -72,7 +71,7 @@ def is_lazy(module: Any) -> bool:
 
 
 def is_a_generator(value: Any) -> bool:
-    return issubclass(type(value), _GENERATORS)
+    return issubclass(type(value), GENERATORS)
 
 
 def _is_foreign_code(value: Any) -> bool:

@@ -1,16 +1,11 @@
 """What can be assumed about a source of batches, which is little."""
 
 import copy
-import random
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader, Sampler
 
-from evalkit.base.random_state import fixed_seed
-
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+from evalkit.base.random_state import GENERATORS, fixed_seed
 
 
 def length_of(source: Any) -> int | None:
@@ -33,7 +28,7 @@ def double_of(original: Any) -> Any:
     for name, value in vars(original).items():
         if name in ("sampler", "batch_sampler"):
             vars(double)[name] = double_of(value)
-        elif isinstance(value, _GENERATORS):
+        elif isinstance(value, GENERATORS):
             vars(double)[name] = copy.deepcopy(value)
         elif type(value) is list and not type(original).__module__.startswith("torch."):
             vars(double)[name] = value[:]

@@ -41,6 +41,10 @@ def current_index(own_count: int) -> int:
     return own_count if index is None else index
 
 
+def looks_like_a_metric(value: object) -> bool:
+    return all(hasattr(type(value), it) for it in ("update", "compute"))
+
+
 def can_merge(metric: object) -> bool:
     return callable(getattr(metric, "merge", None))
 

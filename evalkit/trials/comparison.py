@@ -20,6 +20,7 @@ from evalkit.diagnosis.forecast import is_serial
 from evalkit.evaluation import histories
 from evalkit.evaluation.evaluate import evaluate
 from evalkit.evaluation.result import Result, exact_metrics
+from evalkit.metrics.contract import looks_like_a_metric
 from evalkit.pool.evaluator import AsyncEvaluator
 from evalkit.pool.metric_set import Metrics
 from evalkit.pool.strategies import strategy as known
@@ -183,7 +184,7 @@ def _scores(name: str, outcome: Any, timings: set[str]) -> Any:
             f"{name!r} returned {shortened(repr(outcome), 80)}, which has no score. Return its "
             "scores, so they can be checked."
         )
-    if any(hasattr(it, "compute") and hasattr(it, "update") and not parts_of(it) for it in values):
+    if any(looks_like_a_metric(it) and not parts_of(it) for it in values):
         raise InputError(f"{name!r} returned a metric. Return what its compute() gives.")
     return scores
 

@@ -78,11 +78,9 @@ class _Replay:
             plan = self._planned(change)
             speedup = self._speedup(change, plan)
         if sorts:
-            here, overall = (
-                self._width(plan) / self._width(self._plan),
-                finding.evidence["tokens_left"],
-            )
-            if 1 - here >= (1 - overall) / 2:
+            here = self._width(plan) / self._width(self._plan)
+            overall = finding.evidence["tokens_left"]
+            if 1 - here >= (1 - overall) / 2:  # these calls show at least half of the saving
                 speedup = 1 / _time_left(1 / speedup, here, overall)
             elif not moved:
                 return Trial(finding.kind, note="its first calls have too little padding")
@@ -165,8 +163,11 @@ class _Replay:
 
 
 def _time_left(time: float, tokens: float, overall: float) -> float:
-    """Sorting a few calls left those shares of their time and tokens. All of the data sorts
-    otherwise, and that moves only the part of the time that was seen to go with the tokens."""
+    """The share of the time that is left when all of the data is sorted.
+
+    Sorting the replayed calls left the shares `time` and `tokens`. Sorting all leaves `overall` of
+    the tokens, and saves only the time that was seen to depend on them.
+    """
     if time <= tokens:
         return time * overall / tokens
     return 1 - (1 - time) * (1 - overall) / (1 - tokens)

@@ -193,13 +193,13 @@ class Runner:
             began, result = clock.now(), evaluation.run(None)
             wall = clock.now() - began
         seen = Analysis(record := record_of(result.profile))
-        steady = behind = ends[-1] - ends[0] if ends else 0.0
+        steady = between = ends[-1] - ends[0] if ends else 0.0
         if scored and evaluation.strategy == "serial" and len(ends) > 1:
             self._first_update = seen.ledger.warm_up("accumulate", fewest=2)
-            steady = max(steady - self._first_update, 0.0)
+            steady = max(between - self._first_update, 0.0)
         # Metrics that are slower than the model fall behind, and catch up at the end.
-        behind += seen.ledger.time_in(Wait.drain) - self._first_update
-        behind *= 1 - 1 / max(len(ends), 1)
+        scoring = between + seen.ledger.time_in(Wait.drain) - self._first_update
+        behind = scoring * (1 - 1 / max(len(ends), 1))
         spent = seen.ledger.seconds | {"predict": seen.model_seconds}
         shares = {phase: it / (record.wall or 1.0) for phase, it in spent.items()}
         peak = record.memory.device_peak or record.memory.host_peak if record.memory else 0

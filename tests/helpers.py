@@ -1,3 +1,4 @@
+import atexit
 import contextlib
 import os
 import subprocess
@@ -10,10 +11,13 @@ from pathlib import Path
 import psutil
 import torch
 
+from evalkit.workers.threads import stack_of
+
 STRATEGIES = ("serial", "thread", "process")
 BACKGROUND = ("thread", "process")
 BIG = 2**15 + 1  # elements: enough for torch to use its thread pool
 ROOT = Path(__file__).parents[1]
+TESTS = str(ROOT / "tests")
 
 
 def eventually(condition, timeout=20):
@@ -122,3 +126,22 @@ def script(folder, source, name="job.py"):
     path = folder / name
     path.write_text(textwrap.dedent(source))
     return path
+
+
+def torchrun(job, ranks):
+    """The job must call `end_rank` last."""
+    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    return python(*launcher, f"--nproc-per-node={ranks}", job, cwd=job.parent, PYTHONPATH=TESTS)
+
+
+def end_rank():
+    """Ends a script that has run gloo collectives: the exit handlers run, and nothing after them.
+
+    gloo's threads free a collective's tensors after it has returned, and abort the process if
+    Python is shutting down by then. Under DDP, they outlive `destroy_process_group()`.
+    """
+    atexit._run_exitfuncs()
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    assert not [stack for stack in map(stack_of, others) if str(ROOT / "evalkit") in stack]
+    sys.stdout.flush()
+    os._exit(0)

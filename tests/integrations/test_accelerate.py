@@ -2,7 +2,7 @@
 
 import re
 
-from helpers import ROOT, python, script
+from helpers import ROOT, script, torchrun
 
 CHECK = """
 accelerator = Accelerator(cpu=True)
@@ -14,6 +14,7 @@ right = torch.cat(right).double()
 assert accelerator.num_processes == 3 and len(right) == len(job.batches.dataset)
 assert len(job.batches) % 3 and abs(prepared["accuracy"] - right.mean()) < 1e-12
 accelerator.wait_for_everyone()
+helpers.end_rank()
 """
 
 
@@ -23,7 +24,6 @@ def test_the_recipe_equals_gather_for_metrics(tmp_path):
     digits.load()  # so that the ranks do not each fit it
     page = (ROOT / "docs" / "trainer.md").read_text()
     recipe = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1]
-    job = script(tmp_path, f"import torch, evalkit\n{recipe}{CHECK}")
-    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
-    ran = python(*launcher, "--nproc-per-node=3", job, cwd=tmp_path)
+    job = script(tmp_path, f"import torch, evalkit, helpers\n{recipe}{CHECK}")
+    ran = torchrun(job, ranks=3)
     assert ran.returncode == 0, ran.stderr

@@ -4,7 +4,7 @@ import lightning
 import pytest
 import torch
 import torchmetrics
-from helpers import python, script
+from helpers import TESTS, python, script
 from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint, EarlyStopping, global_step_from_engine
 from lightning.pytorch import callbacks, loggers
@@ -209,7 +209,7 @@ def test_lightning_s_own_checkpoints_do_not_pass_for_scored_ones(tmp_path):
 
 def test_lightning_under_ddp(tmp_path):
     source = f"""
-        import sys
+        import helpers, sys
         sys.path.insert(0, {str(__file__.rpartition("/")[0])!r})
         from test_background_validation import *
         callback = BackgroundValidation(*JOB, monitor="loss")
@@ -218,9 +218,10 @@ def test_lightning_under_ddp(tmp_path):
         trainer.strategy.barrier()
         best = Module.load_from_checkpoint(callback.best_model_path).weight.item()
         sys.stdout.write(f"stopped {{trainer.global_step}} {{best}}\\n")
+        trainer.strategy.barrier()
+        helpers.end_rank()
     """
-    tests = str(__file__).rpartition("/integrations")[0]
-    run = python(script(tmp_path, source), cwd=tmp_path, PYTHONPATH=tests)
+    run = python(script(tmp_path, source), cwd=tmp_path, PYTHONPATH=TESTS)
     lines = [it for it in run.stdout.splitlines() if it.startswith("stopped")]
     assert lines in (["stopped 8 6.0"] * 2, ["stopped 9 6.0"] * 2), run.stderr
 

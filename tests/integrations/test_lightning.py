@@ -5,7 +5,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torchmetrics
-from helpers import Total, python, script
+from helpers import TESTS, Total, python, script
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -118,7 +118,7 @@ def test_the_test_loop_and_a_failing_metric():
 
 def test_the_score_is_exact_under_ddp(tmp_path):
     source = """
-        import json, torch, lightning.pytorch as pl
+        import json, helpers, torch, lightning.pytorch as pl
         from evalkit.integrations.lightning import AsyncMetrics
         from evalkit.metrics import Classification, PerBatch
         class Echo(pl.LightningModule):
@@ -136,8 +136,10 @@ def test_the_score_is_exact_under_ddp(tmp_path):
         trainer.fit(Echo(), loader(4), [loader(13), loader(1)])
         scores = {name: float(value) for name, value in trainer.callback_metrics.items()}
         open(f"scores{trainer.global_rank}", "w").write(json.dumps(scores))
+        trainer.strategy.barrier()
+        helpers.end_rank()
     """
-    done = python(script(tmp_path, source), cwd=tmp_path, GLOO_SOCKET_IFNAME="lo")
+    done = python(script(tmp_path, source), cwd=tmp_path, PYTHONPATH=TESTS, GLOO_SOCKET_IFNAME="lo")
     assert done.returncode == 0, done.stderr
     for rank in (0, 1):
         scores = json.loads((tmp_path / f"scores{rank}").read_text())

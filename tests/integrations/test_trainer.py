@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
-from helpers import python, script, workers_alive
+from helpers import script, torchrun, workers_alive
 from trainers import (
     ACCURACY,
     accuracy,
@@ -236,7 +236,7 @@ def test_the_best_checkpoint_goes_by_the_metrics_direction(tmp_path):
 ON_RANKS = """
     import json, sys
     from pathlib import Path
-    import evalkit, torch
+    import evalkit, helpers, torch
     from trainers import *
     from evalkit.integrations.transformers import attach
 
@@ -263,14 +263,12 @@ ON_RANKS = """
     }
     Path(f"{stock.args.process_index}.json").write_text(json.dumps(found))
     torch.distributed.barrier()
+    helpers.end_rank()
 """
 
 
 def test_several_processes(tmp_path):
-    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
-    tests = str(Path(__file__).parents[1])
-    job = script(tmp_path, ON_RANKS)
-    ran = python(*launcher, "--nproc-per-node=2", job, cwd=tmp_path, PYTHONPATH=tests)
+    ran = torchrun(script(tmp_path, ON_RANKS), ranks=2)
     assert ran.returncode == 0, ran.stderr
     first, second = (json.loads((tmp_path / f"{it}.json").read_text()) for it in range(2))
     assert all({"rank 0", "rank 1"} <= set(lanes) for lanes in first.pop("lanes"))

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from evalkit.base.errors import BackgroundError, EvalkitWarning, InputError
 from evalkit.base.system.interrupts import Lock
 from evalkit.workers import pickling
+from evalkit.workers.threads import end_at_exit
 
 _CHUNK = 4 << 20  # the store refuses values over 8 MB
 _HEADER = 4
@@ -188,7 +189,9 @@ def _name_this_attempt(box: Mailbox) -> str:
     """
     token = uuid.uuid4().hex
     if box.rank == 0:
-        threading.Thread(target=_answer, args=(box, token), name="evalkit", daemon=True).start()
+        thread = threading.Thread(target=_answer, args=(box, token), name="evalkit", daemon=True)
+        end_at_exit(thread)
+        thread.start()
         return token
     box.put(f"asks/{box.rank}", token)
     name: str = box.receive(f"name for/{token}", sender=0)

@@ -1,6 +1,7 @@
 """What a background thread needs: the caller's modes, a share of the cores, and a way out."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import queue
@@ -9,6 +10,7 @@ import threading
 import time
 import traceback
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -116,6 +118,18 @@ def stack_of(thread: threading.Thread) -> str:
         return "".join(traceback.format_stack(frame, limit=12)) if frame else ""
 
 
+def end_at_exit(thread: threading.Thread) -> None:
+    """A daemon thread that comes back from torch while Python shuts down aborts the process."""
+    weakref.finalize(thread, _end, weakref.ref(thread))
+
+
+def _end(reference: weakref.ref[threading.Thread]) -> None:
+    if (thread := reference()) is not None and thread.ident is not None and thread.is_alive():
+        raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
+        raise_in(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
+        thread.join(GRACE)
+
+
 def join_all(threads: Iterable[threading.Thread], timeout: float | None) -> bool:
     """Wait for `threads`. One that is stuck cannot be killed, so it is reported and left."""
     deadline = None if timeout is None else time.monotonic() + timeout
@@ -126,6 +140,7 @@ def join_all(threads: Iterable[threading.Thread], timeout: float | None) -> bool
         thread.join(None if deadline is None else max(deadline - time.monotonic(), 0.05))
         if thread.is_alive():
             ended = False
+            end_at_exit(thread)
             warnings.warn(
                 f"The thread {thread.name!r} is stuck and cannot be killed. It is left as a "
                 f"daemon, and ends when this call returns:\n{stack_of(thread)}",

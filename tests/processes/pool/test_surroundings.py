@@ -105,6 +105,18 @@ def test_deleted_working_and_temporary_folders_do_no_harm(tmp_path, method):
     assert done.stdout.startswith("{'m': [1]}\n" * 2) and "has been deleted" in done.stdout
 
 
+def test_a_rank_that_waits_for_the_others_leaves_no_thread_at_exit(tmp_path):
+    source = """
+        import atexit, threading
+        atexit.register(lambda: print(threading.active_count()))  # the first to register runs last
+        import torch.testing._internal.distributed.fake_pg, torch.distributed as dist, evalkit
+        dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=2)
+        evalkit.AsyncEvaluator({"m": evalkit.metrics.PerBatch(max)}, distributed=True)
+    """
+    done = python(script(tmp_path, source), TORCHELASTIC_USE_AGENT_STORE="True")
+    assert (done.returncode, done.stdout) == (0, "1\n"), done.stderr
+
+
 def test_a_restarted_run_does_not_read_the_earlier_attempts_messages(tmp_path):
     source = """
         import json, os, torch.distributed as dist, evalkit

@@ -72,6 +72,9 @@ class SavedState:
         elif issubclass(kind, np.random.Generator | np.random.BitGenerator):
             bits = getattr(thing, "bit_generator", thing)
             yield functools.partial(setattr, bits, "state", bits.state)
+            yield from self._undos(bits.seed_seq)
+        elif issubclass(kind, np.random.SeedSequence):  # its count of children is read-only
+            yield functools.partial(np.random.SeedSequence.__init__, thing, **thing.state)
         elif issubclass(kind, torch.Generator):
             yield functools.partial(thing.set_state, thing.get_state())
 

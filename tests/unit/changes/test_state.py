@@ -42,6 +42,7 @@ class Keeper(nn.Embedding):
         self.config = types.SimpleNamespace(deep=[{"step": 0}], swapped=torch.zeros(1))
         self.python, self.numpy = random.Random(0), np.random.default_rng(0)
         self.legacy, self.own = np.random.RandomState(0), torch.Generator()
+        self.seeds = np.random.SeedSequence(0)
         seen = 0
 
         def closure(log=[]):  # noqa: B006
@@ -73,6 +74,7 @@ class Keeper(nn.Embedding):
         TABLES[COUNT] = table_for(COUNT)
         draws = [it.random() for it in (self.python, self.numpy, self.legacy, random, np.random)]
         draws += [torch.rand(1, generator=it) for it in (self.own, None)]
+        draws += [self.numpy.spawn(1)[0].random(), self.seeds.spawn(1)]
         held = {k: v for k, v in vars(self).items() if k not in ("closure", "lock", "own")}
         outside = COUNT, Keeper.calls, self.shared, TABLES, table_for.cache_info(), self.closure()
         return repr((before, draws, held, outside))

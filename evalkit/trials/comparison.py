@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,7 +28,7 @@ from evalkit.report.profile import Profile, record_of
 from evalkit.trials.agreement import FLOAT32, Difference, Tolerances, parts_of, worst_difference
 from evalkit.trials.race import Gain, in_turns
 from evalkit.trials.tolerance import Tolerance, check_names, checked_tolerance
-from evalkit.trials.views.comparison import Comparison, Variant
+from evalkit.trials.views.comparison import TOLERATED, Comparison, Variant
 
 _TIMING = re.compile(
     r"(^|[_/. -])(runtime|time|seconds|secs?|ms|elapsed|duration|latency|throughput|fps"
@@ -69,7 +69,7 @@ def compare(
         check_names(given, reference.metrics if isinstance(reference, Result) else reference)
         return given | {None: max(given.get(None, 0.0), FLOAT32)}
 
-    return _compare(variants, repeats, progress, tolerances, None)
+    return _compare(variants, repeats, progress, tolerances, named=[it for it in given if it])
 
 
 def compare_strategies(
@@ -105,7 +105,7 @@ def compare_strategies(
         )
         for name in ("serial", *names)
     }
-    return _compare(variants, repeats, progress, _tolerances, options.get("workers"))
+    return _compare(variants, repeats, progress, _tolerances, workers=options.get("workers"))
 
 
 def _tolerances(reference: Result) -> Tolerances:
@@ -127,7 +127,9 @@ def _compare(
     repeats: int,
     progress: bool | None,
     tolerances: Callable[[Any], Tolerances],
-    workers: int | None,
+    *,
+    named: Collection[str] = (),  # scores that are compared, even if they look like timings
+    workers: int | None = None,
 ) -> Comparison:
     runs, rounds = {name: _Runs() for name in variants}, whole_number("repeats", repeats) + 1
     first, turns, timings = next(iter(runs.values())), itertools.count(), set[str]()
@@ -152,7 +154,7 @@ def _compare(
             mine.profiles.append(outcome.profile)
             scores = mine.scores = outcome.metrics
         else:
-            mine.scores, scores = outcome, _scores(name, outcome, timings)
+            mine.scores, scores = outcome, _scores(name, outcome, named, timings)
         if reference is None:  # copied, in case later runs return the same object with new values
             reference, allowed = pack(scores).map(copy_array).unpack(), tolerances(outcome)
         difference = worst_difference(reference, scores, allowed)
@@ -161,7 +163,7 @@ def _compare(
     with Progress("compare", rounds * len(runs), "run", progress) as bar:
         list(itertools.islice(in_turns(*(functools.partial(run, it) for it in runs)), rounds))
     forecast = _forecast(first.profiles[1:], workers)
-    excuse = "within the tolerance" if max(allowed.values(), default=0) > FLOAT32 else "rounding"
+    excuse = TOLERATED if max(allowed.values(), default=0) > FLOAT32 else "rounding"
     rows = [
         _variant(str(n), it, first, forecast.get(n, math.nan), excuse) for n, it in runs.items()
     ]
@@ -176,8 +178,8 @@ def _compare(
     return Comparison(tuple(rows), best, profiles, all_scores, tuple(sorted(timings)))
 
 
-def _scores(name: str, outcome: Any, timings: set[str]) -> Any:
-    scores = _without_timings(outcome, timings)
+def _scores(name: str, outcome: Any, named: Collection[str], timings: set[str]) -> Any:
+    scores = _without_timings(outcome, named, timings)
     values = list(_values_in(scores))
     if all(it is None for it in values):
         raise InputError(
@@ -198,15 +200,16 @@ def _values_in(scores: Any) -> Iterator[Any]:
         yield scores
 
 
-def _without_timings(scores: Any, left_out: set[str]) -> Any:
+def _without_timings(scores: Any, named: Collection[str], left_out: set[str]) -> Any:
     """Frameworks return speeds beside scores, such as `eval_samples_per_second`."""
     if type(scores) in (list, tuple):
-        return [_without_timings(value, left_out) for value in scores]
+        return [_without_timings(value, named, left_out) for value in scores]
     if not isinstance(scores, Mapping):
         return scores
     timings = {key for key in scores if _TIMING.search(str(key)) and not _SCORE.search(str(key))}
+    timings -= {key for key in timings for it in named if f"/{it}".endswith(f"/{key}")}
     left_out.update(map(str, timings))
-    return {k: _without_timings(v, left_out) for k, v in scores.items() if k not in timings}
+    return {k: _without_timings(v, named, left_out) for k, v in scores.items() if k not in timings}
 
 
 def _forecast(profiles: list[Profile], workers: int | None) -> dict[str, float]:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
 
+TOLERATED = "within the tolerance"  # begins the note of a variant whose scores have moved
+
 
 class Variant(NamedTuple):
     variant: str
@@ -56,8 +58,9 @@ class Comparison(Shown):
         )
         caveat = f" {wrong} gave different scores." if wrong else ""
         if best is not first:
+            scores = f"scores {TOLERATED}" if best.note.startswith(TOLERATED) else "the same scores"
             return (
-                f"{name} is {best.speedup:.1f} times as fast as {baseline}, with the same scores. "
+                f"{name} is {best.speedup:.1f} times as fast as {baseline}, with {scores}. "
                 f"It takes {seconds(best.seconds)} against {seconds(first.seconds)}.{caveat}"
             )
         stay = "stay serial" if first.variant == "serial" else "keep it"

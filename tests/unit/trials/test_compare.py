@@ -214,3 +214,21 @@ def test_a_loss_that_is_summed_by_hand_agrees_across_batch_sizes():
 def test_a_tolerance_is_a_share_of_the_score_however_small(kind, first, second, agrees):
     result = compare({"a": lambda: kind(first), "b": lambda: kind(second)}, tolerance=0.01)
     assert result.table.agrees["b"] == agrees
+
+
+@pytest.mark.parametrize(
+    ("score", "said"), [(0.5, "with the same scores"), (0.504, "with scores within the tolerance")]
+)
+def test_the_verdict_says_whether_the_scores_moved(clock, score, said):
+    variants = {"a": lambda: clock.pass_(2) or 0.5, "b": lambda: clock.pass_(1) or score}
+    assert said in compare(variants, tolerance=0.01).verdict
+
+
+def test_a_score_that_looks_like_a_timing_is_compared_if_the_tolerance_names_it():
+    variants = {
+        str(it): lambda it=it: {"val": {"pitch": 1.0, "duration": it}, "runtime": it}
+        for it in (0.5, 0.501, 0.6)
+    }
+    result = compare(variants, tolerance={"val/duration": 0.01})
+    assert result.table.agrees.tolist() == [True, True, False]
+    assert "were not compared: runtime." in " ".join(str(result).split())

@@ -37,6 +37,8 @@ def for_a_loop(changes: Sequence[Change], device: str) -> Code:
     lines, around = [], _CALL
     if fields := [f"{it.name}={_source(it)}" for it in changes if it.needs_a_copy]:
         lines.append(f"loader = evalkit.Settings({', '.join(fields)}).rebuild(loader)")
+    if any(it.alters is Alters.BATCHES for it in changes):
+        lines.append("# The batches differ. Weight each batch's mean by its samples or tokens.")
     for code in (change.code(device) for change in reversed(changes)):
         lines.append(code.before)
         above, indent, below = re.split(r"(?m)^( *)\.\.\.$", code.around)

@@ -36,7 +36,11 @@ class Compile(Change):
             yield call
 
     def code(self, device: str) -> Code:
-        return Code("model.forward = torch.compile(model.forward)  # for training too")
+        """Left on the model, it would run the original's weights in every `deepcopy`."""
+        return Code(
+            "import unittest.mock\ncompiled_forward = torch.compile(model.forward)",
+            "with unittest.mock.patch.object(model, 'forward', compiled_forward):\n    ...",
+        )
 
     def argument(self, framework: str) -> str:
         return "torch_compile=True" if framework == "trainer" else ""

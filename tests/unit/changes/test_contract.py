@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import operator
 import random
 import types
@@ -72,7 +71,7 @@ every_change = pytest.mark.parametrize("change", list(examples()), ids=str)
 
 @pytest.fixture(autouse=True)
 def quick_compiler(monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda forward: functools.partial(forward))
+    monkeypatch.setattr(torch, "compile", lambda forward: lambda *inputs: forward(*inputs))
 
 
 def device_for(change):
@@ -159,12 +158,24 @@ def test_its_code_runs_and_does_the_same(change):
     assert seen == measured and _readable_switches() == switches
 
 
+@every_change
+def test_after_its_code_a_copy_of_the_model_has_its_own_weights(change):
+    model, loader = job()
+    images = loader.dataset.images
+    names = {"model": model, "loader": loader}
+    exec(printing.code_for([change], device_for(change).type), names)
+    best, expected = copy.deepcopy(model), model(images)
+    nn.init.zeros_(model.convolution.weight)
+    assert torch.equal(best(images), expected)
+
+
 def test_several_changes_are_printed_together():
     options = {"batch_size": 2, "sort_by": len, "precision": "bf16", "no_grad": True}
     code = printing.code_for(changes_for(options), "cpu")
     assert "evalkit.Settings(batch_size=2, sort_by=len).rebuild(loader)" in code
     assert "torch.bfloat16):\n    with torch.no_grad():\n        ..." in code
     assert "dict(per_device_eval_batch_size=2, bf16=True)" in code and "bf16-mixed" in code
+    assert "Weight each batch's mean" in code
     assert "# This also changes training: precision." in code
 
 

@@ -1,6 +1,7 @@
 """Feeds batches to one set of metric copies. Every strategy scores through this class."""
 
 import functools
+import threading
 import time
 from collections.abc import Container, Mapping
 from typing import Any
@@ -170,6 +171,8 @@ class Scorer:
                     with self._phases[name]:
                         value = metric.update(*args, **kwargs)
                 except (Exception, SystemExit) as error:
+                    if isinstance(error, SystemExit) and self._can_end_the_program():
+                        raise  # as from a handler of SIGTERM
                     context = f"The metric {name!r} failed on batch {batch.number}"
                     kind = BatchRefused if isinstance(error, InputError) else MetricFailed
                     failed = kind(Failure.of(error).message(context))
@@ -180,6 +183,9 @@ class Scorer:
         finally:
             contract.batch_index.reset(token)
         return values
+
+    def _can_end_the_program(self) -> bool:
+        return not self._remote and threading.current_thread() is threading.main_thread()
 
     def _split(self, name: str, values: Any, keywords: tuple[str, ...]) -> tuple[Any, Any]:
         """The positional arguments, and the keywords that this metric takes."""

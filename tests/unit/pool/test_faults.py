@@ -45,7 +45,6 @@ def feed(pool, count=5):
         lambda: KeyError("boom"),
         lambda: Unpicklable("boom", 2),
         lambda: OSError("boom" * 2**18),
-        lambda: SystemExit("boom"),
     ],
 )
 def test_a_failure_on_the_last_batch_names_metric_batch_and_line(strategy, make):
@@ -63,15 +62,22 @@ def test_a_failure_on_the_last_batch_names_metric_batch_and_line(strategy, make)
         assert feed(pool, 4) == {"fine": 6, "bad": 6}
 
 
+def test_an_exit_in_a_worker_is_a_failure_of_its_metric(background):
+    with AsyncEvaluator({"m": on(4, raising(SystemExit))}, strategy=background) as pool:
+        with pytest.raises(BackgroundError, match="'m' failed on batch 4: SystemExit"):
+            feed(pool)
+
+
 def test_a_failure_that_no_call_has_seen_is_raised_on_closing(background):
     with pytest.raises(BackgroundError, match="batch 0"):
         with AsyncEvaluator({"m": on(0, raising(KeyError))}, strategy=background) as pool:
             pool.update(torch.tensor(0))
 
 
-def test_an_interrupted_serial_batch_gives_no_partial_score():
-    with AsyncEvaluator({"m": on(2, raising(KeyboardInterrupt))}, strategy="serial") as pool:
-        with pytest.raises(KeyboardInterrupt):
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, SystemExit])
+def test_an_interrupted_serial_batch_gives_no_partial_score(stop):
+    with AsyncEvaluator({"m": on(2, raising(stop))}, strategy="serial") as pool:
+        with pytest.raises(stop):
             feed(pool)
         with pytest.raises(BackgroundError, match="interrupted half-way"):
             pool.compute()

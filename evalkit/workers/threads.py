@@ -124,23 +124,26 @@ def end_at_exit(thread: threading.Thread) -> None:
 
 
 def _end(reference: weakref.ref[threading.Thread]) -> None:
-    if (thread := reference()) is not None and thread.ident is not None and thread.is_alive():
+    """After an interrupted `join`, `is_alive` and `join` take a running thread for ended."""
+    thread, deadline = reference(), time.monotonic() + GRACE
+    if thread is not None and thread.ident is not None and thread in threading.enumerate():
         raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
         raise_in(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
-        thread.join(GRACE)
+        while thread in threading.enumerate() and time.monotonic() < deadline:
+            time.sleep(0.005)
 
 
 def join_all(threads: Iterable[threading.Thread], timeout: float | None) -> bool:
     """Wait for `threads`. One that is stuck cannot be killed, so it is reported and left."""
     deadline = None if timeout is None else time.monotonic() + timeout
+    others = [it for it in threads if it is not threading.current_thread() and it.ident is not None]
+    for thread in others:  # first, as a second Ctrl-C ends the wait
+        end_at_exit(thread)
     ended = True
-    for thread in threads:
-        if thread is threading.current_thread() or thread.ident is None:
-            continue
+    for thread in others:
         thread.join(None if deadline is None else max(deadline - time.monotonic(), 0.05))
         if thread.is_alive():
             ended = False
-            end_at_exit(thread)
             warnings.warn(
                 f"The thread {thread.name!r} is stuck and cannot be killed. It is left as a "
                 f"daemon, and ends when this call returns:\n{stack_of(thread)}",

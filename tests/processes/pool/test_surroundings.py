@@ -105,6 +105,32 @@ def test_deleted_working_and_temporary_folders_do_no_harm(tmp_path, method):
     assert done.stdout.startswith("{'m': [1]}\n" * 2) and "has been deleted" in done.stdout
 
 
+def test_a_thread_ends_at_exit_though_the_wait_for_it_was_interrupted(tmp_path):
+    source = """
+        import signal, sys, threading, torch, evalkit
+        busy, join = threading.Event(), threading.Thread.join
+        def slow(output):
+            while True:
+                torch.rand(100, 100) @ torch.rand(100, 100)
+                busy.set()
+        def interrupted_once(thread, timeout):
+            threading.Thread.join = join
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.alarm(1)
+            join(thread)
+        pool = evalkit.AsyncEvaluator({"m": evalkit.metrics.PerBatch(slow)}, strategy="thread")
+        pool.update(torch.ones(10**5))
+        busy.wait()
+        threading.Thread.join = interrupted_once
+        try:
+            pool.close(timeout=0.1)
+        except KeyboardInterrupt:
+            sys.exit(3)
+    """
+    done = python(script(tmp_path, source))
+    assert done.returncode == 3, done.stderr
+
+
 def test_a_rank_that_waits_for_the_others_leaves_no_thread_at_exit(tmp_path):
     source = """
         import atexit, threading

@@ -118,7 +118,8 @@ def test_a_thread_ends_at_exit_though_the_wait_for_it_was_interrupted(tmp_path):
             signal.signal(signal.SIGALRM, signal.default_int_handler)
             signal.alarm(1)
             join(thread)
-        pool = evalkit.AsyncEvaluator({"m": evalkit.metrics.PerBatch(slow)}, strategy="thread")
+        metrics = {"m": evalkit.metrics.PerBatch(slow)}
+        pool = evalkit.AsyncEvaluator(metrics, strategy="thread", workers=1)
         pool.update(torch.ones(10**5))
         busy.wait()
         threading.Thread.join = interrupted_once

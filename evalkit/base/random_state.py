@@ -2,12 +2,13 @@
 
 import contextlib
 import random
-import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+from evalkit.base.system.interrupts import on_main_thread
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
@@ -29,7 +30,7 @@ class RandomState(NamedTuple):
 
 def may_rewind() -> bool:
     """All threads share the generators, so another thread must not rewind the main one's draws."""
-    return threading.current_thread() is threading.main_thread()
+    return on_main_thread()
 
 
 @contextlib.contextmanager

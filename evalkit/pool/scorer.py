@@ -1,7 +1,6 @@
 """Feeds batches to one set of metric copies. Every strategy scores through this class."""
 
 import functools
-import threading
 import time
 from collections.abc import Container, Mapping
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 from evalkit.base.errors import InputError
+from evalkit.base.system.interrupts import on_main_thread
 from evalkit.batches.cloning import clone
 from evalkit.batches.packing import Packed, Uncopyable, copy_array, pack
 from evalkit.metrics import contract
@@ -171,7 +171,7 @@ class Scorer:
                     with self._phases[name]:
                         value = metric.update(*args, **kwargs)
                 except (Exception, SystemExit) as error:
-                    if isinstance(error, SystemExit) and self._can_end_the_program():
+                    if isinstance(error, SystemExit) and on_main_thread() and not self._remote:
                         raise  # as from a handler of SIGTERM
                     context = f"The metric {name!r} failed on batch {batch.number}"
                     kind = BatchRefused if isinstance(error, InputError) else MetricFailed
@@ -183,9 +183,6 @@ class Scorer:
         finally:
             contract.batch_index.reset(token)
         return values
-
-    def _can_end_the_program(self) -> bool:
-        return not self._remote and threading.current_thread() is threading.main_thread()
 
     def _split(self, name: str, values: Any, keywords: tuple[str, ...]) -> tuple[Any, Any]:
         """The positional arguments, and the keywords that this metric takes."""

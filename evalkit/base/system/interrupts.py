@@ -96,7 +96,7 @@ def _install(handler: Handler) -> None:
         _libc.sigaction(signal.SIGINT, action, None)
 
 
-def _on_main_thread() -> bool:
+def on_main_thread() -> bool:
     """No other thread is ever interrupted."""
     return threading.get_ident() == threading.main_thread().ident
 
@@ -104,7 +104,7 @@ def _on_main_thread() -> bool:
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """Put Ctrl-C off until the block ends, or reaches an `interruptible` part."""
-    if not _on_main_thread():
+    if not on_main_thread():
         yield
     elif _Gate.current is not None:
         with _Gate.current.kept(shut=True):
@@ -118,7 +118,7 @@ def uninterrupted() -> Iterator[None]:
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
     """Let Ctrl-C through, inside `uninterrupted`. Elsewhere this does nothing."""
-    gate = _Gate.current if _on_main_thread() else None
+    gate = _Gate.current if on_main_thread() else None
     with gate.kept(shut=False) if gate else contextlib.nullcontext():
         yield
 

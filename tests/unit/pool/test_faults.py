@@ -62,10 +62,10 @@ def test_a_failure_on_the_last_batch_names_metric_batch_and_line(strategy, make)
         assert feed(pool, 4) == {"fine": 6, "bad": 6}
 
 
-def test_an_exit_in_a_worker_is_a_failure_of_its_metric(background):
-    with AsyncEvaluator({"m": on(4, raising(SystemExit))}, strategy=background) as pool:
-        with pytest.raises(BackgroundError, match="'m' failed on batch 4: SystemExit"):
-            feed(pool)
+def test_an_exit_in_a_worker_is_a_failure_like_any_other(background):
+    test_a_failure_on_the_last_batch_names_metric_batch_and_line(
+        background, lambda: SystemExit("boom")
+    )
 
 
 def test_a_failure_that_no_call_has_seen_is_raised_on_closing(background):

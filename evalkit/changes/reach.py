@@ -27,6 +27,7 @@ _ALWAYS_ENTERED = (nn.Module, data.Dataset, data.Sampler, data.DataLoader, torch
 _CLOSED = sys.stdlib_module_names | {"torch", "evalkit"}
 _STEPS = "evalkit.evaluation.batch_functions"  # which hold the user's `predict`
 _OPEN = ("types", "argparse", "collections", "evalkit.metrics", "evalkit.workloads", _STEPS)
+_WITH_STATE = ("torch.optim", "torch.amp", "torch.quasirandom")  # they hold state, and no caches
 _RESOURCES = {"_thread", "threading", "queue", "_queue", "multiprocessing", "socket", "mmap"}
 _HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 CACHE: Any = type(functools.cache(int))
@@ -124,6 +125,7 @@ def _as_container(value: Any) -> list[Any]:
 def _of_an_object(value: Any, shy: bool) -> list[Any]:
     kind = type(value)
     is_ours_to_enter = _is_own(kind.__module__) or issubclass(kind, _ALWAYS_ENTERED)
+    is_ours_to_enter |= not shy and within(kind.__module__, _WITH_STATE)
     if not is_ours_to_enter and _is_closed(kind.__module__):
         return []
     own = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}

@@ -181,3 +181,22 @@ def test_tensors_that_are_cached_outside_the_model_are_dropped_too():
     with dropping_caches(Caching.__call__, model) as call:
         table = call(model, one)[2]
     assert not {id(it) for it in model(two)} & {id(one), id(table)}
+
+
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_a_model_that_adapts_gets_its_optimiser_and_its_draws_back(steps_before):
+    model = nn.Linear(2, 1)
+    model.optimiser = torch.optim.Adam(model.parameters())
+    model.schedule = torch.optim.lr_scheduler.ExponentialLR(model.optimiser, 0.5)
+    model.draws = torch.quasirandom.SobolEngine(2, scramble=True)
+
+    def adapted(steps):
+        for _ in range(steps):
+            model(model.draws.draw(4)).square().sum().backward()
+            model.optimiser.step(), model.optimiser.zero_grad(), model.schedule.step()
+        return model.weight.tolist()
+
+    adapted(steps_before)
+    with SavedState(model):
+        expected = adapted(3)
+    assert adapted(3) == expected

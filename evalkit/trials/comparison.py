@@ -204,12 +204,12 @@ def _without_timings(scores: Any, named: Collection[str], left_out: set[str]) ->
     """Frameworks return speeds beside scores, such as `eval_samples_per_second`."""
     if type(scores) in (list, tuple):
         return [_without_timings(value, named, left_out) for value in scores]
-    if not isinstance(scores, Mapping):
+    if isinstance(scores, list | tuple) or not (parts := parts_of(scores)):
         return scores
-    timings = {key for key in scores if _TIMING.search(str(key)) and not _SCORE.search(str(key))}
+    timings = {key for key in parts if _TIMING.search(str(key)) and not _SCORE.search(str(key))}
     timings -= {key for key in timings for it in named if f"/{it}".endswith(f"/{key}")}
     left_out.update(map(str, timings))
-    return {k: _without_timings(v, named, left_out) for k, v in scores.items() if k not in timings}
+    return {k: _without_timings(v, named, left_out) for k, v in parts.items() if k not in timings}
 
 
 def _forecast(profiles: list[Profile], workers: int | None) -> dict[str, float]:

@@ -26,10 +26,9 @@ def checked_tolerance(given: Any) -> dict[str | None, float]:
 def check_names(tolerances: Tolerances, scores: Any) -> None:
     known = _names_in(scores, "")
     if unknown := [it for it in tolerances if it is not None and it not in known]:
-        raise InputError(
-            f"tolerance names {unknown[0]!r}, and there is no such score. The names are "
-            f"{shortened(', '.join(known), 400)}."
-        )
+        names = shortened(", ".join(known), 400)
+        fix = f"The names are {names}." if known else "The score has no name, so give one number."
+        raise InputError(f"tolerance names {unknown[0]!r}, and there is no such score. {fix}")
 
 
 def _names_in(scores: Any, start: str) -> list[str]:

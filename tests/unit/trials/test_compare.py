@@ -1,10 +1,12 @@
 import dataclasses
 import itertools
 import math
+from dataclasses import make_dataclass
 
 import matplotlib.pyplot as plt
 import msgspec
 import numpy as np
+import pandas
 import pytest
 import torch
 from helpers import Total, numbered
@@ -64,6 +66,7 @@ def test_scores_that_change_from_run_to_run_are_reported():
         (lambda: compare({"a": dict}), "has no score"),
         (lambda: compare({"a": lambda: [{"val_time": 1.0, "epoch": 2}]}), "has no score"),
         (lambda: compare({"a": lambda: {"total": Lazy()}}), "what its compute"),
+        (lambda: compare({"a": float}, tolerance={"f1": 0.1}), "has no name"),
         (lambda: compare({"a": int}, repeats=0), "repeats must be"),
         (lambda: evalkit.scaling(int, train=[1]), "at least two values"),
     ],
@@ -232,3 +235,12 @@ def test_a_score_that_looks_like_a_timing_is_compared_if_the_tolerance_names_it(
     result = compare(variants, tolerance={"val/duration": 0.01})
     assert result.table.agrees.tolist() == [True, True, False]
     assert "were not compared: runtime." in " ".join(str(result).split())
+
+
+@pytest.mark.parametrize(
+    "kind", [make_dataclass("Run", ["score", "seconds"]), lambda **it: pandas.Series(it)]
+)
+def test_a_timing_is_left_out_of_any_record(kind):
+    runs = {"a": (0.5, 1.0), "b": (0.5, 2.0), "c": (0.6, 1.0)}
+    variants = {n: lambda it=it: kind(score=it[0], seconds=it[1]) for n, it in runs.items()}
+    assert compare(variants).table.agrees.tolist() == [True, True, False]

@@ -72,6 +72,10 @@ def unwrap(source: Any) -> tuple[Any, list[Passthrough[Any]]]:
     return source, wrappers
 
 
+def is_shared(source: Any) -> bool:
+    return isinstance(unwrap(source)[0], Shared)
+
+
 class _Rewrapped(Passthrough[T]):
     __slots__ = ("_wrappers",)
 

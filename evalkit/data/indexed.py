@@ -16,10 +16,14 @@ from evalkit.data.loaders import double_of, length_of
 from evalkit.data.rebuilding import loading, role_of
 
 
-def indexed(source: Any) -> "Indexed | None":
-    """None for a stream, which can only be read from its start."""
+def indexed(source: Any, *, on_ranks: bool) -> "Indexed | None":
+    """None for a stream, which can only be read from its start.
+
+    A plan for the ranks to share is without a DistributedSampler's split. Any other keeps it.
+    """
     if isinstance(source, DataLoader):
-        return None if isinstance(source.dataset, IterableDataset) else IndexedLoader(source)
+        is_stream = isinstance(source.dataset, IterableDataset)
+        return None if is_stream else IndexedLoader(source, on_ranks)
     is_dataset = hasattr(source, "__getitem__") and not isinstance(source, Iterable)
     if isinstance(source, Sequence) or (is_dataset and isinstance(source, Sized)):
         return None if length_of(source) is None else Indexed(source)
@@ -74,7 +78,7 @@ class Indexed:
         return (self._outermost[index] for index in plan)
 
     def is_split_by_torch(self) -> bool:
-        """Whether a DistributedSampler splits the whole dataset."""
+        """Whether a DistributedSampler splits the whole dataset, and the plan undoes that."""
         return False
 
     def warn_of_changes(self) -> None:
@@ -105,9 +109,9 @@ def index_of(key: Hashable) -> Any:
 class IndexedLoader(Indexed):
     loader: DataLoader[Any]
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], on_ranks: bool) -> None:
         super().__init__(loader.dataset)
-        self.loader = loader
+        self.loader, self._on_ranks = loader, on_ranks
         self.running: DataLoader[Any] | None = None  # the copy that does the loading
         self._plan: list[Any] = []
         self._role = role_of(loader)
@@ -119,7 +123,7 @@ class IndexedLoader(Indexed):
 
     def is_split_by_torch(self) -> bool:
         sampler = self._samplers()[1]
-        if not isinstance(sampler, DistributedSampler):
+        if not (self._on_ranks and isinstance(sampler, DistributedSampler)):
             return False
         return length_of(sampler.dataset) == length_of(self._outermost)
 

@@ -56,7 +56,7 @@ class Source:
 
     def __init__(self, batches: Any, presharded: bool) -> None:
         self.loader, self._wrappers, self._device, self.presharded = opened(batches, presharded)
-        self.indexed: Indexed | None = indexed(self.loader)
+        self.indexed: Indexed | None = indexed(self.loader, on_ranks=True)
         # Without anything to take off, a wrapper is iterated as usual, and can resume an iterator.
         self._as_given = batches if self.loader is unwrap(batches)[0] else None
 

@@ -11,6 +11,7 @@ from torch.utils.data import BatchSampler
 
 from evalkit.base.checks import duration, whole_number
 from evalkit.base.errors import InputError
+from evalkit.base.loader_wrappers import is_shared
 from evalkit.base.random_state import fixed_seed
 from evalkit.batches.counting import count_samples
 from evalkit.changes.settings import Settings, changes_in, planned
@@ -100,7 +101,8 @@ def drawn(
     if wanted.takes_all(None):
         return Draw(rebuilt)
     whole = opened(given, presharded)
-    if (source := indexed(whole.loader)) is None and not whole.presharded:
+    source = indexed(whole.loader, on_ranks=distributed or is_shared(given))
+    if source is None and not whole.presharded:
         return _of_a_stream(rebuilt, wanted, count)
     sampler: Any = getattr(whole.loader, "batch_sampler", None)
     is_usual = type(sampler) is BatchSampler

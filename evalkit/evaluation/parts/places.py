@@ -26,7 +26,7 @@ class Places:
             self._source = batches.indexed
             return batches if batches.indexed is None else _OwnShare(batches, self._entries)
         loader, wrappers = unwrap(batches)
-        if not _can_be_copied(loader) or (source := indexed(loader)) is None:
+        if not _can_be_copied(loader) or (source := indexed(loader, on_ranks=False)) is None:
             return batches
         self._source, noted = source, _Noted(getattr(loader, role_of(loader)), self._entries)
         return rewrapped(wrappers, loading(loader, noted))

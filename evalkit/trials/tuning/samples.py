@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from evalkit.base import clock
 from evalkit.base.errors import InputError
+from evalkit.base.loader_wrappers import is_shared
 from evalkit.batches.padding import named_tensors, padded_lengths
 from evalkit.changes.change import Alters, Change
 from evalkit.changes.settings import rebuilt, settings_of
@@ -52,7 +53,8 @@ class Samples:
     def __init__(self, batches: Any, seconds: float) -> None:
         """`seconds` is the time to count a stream in, and again to read the samples' lengths."""
         self.given, self.loader, self._seconds = batches, opened(batches).loader, seconds
-        self._source, self.why_no_plan = indexed(self.loader), why_no_plan(self.loader)
+        self._source = indexed(self.loader, on_ranks=is_shared(batches))
+        self.why_no_plan = why_no_plan(self.loader)
         if self._source is not None and not follows_its_plan(self.loader):
             self._source, self.why_no_plan = None, self.why_no_plan or own_way(self.loader)
         self.is_stream, self.can_regroup = self._source is None, not self.why_no_plan
@@ -88,17 +90,23 @@ class Samples:
             return
         order = random.Random(0).sample(range(len(self.plan)), len(self.plan))
         indices = indices_in(self.plan[at] for at in order)
-        if length is None:
-            with contextlib.suppress(Exception):  # the first run will report it better
-                some = of_each(sizes_in, indices[:32], self.loader)
-                length = find_length(list(self._in_time(some, fewest=2)))
-        if length is None:
+        if length is not None:
+            self._measure(length, order, indices)
             return
-        lengths, read = map(_checked, of_each(length, indices, self.loader)), []
-        for at in self._in_time(order, fewest=2):
-            self._lengths |= zip(self.plan[at], lengths, strict=False)
-            read.append(at)
-        self.length, self._plans = length, {(): ([self.plan[at] for at in sorted(read)], 0.0)}
+        # A guess may not fit every sample. If the dataset itself fails, a run will report it.
+        with contextlib.suppress(Exception):
+            some = of_each(sizes_in, indices[:32], self.loader)
+            if guess := find_length(list(self._in_time(some, fewest=2))):
+                self._measure(guess, order, indices)
+
+    def _measure(self, length: Callable[[Any], Any], order: list[int], indices: list[Any]) -> None:
+        lengths = map(_checked, of_each(length, indices, self.loader))
+        read = {
+            at: list(zip(self.plan[at], lengths, strict=False))
+            for at in self._in_time(order, fewest=2)
+        }
+        self.length, self._lengths = length, dict(itertools.chain(*read.values()))
+        self._plans = {(): ([self.plan[at] for at in sorted(read)], 0.0)}
 
     @property
     def known(self) -> int:

@@ -11,7 +11,7 @@ import torchmetrics
 from ignite.metrics import Accuracy
 from scipy import stats
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 import evalkit
 from evalkit import InputError, evaluate
@@ -282,3 +282,9 @@ def test_the_cost_of_the_intervals_is_neither_the_metrics_nor_in_the_projection(
     result = evaluate(same, numbers(200, 5), metrics, subset=0.5)
     assert result.projected_seconds < result.profile.seconds["compute"] - 0.02 * 5
     assert "slow-compute" not in [finding.kind for finding in result.profile.findings]
+
+
+def test_a_part_of_a_loader_for_one_rank_is_of_that_ranks_samples():
+    loader = numbers(80, sampler=DistributedSampler(range(80), 4, 1, shuffle=False))
+    seen = evaluate(same, loader, SEEN, subset=0.5).metrics["seen"]
+    assert len(seen) == 10 and set(seen) < set(range(1, 80, 4))

@@ -14,7 +14,7 @@ from helpers import Total
 from pytest import approx
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate
 
 from evalkit import InputError, Settings, evaluate, tune
 from evalkit.base import clock as the_clock
@@ -552,3 +552,20 @@ def test_by_default_there_is_time_for_batches_that_take_seconds():
 def test_a_search_that_ran_out_of_time_does_not_call_the_settings_good():
     tuned = tune(Waiting(20.0), table(), ERROR, vary={"batch_size": [16]}, seconds=60)
     assert not tuned.options and "ended before it found a gain" in tuned.verdict
+
+
+@pytest.mark.parametrize("odd", [0, 301, 639])
+def test_a_sample_that_has_no_length_costs_only_the_sorting(odd):
+    loader = texts(640, size=4, collate=lambda samples: padded(list(filter(None, samples))))
+    loader.dataset[odd], model = None, Pooling()
+    model.register_forward_hook(lambda *_: takes(1))
+    tuned = tune(model, loader, ERROR, vary=["sort_by", "batch_size"])
+    assert tuned.options["settings"].batch_size > 4 and not tuned.options["settings"].sort_by
+    plain = evaluate(model, loader, ERROR).metrics
+    assert evaluate(model, loader, ERROR, **tuned.options).metrics == approx(plain)
+
+
+def test_a_loader_for_one_rank_is_tuned_on_that_ranks_samples():
+    dataset = table(640).dataset
+    loader = DataLoader(dataset, 4, sampler=DistributedSampler(dataset, 8, 0))
+    assert tune(Waiting(), loader, ERROR, vary=[]).seconds == approx(20 * 0.2, rel=0.1)

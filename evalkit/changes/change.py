@@ -120,7 +120,7 @@ class Change:
         """It does what was measured. A change to the loader needs none, as `rebuild` makes it."""
         return Code()
 
-    def argument(self, framework: str) -> str:
+    def argument(self, framework: str, device: str) -> str:
         """For Lightning's `Trainer` or for `TrainingArguments`, if it has one that does this."""
         return ""
 

@@ -22,8 +22,8 @@ def code_for(changes: Sequence[Change], device: str) -> str:
     sections = {
         "In your own loop, once:": f"import evalkit\nimport torch\n{before}",
         "In your own loop, around each call of the model:": "" if around == _CALL else around,
-        "For Lightning: Trainer(**lightning_arguments)": _arguments(changes, "lightning"),
-        "For TrainingArguments(**trainer_arguments)": _arguments(changes, "trainer"),
+        "For Lightning: Trainer(**lightning_arguments)": _arguments(changes, "lightning", device),
+        "For TrainingArguments(**trainer_arguments)": _arguments(changes, "trainer", device),
     }
     with_evalkit = (
         "# With evalkit: evalkit.evaluate(model, loader, metrics, **tuned.options)\n"
@@ -76,8 +76,8 @@ def _lambda_of(function: Any) -> str:
     return next(map(ast.unparse, own), "")
 
 
-def _arguments(changes: Sequence[Change], framework: str) -> str:
-    arguments = {it: it.argument(framework) for it in changes}
+def _arguments(changes: Sequence[Change], framework: str, device: str) -> str:
+    arguments = {it: it.argument(framework, device) for it in changes}
     if not any(arguments.values()):
         return ""
     lines = [f"{framework}_arguments = dict({', '.join(filter(None, arguments.values()))})"]

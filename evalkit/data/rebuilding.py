@@ -1,8 +1,7 @@
 """Finds the loader inside what a user passed, and makes a copy of it that loads another plan."""
 
-import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +9,9 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
 
 from evalkit.base.errors import InputError
 from evalkit.base.loader_wrappers import Passthrough, Shared, rewrapped, unwrap
-from evalkit.base.random_state import fixed_seed
 from evalkit.base.torch_private import loader_copy, loader_iterator_class
 from evalkit.data.accelerate import unprepared
-from evalkit.data.loaders import double_of, length_of
-from evalkit.data.plans import Plan
+from evalkit.data.loaders import length_of
 
 
 def loading(loader: Any, plan: Iterable[Any], **attributes: Any) -> Any:
@@ -25,7 +22,11 @@ def loading(loader: Any, plan: Iterable[Any], **attributes: Any) -> Any:
     if not isinstance(loader, DataLoader):
         return Subset(loader, plan)  # type: ignore[arg-type]
     usual = {role_of(loader): plan, "persistent_workers": False, "in_order": True}
-    return loader_copy(loader, **(usual | attributes))
+    twin = loader_copy(loader, **(usual | attributes))
+    if type(twin) is DataLoader:  # Lightning would make it anew from the original's arguments
+        for name in [it for it in vars(twin) if it.startswith("__pl_saved_")]:
+            del vars(twin)[name]
+    return twin
 
 
 def role_of(loader: DataLoader[Any]) -> str:
@@ -132,42 +133,3 @@ def why_no_plan(loader: Any) -> str:
             "__getitem__."
         )
     return "" if is_plain_loader(loader) or _has_all_batches(loader) else own_way(loader)
-
-
-class Replanned:
-    """A batch sampler that gives `function(plan, loader)` of a loader, anew for each pass.
-
-    It has the original's `sampler` and `drop_last`, which ranks look at.
-    """
-
-    def __init__(self, loader: Any, function: Callable[[Plan, Any], Plan], size: int = 0) -> None:
-        """Without a `size`, the function keeps the sizes of the batches."""
-        self._original, self._loader = loader.batch_sampler, loader_copy(loader)
-        self._function, self._keeps_sizes = function, not size
-        self.batch_size = size or batch_size_of(loader)
-
-    @property
-    def drop_last(self) -> bool:
-        return getattr(self._original, "drop_last", False)
-
-    @property
-    def sampler(self) -> Iterable[Any]:
-        return self._original.sampler
-
-    @sampler.setter
-    def sampler(self, sampler: Iterable[Any]) -> None:
-        self._original = copy.copy(self._original)
-        self._original.sampler = sampler
-
-    def __iter__(self) -> Iterator[list[Any]]:
-        yield from self._function([list(batch) for batch in self._original], self._loader)
-
-    def __len__(self) -> int:
-        with fixed_seed():
-            return len(self._outline())
-
-    def _outline(self) -> Plan:
-        """A plan with batches of the right sizes, for which no sample has to be read."""
-        inner = self._original
-        plan = inner._outline() if isinstance(inner, Replanned) else [*map(list, double_of(inner))]
-        return plan if self._keeps_sizes else self._function(plan, self._loader)

@@ -85,7 +85,7 @@ class Fixes:
         change = change_named(name, value)
         if self.framework == "evaluate" and change.is_setting:
             return f"settings=evalkit.Settings({name}={value!r})"
-        return change.argument(self.framework) or change.fix(device)
+        return change.argument(self.framework, device) or change.fix(device)
 
     def sort_by_length(self) -> str:
         """Only `tune` can find what to sort by."""

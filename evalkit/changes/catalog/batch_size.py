@@ -6,7 +6,8 @@ from torch.utils.data import BatchSampler, IterableDataset
 from evalkit.base.checks import whole_number
 from evalkit.changes.change import Alters, Change, Job, Options
 from evalkit.data.plans import Plan, resized
-from evalkit.data.rebuilding import Replanned, batch_size_of, loading, why_no_plan
+from evalkit.data.rebuilding import batch_size_of, loading, why_no_plan
+from evalkit.data.replanned import replanned
 
 _FILLS_A_CPU = 0.02  # seconds for a batch
 
@@ -50,10 +51,10 @@ class BatchSize(Change):
         if _batches_a_stream(loader):
             plan = BatchSampler(loader.sampler, self.value, drop_last=False)
         else:
-            plan = Replanned(loader, self.on_plan, self.value)
+            plan = replanned(loader, self.on_plan, self.value)
         return loading(loader, plan, batch_size=self.value)
 
-    def argument(self, framework: str) -> str:
+    def argument(self, framework: str, device: str) -> str:
         return f"per_device_eval_{self}" if framework == "trainer" else ""
 
     def fix(self, device: str) -> str:

@@ -31,11 +31,20 @@ class ChannelsLast(Change):
 
         Each weight gets its own memory back, which an optimiser or DDP may have a view of.
         """
+
+        def changed(model: Any, inputs: Any) -> Any:
+            try:
+                return with_tensors(call(model, inputs), torch.Tensor.contiguous)
+            except RuntimeError as error:
+                if "view size" in str(error):
+                    error.add_note("channels_last=True changes the strides. Use .reshape there.")
+                raise
+
         with contextlib.ExitStack() as undo:
             for weight in _channels_first_weights(model):
                 undo.callback(setattr, weight, "data", weight.data)
                 weight.data = weight.data.contiguous(memory_format=_FORMATS[weight.ndim])
-            yield lambda model, inputs: with_tensors(call(model, inputs), torch.Tensor.contiguous)
+            yield changed
 
     def code(self, device: str) -> Code:
         return Code(_CODE, "...\n# Give the metrics output.contiguous().")

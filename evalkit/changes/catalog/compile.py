@@ -42,5 +42,5 @@ class Compile(Change):
             "with unittest.mock.patch.object(model, 'forward', compiled_forward):\n    ...",
         )
 
-    def argument(self, framework: str) -> str:
+    def argument(self, framework: str, device: str) -> str:
         return "torch_compile=True" if framework == "trainer" else ""

@@ -50,7 +50,7 @@ class LoaderWorkers(Change):
                 options[LOADER_CONTEXT] = _context()
         return loading(loader, getattr(loader, role_of(loader)), **options)
 
-    def argument(self, framework: str) -> str:
+    def argument(self, framework: str, device: str) -> str:
         return f"dataloader_num_workers={self.value}" if framework == "trainer" else ""
 
     def fix(self, device: str) -> str:

@@ -88,10 +88,12 @@ class Precision(Change):
         block = f"with torch.autocast({device!r}, {_SHORT_FLOATS[self.value]}):"
         return Code(around=f"{block}\n    ...\n# Give the metrics output.float().")
 
-    def argument(self, framework: str) -> str:
+    def argument(self, framework: str, device: str) -> str:
         if framework == "lightning" and self.value in _SHORT_FLOATS:
             return f"precision='{self.value.removeprefix('fp')}-mixed'"
-        return f"{self.value}=True" if framework == "trainer" else ""
+        if framework != "trainer":
+            return ""
+        return f"{self.value}=True, use_cpu=True" if device == "cpu" else f"{self.value}=True"
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

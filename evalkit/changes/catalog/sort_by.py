@@ -5,7 +5,8 @@ from evalkit.base.errors import InputError
 from evalkit.changes.change import Alters, Change, Code, Job, Options
 from evalkit.data.plans import Plan, indices_in, longest_first
 from evalkit.data.reading import of_each
-from evalkit.data.rebuilding import Replanned, loading, why_no_plan
+from evalkit.data.rebuilding import loading, why_no_plan
+from evalkit.data.replanned import replanned
 from evalkit.timing.phases import Phase
 
 _SORTING = Phase("data", "sorting")
@@ -51,7 +52,7 @@ class SortBy(Change):
             raise
 
     def on_loader(self, loader: Any) -> Any:
-        return loading(loader, Replanned(loader, self.on_plan))
+        return loading(loader, replanned(loader, self.on_plan))
 
     def code(self, device: str) -> Code:
         return Code("# The samples come in another order, so take targets and ids from each batch.")

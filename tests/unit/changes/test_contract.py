@@ -174,7 +174,8 @@ def test_several_changes_are_printed_together():
     code = printing.code_for(changes_for(options), "cpu")
     assert "evalkit.Settings(batch_size=2, sort_by=len).rebuild(loader)" in code
     assert "torch.bfloat16):\n    with torch.no_grad():\n        ..." in code
-    assert "dict(per_device_eval_batch_size=2, bf16=True)" in code and "bf16-mixed" in code
+    assert "dict(per_device_eval_batch_size=2, bf16=True, use_cpu=True)" in code
+    assert "bf16-mixed" in code
     assert "Weight each batch's mean" in code
     assert "# This also changes training: precision." in code
 

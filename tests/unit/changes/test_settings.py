@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -264,3 +265,28 @@ def test_a_loader_that_stops_early_gets_no_other_batches():
 def test_a_rebuilt_batch_sampler_has_its_size():
     for settings, size in ((Settings(batch_size=4), 4), (Settings(sort_by=int), 2)):
         assert settings.rebuild(DataLoader(range(20), 2)).batch_sampler.batch_size == size
+
+
+class Rotating(data.BatchSampler):
+    start = 0
+
+    def set_epoch(self, epoch):
+        self.start = epoch
+
+    def __iter__(self):
+        return ([(it + self.start) % 6 for it in batch] for batch in super().__iter__())
+
+
+def test_a_rebuilt_batch_sampler_has_the_originals_methods_and_can_be_pickled():
+    loader = DataLoader(range(6), batch_sampler=Rotating(range(6), 2, False))
+    loader = Settings(batch_size=3).rebuild(loader)
+    loader.batch_sampler.set_epoch(1)
+    for it in (loader, pickle.loads(pickle.dumps(loader))):
+        assert [batch.tolist() for batch in it] == [[1, 2, 3], [4, 5, 0]]
+
+
+def test_a_view_that_channels_last_breaks_names_the_setting():
+    job = nn.Conv2d(3, 2, 3), [(torch.ones(2, 3, 5, 5), 0)], {"m": Mean(torch.sub)}
+    settings = Settings(channels_last=True)
+    with pytest.raises(RuntimeError, match="channels_last=True changes the strides"):
+        evaluate(*job, predict=lambda model, it: model(it[0]).view(2, -1), settings=settings)

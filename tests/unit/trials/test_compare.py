@@ -1,7 +1,6 @@
 import dataclasses
 import itertools
 import math
-from dataclasses import make_dataclass
 
 import matplotlib.pyplot as plt
 import msgspec
@@ -238,7 +237,8 @@ def test_a_score_that_looks_like_a_timing_is_compared_if_the_tolerance_names_it(
 
 
 @pytest.mark.parametrize(
-    "kind", [make_dataclass("Run", ["score", "seconds"]), lambda **it: pandas.Series(it)]
+    "kind",
+    [dataclasses.make_dataclass("Run", ["score", "seconds"]), lambda **it: pandas.Series(it)],
 )
 def test_a_timing_is_left_out_of_any_record(kind):
     runs = {"a": (0.5, 1.0), "b": (0.5, 2.0), "c": (0.6, 1.0)}

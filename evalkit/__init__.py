@@ -12,6 +12,7 @@ if TYPE_CHECKING:
         InputError,
         UnavailableError,
     )
+    from evalkit.changes.autocast import autocast
     from evalkit.changes.settings import Settings
     from evalkit.data.data_workers import DataWorkers
     from evalkit.data.prefetcher import prefetch, replay
@@ -43,6 +44,7 @@ __all__ = [
     "Result",
     "Settings",
     "UnavailableError",
+    "autocast",
     "compare",
     "compare_strategies",
     "evaluate",
@@ -71,6 +73,7 @@ _HOMES = {
     "Result": "evaluation.result",
     "Settings": "changes.settings",
     "UnavailableError": "base.errors",
+    "autocast": "changes.autocast",
     "compare": "trials.comparison",
     "compare_strategies": "trials.comparison",
     "evaluate": "evaluation.evaluate",

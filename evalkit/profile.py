@@ -10,6 +10,7 @@ from typing import Any
 
 from evalkit.base.errors import EvalkitError, InputError
 from evalkit.base.system.files import absolute, check_replaceable, check_writable, is_stream
+from evalkit.timing.record import TRIAL_SECONDS
 
 DEMOS = ("mri", "tagger", "digits", "text")
 _OUTPUTS = {"json": "save", "html": "to_html", "trace": "to_trace"}
@@ -53,7 +54,8 @@ def _parser() -> argparse.ArgumentParser:
         "--lines", action="append", default=[], metavar="FUNCTION", help="also time it line by line"
     )
     add("--stop-after", type=_seconds, metavar="SECONDS", help="end it after this much validation")
-    add("--trials", action="store_true", help="then replay model calls, to measure the advice")
+    trials = f"then replay model calls for about {TRIAL_SECONDS} s at most, to measure the advice"
+    add("--trials", action=argparse.BooleanOptionalAction, help=f"{trials} (on by default)")
     add = parser.add_argument_group("demos").add_argument
     add("--demo", choices=DEMOS, help="run a demo (default: mri)")
     add("--devices", nargs="+", metavar="DEVICE", help="run it on ranks: all, or cuda:0,cuda:1")
@@ -187,7 +189,7 @@ def _run(args: argparse.Namespace) -> int:
             bool(args.module),
             lines=args.lines,
             stop_after=args.stop_after,
-            trials=args.trials,
+            trials=args.trials is not False,
             report=lambda so_far: report(so_far, so_far),
             save_to=outputs.get("save"),
         )

@@ -1,7 +1,9 @@
 """Recognises libraries by their modules' names, without importing them."""
 
 import functools
+import re
 import site
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -10,6 +12,18 @@ METRIC_LIBRARIES = (
     *("seqeval", "pycocotools", "faster_coco_eval", "jiwer", "sacrebleu", "rouge_score"),
     "evalkit.metrics",
 )
+
+DRAWING = (
+    *("matplotlib", "seaborn", "plotly", "PIL.ImageDraw"),
+    "torchvision.utils",
+)
+_DRAWS = re.compile(
+    r"(^|_)(plot|visuali[sz]|im(write|save|show)|savefig|figure)"
+    r"|(^|_)(draw|save|log|write|show)\w*_(image|img|picture|png|video|heatmap)s?($|_)"
+    r"|(^|_)draw\w*_(b?box|mask|seg|contour)|^add_(image|video)s?$"
+)
+# A line or an option of these says little about what to change.
+_LOW_LEVEL = ("torch", "numpy", "scipy", "pandas", "PIL", "numba", "llvmlite", "tqdm", "evalkit")
 
 # Slow to import, and safe to have imported in a process that forks.
 PRELOADABLE = (
@@ -41,3 +55,17 @@ def is_installed(file: str) -> bool:
 @functools.lru_cache(maxsize=8192)
 def within(module: str, packages: tuple[str, ...]) -> bool:
     return any(module == name or module.startswith(name + ".") for name in packages)
+
+
+def is_low_level(module: str) -> bool:
+    is_pythons = module.partition(".")[0] in sys.stdlib_module_names
+    return is_pythons or within(module, (*_LOW_LEVEL, *DRAWING))
+
+
+@functools.lru_cache(maxsize=8192)
+def draws(module: str, function: str) -> bool:
+    """Whether it makes or saves pictures, going by its library or by its name."""
+    name = function.rpartition(".")[2]
+    if within(module, DRAWING) or (module, function) == ("PIL.Image", "Image.save"):
+        return True
+    return _DRAWS.search(name) is not None

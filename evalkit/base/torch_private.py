@@ -197,3 +197,9 @@ def compiled_from(function: Any) -> Any:
 def swap_buffer(module: Module, name: str, value: torch.Tensor) -> None:
     """Replace a buffer without running the hooks that an assignment would."""
     module._buffers[name] = value
+
+
+def is_compiled(module: Module) -> bool:
+    own = vars(module)
+    wraps = "_orig_mod" in own.get("_modules", ()) or own.get("_compiled_call_impl") is not None
+    return wraps or compiled_from(own.get("forward")) is not None

@@ -41,6 +41,7 @@ class Job:
     samples: int = 0
     length: Callable[[Any], Any] | None = None  # of a sample, if that varies
     batch_seconds: float = 0.0
+    with_grad: bool = False
 
 
 class Code(NamedTuple):
@@ -65,6 +66,7 @@ class Change:
     can_be_tuned: ClassVar[bool] = True
     is_usual: ClassVar[bool] = True  # or else `tune` tries it only when it is named
     starts_slowly: ClassVar[bool] = False  # the first time in a process
+    kind_of_finding: ClassVar[str] = ""  # that advises it, if that has another name
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "value", self.checked(self.value))
@@ -93,6 +95,11 @@ class Change:
     def ladders(cls, job: Job) -> Iterable[Iterable[Options]]:
         """Series of trials. Each is followed only while it gets better."""
         return ([{cls.name: value}] for value in cls.values(job))
+
+    @classmethod
+    def can_be_replayed(cls) -> bool:
+        """Whether model calls alone, without their loader and their metrics, show what it does."""
+        return cls.on_call is not Change.on_call or cls.on_plan is not Change.on_plan
 
     # What it does.
 
@@ -124,10 +131,9 @@ class Change:
         """For Lightning's `Trainer` or for `TrainingArguments`, if it has one that does this."""
         return ""
 
-    def fix(self, device: str) -> str:
-        """In one line, for a finding about code that evalkit does not run."""
-        before, around = self.code(device)
-        return before or around.partition("\n")[0]
+    def finding(self, job: Job) -> str:
+        """The kind of finding that advises it."""
+        return self.kind_of_finding or self.name
 
 
 @functools.cache

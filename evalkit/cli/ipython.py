@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+from argparse import BooleanOptionalAction
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -21,7 +22,7 @@ def load_ipython_extension(shell: Any) -> None:
     @argument("name", nargs="?", default="last_profile", help="the variable that gets the Profile")
     @argument("--lines", action="append", default=[], metavar="FUNCTION", help="time it by line")
     @argument("--stop-after", type=float, metavar="SECONDS", help="of validation, and report")
-    @argument("--trials", action="store_true", help="replay model calls, to measure the advice")
+    @argument("--trials", action=BooleanOptionalAction, default=True, help="measure the advice")
     def evalkit(line: str, cell: str) -> Any:
         """Profile this cell, unedited, and show where its time went."""
         arguments = parse_argstring(evalkit, line)

@@ -2,13 +2,15 @@
 
 from functools import cache, cached_property
 
+from evalkit.diagnosis.causes import Causes
 from evalkit.diagnosis.culprits import Culprits
 from evalkit.diagnosis.fixes import Fixes
 from evalkit.diagnosis.forecast import Forecaster, is_serial
 from evalkit.diagnosis.hotspots import Blame
 from evalkit.diagnosis.ledger import NOT_VALIDATION, Ledger
+from evalkit.diagnosis.options import Control, Options
 from evalkit.timing.phases import Wait
-from evalkit.timing.record import CALLER, Frame, Record
+from evalkit.timing.record import CALLER, Frame, Record, Sample
 
 WORTH_SHARE = 0.1  # of the validation time
 WORTH_SECONDS = 0.02
@@ -19,8 +21,18 @@ class Analysis:
         self.record = record
         self.ledger = Ledger(record)
         self.blame = Blame(record)
+        self.causes = Causes(self.ledger)
+        self.options = Options(record)
         self.fixes = Fixes(record)
-        self._culprit_in = cache(Culprits(record, self.blame).of)
+        self.culprits = Culprits(record, self.blame)
+        self._culprit_in = cache(lambda *phases: self.culprits.of(self._samples_in(phases)))
+
+    def _samples_in(self, phases: tuple[str, ...]) -> list[Sample]:
+        return [it for it in self.causes.others if it.phase in phases]
+
+    def control_of(self, *phases: str) -> Control:
+        """The option that controls most of the time in these phases."""
+        return self.options.of(self._samples_in(phases))
 
     def matters(self, seconds: float) -> bool:
         return seconds >= max(WORTH_SECONDS, WORTH_SHARE * self.ledger.validation)

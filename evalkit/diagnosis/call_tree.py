@@ -4,14 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from evalkit.base.libraries import within
+from evalkit.base.libraries import is_low_level, within
 from evalkit.diagnosis.ledger import Ledger
 from evalkit.timing.record import Frame, Sample
 
 IN_WORKERS = "data (in workers)"
 _SMALLEST = 0.002  # of its phase, for a node to be listed
-# Naming a function of these says little about what to change.
-_LOW_LEVEL = ("torch", "numpy", "scipy", "PIL", "pandas", "contextlib", "functools", "threading")
 _PLUMBING = (
     "torch.nn.modules.module",
     "contextlib",
@@ -103,6 +101,26 @@ def hottest(samples: Iterable[Sample], frames: Sequence[Frame]) -> tuple[Frame, 
     return None if key is None else (depths[key][1], seconds[key] / total)
 
 
+def deepest_line(samples: Iterable[Sample], frames: Sequence[Frame]) -> Frame | None:
+    """The deepest line of a library that has over half of these samples."""
+    seconds: Counter[Frame] = Counter()
+    depths: dict[Frame, int] = {}
+    total = 0.0
+    for sample in samples:
+        stack = enumerate(frames[index] for index in sample.stack)
+        here = {it: at for at, it in stack if it.library and is_telling(it) and not is_plumbing(it)}
+        seconds.update(dict.fromkeys(here, sample.seconds))
+        depths, total = here | depths, total + sample.seconds
+    return max(
+        (it for it in seconds if seconds[it] > total / 2), key=depths.__getitem__, default=None
+    )
+
+
+def is_telling(frame: Frame) -> bool:
+    """Whether it is the user's code, or a library that they configure."""
+    return not (frame.library and is_low_level(frame.module))
+
+
 def _is_a_step(frame: Frame) -> bool:
     return not frame.library or "." in frame.function
 
@@ -110,4 +128,4 @@ def _is_a_step(frame: Frame) -> bool:
 def _worth_naming(frame: Frame) -> bool:
     name = frame.function.rpartition(".")[2]
     public = not name.startswith(("_", "<")) or name in ("__call__", "__getitem__", "__init__")
-    return public and not is_plumbing(frame) and not within(frame.module, _LOW_LEVEL)
+    return public and not is_plumbing(frame) and is_telling(frame)

@@ -1,6 +1,7 @@
 """The line, or the function, that a finding about a phase points to."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -16,6 +17,7 @@ class Culprit(NamedTuple):
     line_seconds: float
     function_seconds: float
     inside: str  # the function under that line which takes most of its time, if there is one
+    deepest: Frame | None  # the line of a library that does
 
     @property
     def function(self) -> str:
@@ -25,6 +27,8 @@ class Culprit(NamedTuple):
         """`whole` may leave out some of the phase, such as its warm-up."""
         line = f"{quoted(self.line)} takes {seconds(min(self.line_seconds, whole))}"
         line += f", mostly in {shortened(self.inside, 80)}." if self.inside else "."
+        if self.deepest is not None:
+            line += f" In the library, that is {quoted(self.deepest)}."
         if self.line_seconds > 0.6 * self.function_seconds or self.function == "<module>":
             return f"Of that, {line}"
         spent = seconds(min(self.function_seconds, whole))
@@ -63,8 +67,7 @@ class Culprits:
                 depth = below
         return depth
 
-    def of(self, *phases: str) -> Culprit | None:
-        samples = [it for it in self._samples if it.phase in phases]
+    def of(self, samples: Iterable[Sample]) -> Culprit | None:
         under: defaultdict[tuple[str, str], defaultdict[int, list[Sample]]]
         under, lines = defaultdict(lambda: defaultdict(list)), {}
         spent: Counter[tuple[str, str]] = Counter()
@@ -81,4 +84,5 @@ class Culprits:
         line, below = max(under[key].items(), key=lambda it: sum(s.seconds for s in it[1]))
         inside = call_tree.hottest(below, self._frames)
         name = call_tree.name_of(inside[0]) if inside else ""
-        return Culprit(lines[key, line], sum(it.seconds for it in below), total, name)
+        deepest = call_tree.deepest_line(below, self._frames)
+        return Culprit(lines[key, line], sum(it.seconds for it in below), total, name, deepest)

@@ -1,17 +1,29 @@
 """A finding, and how a rule makes one."""
 
+import enum
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from evalkit.base.plugins import modules_in
+from evalkit.base.text import visible
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.timing.record import Frame
+from evalkit.diagnosis.measured import Tried
+from evalkit.timing.record import Frame, Option
+
+
+class Tier(enum.IntEnum):
+    """How sure it is that the advice wins a finding's seconds."""
+
+    SURE = enum.auto()  # it was measured, or the work goes away
+    OPEN = enum.auto()  # the work is needed, and how much of it can go is not known
+    UNTRIED = enum.auto()  # the advice may win nothing at all
+    LESS = enum.auto()  # it makes no pass cheaper
 
 
 @dataclass(frozen=True)
 class Finding:
-    """Something to change. `seconds` is about the most that the change can win."""
+    """Something to change. `seconds` is the gain if it is "measured", or else the time at stake."""
 
     kind: str
     seconds: float
@@ -21,13 +33,13 @@ class Finding:
     function: str | None = None
     evidence: dict[str, Any] = field(default_factory=dict, hash=False)  # the figures behind it
     fix: str = ""  # code or a setting, where there is one
-    basis: Literal["measured", "estimated"] = "estimated"  # of `seconds`
+    basis: Literal["measured", "estimated"] = "estimated"
     changes_score: bool = False
+    option: str | None = None  # that controls the slow work, as in "Runner.plots = True"
     # Two sentences of `message`, for the verdict.
     _lead: str = field(default="", repr=False)
     _advice: str = field(default="", repr=False)
-    _estimate: str = field(default="", repr=False)  # the sentence that a trial makes untrue
-    _change: tuple[str, Any] | None = field(default=None, repr=False)  # its name and value
+    _tier: Tier = field(default=Tier.SURE, repr=False)
 
 
 def found(
@@ -39,32 +51,42 @@ def found(
     at: Frame | None = None,
     fix: str = "",
     changes_score: bool = False,
-    estimate: str = "",
-    change: tuple[str, Any] | None = None,
+    option: Option | None = None,
+    tier: Tier = Tier.SURE,
+    tried: Tried | None = None,
     **evidence: Any,
 ) -> Finding:
     """For a rule to yield. `observation` is one or more sentences, and `advice` is one.
 
-    `change` is the name and the value of a `Change` that a trial can measure.
+    `seconds` is the time at stake. What a trial has measured takes its place.
     """
     lead, *details = [observation] if isinstance(observation, str) else observation
+    sentences = [lead, *details, advice, more, tried.sentence if tried else ""]
+    if (gain := tried.seconds if tried else None) is not None:
+        seconds, tier = max(gain, 0.0), Tier.SURE
+    if tried and tried.speedup is not None:
+        evidence |= {"speedup": tried.speedup, "output_change": tried.output_change}
+        if tried.moves_outputs and not changes_score:
+            advice += " That may change the score, as a trial did not give the same outputs."
+            changes_score = True
     finding = Finding(
         "",
         seconds,
-        " ".join(filter(None, (lead, *details, advice, more, estimate))),
+        " ".join(filter(None, sentences)),
         evidence=evidence,
         fix=fix,
+        basis="estimated" if gain is None else "measured",
         changes_score=changes_score,
+        option=visible(option) if option else None,
         _lead=lead,
         _advice=advice,
-        _estimate=estimate,
-        _change=change,
+        _tier=tier,
     )
     return replace(finding, file=at.file, line=at.line, function=at.function) if at else finding
 
 
-def change_in(finding: Finding) -> tuple[str, Any] | None:
-    return finding._change
+def tier_of(finding: Finding) -> Tier:
+    return finding._tier
 
 
 Rule: TypeAlias = Callable[[Analysis], Iterator[Finding]]

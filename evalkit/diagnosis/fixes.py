@@ -1,6 +1,6 @@
 """Fixes in the terms of the user's framework, and of the way that they started the profile."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from evalkit.base.libraries import within
 from evalkit.changes.change import change_named
@@ -13,23 +13,44 @@ _FRAMEWORKS: dict[Framework, tuple[str, ...]] = {
     "trainer": ("transformers.trainer",),
     "ignite": ("ignite.engine",),
 }
+_IN_THE_BACKGROUND = {
+    "lightning": "Return (output, target) from the step, and score it with AsyncMetrics({}).",
+    "trainer": "Score each batch as it comes, with evalkit's attach(trainer, metrics, {}).",
+    "ignite": "Do this work in metrics, and run them with evalkit's attach(..., {}).",
+}
+_VALIDATORS = {
+    "lightning": "evalkit.integrations.lightning.BackgroundValidation",
+    "trainer": "evalkit.integrations.transformers.attach(..., background=True)",
+    "ignite": "evalkit.integrations.ignite.attach_background",
+}
 
 
-def _attach(options: str) -> str:
-    return f"from evalkit.integrations.transformers import attach\nattach(trainer, {options})"
+class Advice(NamedTuple):
+    fix: str
+    sentence: str
 
 
 class Fixes:
-    """Each is code that runs as printed, with its import, or a setting."""
+    """Each is a setting, or code that has its imports and uses only the program's own names.
+
+    It is empty where that cannot be had.
+    """
 
     def __init__(self, record: Record) -> None:
-        self._entry = record.entry
+        self._entry, self._variables = record.entry, record.variables
         modules = {record.frames[index].module for it in record.passes for index in it.stack}
         found = (
             name for name, own in _FRAMEWORKS.items() if any(within(it, own) for it in modules)
         )
         self.framework: Framework = "evaluate" if record.entry == "evaluate" else next(found, "")
         self._has_a_pool = record.scoring is not None
+
+    def code(self, template: str) -> str:
+        """With the program's names for {model}, {loader} and {dataset}."""
+        try:
+            return template.format_map(self._variables)
+        except KeyError:
+            return ""
 
     def lines(self, function: str) -> str:
         """How to time a function line by line."""
@@ -39,81 +60,58 @@ class Fixes:
             return f"%%evalkit --lines {function}"
         return f"evalkit.profiling(lines=[{function}])"
 
-    def background(self, strategy: str) -> tuple[str, str]:
-        """The fix, and the advice."""
+    def background(self, strategy: str) -> Advice:
         option = f"strategy={strategy!r}"
         if self._has_a_pool:
-            return option, f"Run the metrics in the background, with {option}."
-        if self.framework == "lightning":
-            return (
-                "from evalkit.integrations.lightning import AsyncMetrics\n"
-                f"callbacks = [AsyncMetrics(metrics, {option})]",
-                f"Return (output, target) from the step, and score it with AsyncMetrics({option}).",
-            )
-        if self.framework == "trainer":
-            return (
-                _attach(f"metrics, {option}"),
-                f"Score each batch as it comes, with evalkit's attach(trainer, metrics, {option}).",
-            )
-        if self.framework == "ignite":
-            return (
-                "from evalkit.integrations.ignite import attach\n"
-                f"attach(engine, metrics, {option})",
-                f"Do this work in metrics, and run them with evalkit's attach(..., {option}).",
-            )
-        return (
-            f"import evalkit\npool = evalkit.AsyncEvaluator(metrics, {option})",
-            f"Move this work into the metrics of an evalkit.AsyncEvaluator with {option}.",
-        )
+            return Advice(option, f"Run the metrics in the background, with {option}.")
+        own_loop = "Move this work into the metrics of an evalkit.AsyncEvaluator with {}."
+        return Advice("", _IN_THE_BACKGROUND.get(self.framework, own_loop).format(option))
 
-    def prefetch(self) -> tuple[str, str]:
+    def prefetch(self) -> Advice:
         if self.framework == "evaluate":
-            return "prefetch=2", "Load batches ahead, with prefetch=2."
+            return Advice("prefetch=2", "Load batches ahead, with prefetch=2.")
         if self.framework == "trainer":
             return self.loader_workers(2)
-        fix = "import evalkit\nloader = evalkit.prefetch(loader)"
-        return fix, "Load batches ahead, with evalkit.prefetch(loader)."
+        fix = self.code("import evalkit\n{loader} = evalkit.prefetch({loader})")
+        return Advice(fix, "Load batches ahead, with evalkit.prefetch(loader).")
 
-    def loader_workers(self, count: int) -> tuple[str, str]:
-        fix = self.change("loader_workers", count)
-        return fix, f"Load batches in worker processes, with {fix}."
+    def loader_workers(self, count: int) -> Advice:
+        fix = self.setting("loader_workers", count) or f"num_workers={count}"
+        return Advice(fix, f"Load batches in worker processes, with {fix}.")
 
     def persistent_workers(self) -> str:
         return f"{'dataloader_' if self.framework == 'trainer' else ''}persistent_workers=True"
 
-    def change(self, name: str, value: Any, device: str = "cpu") -> str:
-        change = change_named(name, value)
-        if self.framework == "evaluate" and change.is_setting:
+    def setting(self, name: str, value: Any) -> str:
+        """The framework's own argument for a `Change`."""
+        if self.framework == "evaluate":
             return f"settings=evalkit.Settings({name}={value!r})"
-        return change.argument(self.framework, device) or change.fix(device)
+        return change_named(name, value).argument(self.framework, "") if self.framework else ""
+
+    def precision(self, short: str) -> str:
+        block = f"import evalkit\nwith evalkit.autocast({short!r}):\n    ...  # the validation"
+        return self.setting("precision", short) if self.framework == "evaluate" else block
+
+    def channels_last(self) -> str:
+        if self.framework == "evaluate":
+            return self.setting("channels_last", True)
+        return self.code(
+            "import torch\n"
+            "torch.nn.utils.convert_conv2d_weight_memory_format({model}, torch.channels_last)\n"
+            "torch.nn.utils.convert_conv3d_weight_memory_format({model}, torch.channels_last_3d)"
+        )
 
     def sort_by_length(self) -> str:
-        """Only `tune` can find what to sort by."""
         if self.framework == "evaluate":
-            return "**evalkit.tune(model, loader, metrics, vary=['sort_by', 'batch_size']).options"
+            return self.setting("sort_by", "length")
         if self.framework == "trainer":
-            return "eval_dataset = sorted(eval_dataset, key=lambda it: len(it['input_ids']))"
-        return self.change("sort_by", len)
+            return self.code("{dataset} = sorted({dataset}, key=lambda it: len(it['input_ids']))")
+        return self.code(
+            "import evalkit\n{loader} = evalkit.Settings(sort_by='length').rebuild({loader})"
+        )
 
-    def less_often(self) -> str:
-        settings = {"trainer": "eval_steps", "lightning": "val_check_interval"}
-        return settings.get(self.framework, "")
-
-    def validate_in_background(self, option: str) -> str:
-        if self.framework == "trainer":
-            return _attach(", ".join(filter(None, ("background=True", option))))
-        job = ", ".join(filter(None, ("loader", "metrics", option)))
-        if self.framework == "lightning":
-            return (
-                "from evalkit.integrations.lightning import BackgroundValidation\n"
-                f"callbacks = [BackgroundValidation({job})]"
-            )
-        if self.framework == "ignite":
-            return (
-                "from evalkit.integrations.ignite import attach_background\n"
-                f"attach_background(trainer, model, {job})"
-            )
-        return f"import evalkit\nvalidator = evalkit.BackgroundValidator(model, {job})"
+    def validator(self) -> str:
+        return _VALIDATORS.get(self.framework, "evalkit.BackgroundValidator")
 
     def keep_less(self) -> str:
         if self.framework != "trainer":

@@ -2,7 +2,7 @@
 
 That is the line which calls a recognised scorer or model. Failing that, it is the deepest line
 of the functions that organise the run: those under which more than one phase occurs. What lies
-below it is folded into it.
+below it is folded into it. Where a library organises the run, its line is found in the same way.
 """
 
 import os
@@ -12,6 +12,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from evalkit.base.text import shortened
+from evalkit.diagnosis.call_tree import is_telling
 from evalkit.timing.record import FOLDERS_LEFT_OUT, IMPORTS, PROFILER, Frame, Record, Stack
 
 _ON_ANY_LINE = (IMPORTS.phase, PROFILER.phase)  # so they say nothing about what a line is for
@@ -22,6 +23,7 @@ class Hotspot(NamedTuple):
     phase: str
     seconds: float
     below: str  # the busiest path under this line
+    library: Frame | None = None  # the line under it, where a library organises the run
 
 
 def location(file: str, line: int) -> str:
@@ -35,8 +37,10 @@ def quoted(frame: Frame) -> str:
 
 
 class Blame:
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: Record, in_libraries: bool = False) -> None:
         self._record, self._frames = record, record.frames
+        self._is_open = [is_telling(it) if in_libraries else not it.library for it in self._frames]
+        self.deep: Blame = self if in_libraries else Blame(record, in_libraries=True)
         self._phases: defaultdict[object, set[str]] = defaultdict(set)
         self._lines: defaultdict[object, set[int]] = defaultdict(set)
         stacks = [(sample.stack, sample.phase) for sample in record.samples]
@@ -55,7 +59,7 @@ class Blame:
         for depth, index in enumerate(stack):
             if self._frames[index].role:
                 break
-            if not self._frames[index].library:
+            if self._is_open[index]:
                 depths.append(depth)
         return depths
 
@@ -80,16 +84,24 @@ class Blame:
 
     @cached_property
     def hotspots(self) -> list[Hotspot]:
-        paths: defaultdict[tuple[Frame, str], Counter[str]] = defaultdict(Counter)
+        paths: defaultdict[tuple[Frame, str, Frame | None], Counter[str]] = defaultdict(Counter)
         for sample in self._record.samples:
             if (depth := self.depth(sample.stack)) is not None:
-                inside = () if sample.phase == "wait" else sample.stack[depth + 1 :]  # our own code
-                below = [self._frames[index] for index in inside]
-                key = self._frames[sample.stack[depth]], sample.phase
+                frame, deeper = (
+                    self._frames[sample.stack[depth]],
+                    self.deep.depth(sample.stack) or 0,
+                )
+                library = self._frames[sample.stack[deeper]]
+                in_a_library = deeper > depth and library.library
+                inside = sample.stack[(deeper if in_a_library else depth) + 1 :]
+                below = [
+                    self._frames[it] for it in inside if sample.phase != "wait"
+                ]  # our own code
+                key = frame, sample.phase, library if in_a_library else None
                 paths[key][_folded(below)] += sample.seconds  # type: ignore[assignment]
         found = [
-            Hotspot(frame, phase, sum(below.values()), below.most_common(1)[0][0])
-            for (frame, phase), below in paths.items()
+            Hotspot(frame, phase, sum(below.values()), below.most_common(1)[0][0], library)
+            for (frame, phase, library), below in paths.items()
         ]
         return sorted(found, key=lambda hotspot: -hotspot.seconds)
 
@@ -98,9 +110,12 @@ class Blame:
 
     def phases_at(self, frame: Frame) -> dict[str, float]:
         """A line's seconds by phase. Less than a twentieth of them may be a stray sample."""
-        own = [it for it in self.hotspots if it.frame == frame and it.phase not in _ON_ANY_LINE]
-        least = sum(it.seconds for it in own) / 20
-        return {it.phase: it.seconds for it in own if it.seconds >= least}
+        spent: defaultdict[str, float] = defaultdict(float)
+        for it in (
+            it for it in self.hotspots if it.frame == frame and it.phase not in _ON_ANY_LINE
+        ):
+            spent[it.phase] += it.seconds
+        return {phase: it for phase, it in spent.items() if it >= sum(spent.values()) / 20}
 
 
 _OURS = ("Phase.", "Track.", "TorchWatcher", "ReadWatcher", "CallerProbe")  # in older profiles too

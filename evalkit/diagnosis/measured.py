@@ -1,45 +1,73 @@
-"""What a trial adds to a finding."""
+"""What the trials of a run say about a kind of finding."""
 
-from dataclasses import replace
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from evalkit.base.text import percent, visible
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding
 from evalkit.timing.record import Trial
 
-_MOST = 0.7  # of what a change affects; if the trial covered less, the saving stays an estimate
 _SAME = 1e-4  # a trial gives 0 for outputs that agree, and older profiles have less than this
 
 
-def with_trial(finding: Finding, trial: Trial, run: Analysis) -> Finding | None:
-    """None if the change did not help."""
-    if trial.speedup is None:
-        why = f"There was no trial of the model, as {visible(trial.note).rstrip('.')}."
-        return replace(finding, message=f"{finding.message} {why}")
-    replayed = max((it.seconds for it in run.record.model_calls), default=0.0)
-    spent = run.model_seconds * min(1.0, replayed / (run.ledger.seconds["predict"] or 1))
-    affected = run.ledger.stages()["in"] if finding.kind == "small-batches" else run.model_seconds
-    gain, message, moved = spent * (1 - 1 / trial.speedup), finding.message, trial.output_change
-    if spent >= _MOST * affected:
-        # Without gradients there is memory to win, even where there is no time.
-        if gain < 0.05 * run.ledger.validation and finding.kind != "gradients":
-            return None
-        finding = replace(finding, seconds=max(gain, 0.0), basis="measured")
-        message = message.replace(f" {finding._estimate}", "") if finding._estimate else message
-    message += f" In a trial, the model was {trial.speedup:.1f} times as fast, {_outputs(moved)}."
-    if (moved is None or moved > _SAME) and not finding.changes_score:
-        message += f" {visible(trial.note)}" if trial.note else ""
-        warning = "That may change the score, as a trial did not give the same outputs."
-        finding = replace(finding, changes_score=True, _advice=f"{finding._advice} {warning}")
-    return replace(
-        finding,
-        message=message,
-        evidence={**finding.evidence, "speedup": trial.speedup, "output_change": moved},
+class Tried(NamedTuple):
+    seconds: float | None = None  # that the change saves, if that was measured
+    speedup: float | None = None
+    output_change: float | None = None
+    sentence: str = ""
+    value: int | str = ""
+    replayed: float = 0.0  # the seconds of the calls that it stands for
+    needs_padding: bool = False
+    fails: bool = False
+
+    @property
+    def moves_outputs(self) -> bool:
+        return self.output_change is None or self.output_change > _SAME
+
+    def rules_out(self, run: Analysis) -> bool:
+        return self.fails or (self.seconds is not None and not run.matters(self.seconds))
+
+
+def seconds_of(run: Analysis, positions: Iterable[int]) -> float:
+    """The time of some of `Record.model_calls`, without their first call's own cost."""
+    calls, ledger = run.record.model_calls, run.ledger
+    own = sum(calls[at].seconds for at in positions)
+    once = run.causes.once("predict") * own / (sum(it.seconds for it in calls) or 1)
+    on_the_device = run.model_seconds / (ledger.seconds["predict"] or 1) if ledger.devices else 1.0
+    return max(own - once, 0.0) * on_the_device
+
+
+def tried(run: Analysis, kind: str) -> Tried:
+    trials = [it for it in run.record.trials if it.kind in (kind, "")]
+    if any(it.fails for it in trials):
+        return Tried(fails=True)
+    if not (raced := [(it, it.speedup) for it in trials if it.speedup is not None]):
+        notes = (f"There was no trial of the model, as {visible(it.note)}." for it in trials)
+        return Tried(sentence=next(notes, ""))
+    spent = [(seconds_of(run, _calls_of(run, it)), speedup) for it, speedup in raced]
+    before, after = sum(it for it, _ in spent), sum(it / speedup for it, speedup in spent)
+    faster = [it for it, speedup in raced if speedup > 1] or [raced[0][0]]
+    worst = max(faster, key=lambda it: _SAME * 2 if it.output_change is None else it.output_change)
+    speedup = before / after if after else 1.0
+    sentence = f"In a trial, the model was {speedup:.1f} times as fast, {_outputs(worst)}."
+    return Tried(
+        before - after,
+        speedup,
+        worst.output_change,
+        f"{sentence} {visible(worst.note)}".rstrip(),
+        raced[0][0].value,
+        before,
+        any(it.needs_padding for it in faster),
     )
 
 
-def _outputs(change: float | None) -> str:
-    if change is None:
+def _calls_of(run: Analysis, trial: Trial) -> Iterable[int]:
+    busiest = run.ledger.busiest
+    return trial.calls or ([run.record.model_calls.index(busiest)] if busiest else [])
+
+
+def _outputs(trial: Trial) -> str:
+    if (change := trial.output_change) is None:
         return "and its outputs could not be compared"
     same = change <= _SAME
     return "with the same outputs" if same else f"and its outputs changed by {percent(change)}"

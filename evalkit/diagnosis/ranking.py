@@ -1,18 +1,19 @@
 """All findings of a run, in order."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, all_rules
-from evalkit.diagnosis.measured import with_trial
+from evalkit.diagnosis.finding import Finding, Tier, all_rules, tier_of
 
 _CAUSES = ("metric-forward", "faster-library", "worker-startup", "repeated-read", "repeated-build")
+_ALIKE = 1.5  # gains within this factor of each other
 
 
 def _is_explained(general: Finding, findings: list[Finding]) -> bool:
     """Whether it only says that scoring is slow, where another finding says why."""
-    vague = general.kind in ("slow-metric", "slow-compute") and not general.fix
+    vague = general.kind in ("slow-metric", "slow-compute") and tier_of(general) is Tier.OPEN
     return vague and any(_explains(it, general) for it in findings if it.kind in _CAUSES)
 
 
@@ -25,12 +26,22 @@ def _explains(cause: Finding, general: Finding) -> bool:
 
 
 def findings_of(run: Analysis) -> list[Finding]:
-    """The one that can win the most comes first, unless the run ran out of memory."""
     rules = all_rules().items()
     findings = [replace(it, kind=kind) for kind, check in rules for it in check(run)]
-    findings = [it for it in findings if not _is_explained(it, findings)]
-    trials = {trial.kind: trial for trial in run.record.trials}
-    tried = (with_trial(it, trials[it.kind], run) if it.kind in trials else it for it in findings)
-    findings = [it for it in tried if it is not None]
+    ordered = _in_order([it for it in findings if not _is_explained(it, findings)])
     urgent = "memory-growth" if run.record.out_of_memory else None
-    return sorted(findings, key=lambda it: (it.kind != urgent, -it.seconds, it.kind))
+    return sorted(ordered, key=lambda it: it.kind != urgent)
+
+
+def _in_order(findings: list[Finding]) -> Iterator[Finding]:
+    """The largest first. Of those alike, one that keeps the score, and then one that is sure."""
+    while findings:
+        timed = [it for it in findings if it.seconds] or findings
+        tier = max(min(map(tier_of, timed)), Tier.OPEN)
+        due = [it for it in timed if tier_of(it) <= tier]
+        most = max(it.seconds for it in due)
+        alike = (it for it in due if it.seconds * _ALIKE >= most)
+        yield (
+            best := min(alike, key=lambda it: (it.changes_score, tier_of(it), -it.seconds, it.kind))
+        )
+        findings = [it for it in findings if it is not best]

@@ -24,7 +24,7 @@ def verdict_of(run: Analysis, findings: list[Finding]) -> str:
             )
         return f"{stopped}{_time_on_ranks(run) or _time_here(run)} {advice}"
     first, total = findings[0], _total(run)
-    saves = "By a trial, that saves" if first.basis == "measured" else "That could save up to"
+    saves = "By a trial, that saves" if first.basis == "measured" else "The time at stake is"
     gain = f"{saves} {seconds(first.seconds)}" if first.seconds else ""
     return f"{stopped}{first._lead} {first._advice} " + (
         f"{gain}, and {total[0].lower()}{total[1:]}." if gain else f"{total}."

@@ -47,7 +47,7 @@ def record_so_far(
     _metrics_after_the_loop_are_compute(caller, passes)
     draft = Draft(end, final, caller, passes, positions, _batches(passes, caller))
     del caller
-    for instrument in sorted(instruments, key=lambda it: not it.goes_first):
+    for instrument in sorted(instruments, key=lambda it: (not it.goes_first, it.goes_last)):
         if instrument.working:
             with instrument.guarded():
                 instrument.snapshot(draft)
@@ -142,7 +142,8 @@ def _timed_batches(spans: Rows) -> Rows:
 
 
 def _summary(found: FoundPass) -> Pass:
-    return Pass(len(found.starts), found.site, found.loader.length if found.loader else None)
+    length, size = (found.loader.length, found.loader.batch_size) if found.loader else (None, None)
+    return Pass(len(found.starts), found.site, length, size is not None)
 
 
 def _costs(context: Context) -> Costs | None:

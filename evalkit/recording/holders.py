@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from evalkit.base.system.frames import variables_of
 from evalkit.recording.stacks import Function, StackTable
 
 _MOST_VALUES = 5000  # that one look reads
@@ -42,12 +43,7 @@ def holders_on(stacks: StackTable, leaf: FrameType) -> dict[Any, Holder]:
 
 
 def _variables(frame: FrameType) -> Iterator[tuple[str, Any]]:
-    variables, code = frame.f_locals, frame.f_code
-    values = list(variables.items())
-    is_a_copy = code.co_flags & inspect.CO_OPTIMIZED and isinstance(variables, dict)
-    if is_a_copy and "locals" not in code.co_names:
-        variables.clear()  # or it would keep this batch alive for as long as the function runs
-    for name, value in values:
+    for name, value in variables_of(frame).items():
         if name == "self" and isinstance(attributes := getattr(value, "__dict__", None), dict):
             yield from ((f"self.{key}", it) for key, it in list(attributes.items()))
         elif name.isidentifier():

@@ -5,6 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, ClassVar, Protocol
 
 from evalkit.base.errors import EvalkitWarning
@@ -14,7 +15,7 @@ from evalkit.recording.passes import FoundPass
 from evalkit.recording.positions import Positions
 from evalkit.recording.stacks import StackTable
 from evalkit.recording.training import TrainingClock
-from evalkit.timing.record import Record, Repeats, Rows
+from evalkit.timing.record import Record, Repeats, Rows, Stack
 from evalkit.timing.recorder import Recorder
 from evalkit.timing.track import Probes
 
@@ -44,6 +45,9 @@ class Context:
     training: TrainingClock = field(default_factory=TrainingClock)
     # Called with the time of each sample, and whether the calling thread was running Python.
     on_look: list[Callable[[int, bool], None]] = field(default_factory=list)
+    on_stack: list[Callable[[Stack], None]] = field(default_factory=list)  # with each sample's
+    # Called at the first model call from a place, with its frame and the objects that take part.
+    on_site: list[Callable[[Site, FrameType, dict[int, str]], None]] = field(default_factory=list)
 
 
 @dataclass
@@ -73,6 +77,7 @@ class Instrument(ABC):
     measures: ClassVar[str]  # completes "The profile will lack ..."
     needs_auto: ClassVar[bool] = False
     goes_first: ClassVar[bool] = False  # as others build on its snapshot
+    goes_last: ClassVar[bool] = False  # as it builds on the sampler's
 
     def __init__(self, context: Context) -> None:
         self.context = context

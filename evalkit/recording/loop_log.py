@@ -32,6 +32,7 @@ class Site:
     nanoseconds: int = 0
     output_bytes: int = 0
     trains: bool = False
+    position: int | None = None  # in `Record.model_calls`, once it is there
 
 
 @dataclass(slots=True, eq=False)
@@ -42,6 +43,8 @@ class LoaderPass:
     samples: int | None = None
     workers: int = 0
     key: int = 0  # the same for each pass of one loader
+    dataset: int = 0  # its id
+    number: int = 0  # of that loader's passes before this one
     stack: Stack = ()  # of a fetch
     fetches: "array[int]" = field(default_factory=lambda: array("q"))  # when each began
     ended: int = 0
@@ -54,6 +57,7 @@ class LoopLog:
         self.sites: list[Site] = []
         self.calls = array("q")  # start, end, site and rows of each outermost model call
         self.loaders: list[LoaderPass] = []
+        self.loader: LoaderPass | None = None  # that gave the last batch
         self.in_loader = False
         self.fetched_at: int | None = None  # of a batch that no model has been called on yet
         self.last_site: Site | None = None
@@ -69,6 +73,10 @@ class LoopLog:
         """A guess while the run goes on. With gradients on, a few calls show if it trains."""
         site = self.last_site
         return site is not None and not site.trains and (not site.with_grad or site.calls > 2)
+
+    @property
+    def is_training(self) -> bool:
+        return self.in_loader and self.last_site is not None and self.last_site.trains
 
     def run_what_is_due(self, frame: FrameType) -> None:
         while self.before_next_batch:

@@ -37,6 +37,8 @@ class Shapes:
     def is_model(self, index: int) -> bool:
         """Whether it is a method of a model, or a call of a module."""
         point, code = self.points[index], self.code(index)
+        if point.function.draws:
+            return False
         if code not in self._predicts:
             self._predicts[code] = self.models.predicts(point.function.module, point.function.code)
         return self._predicts[code] or (point.role is not None and point.role.phase == "predict")
@@ -113,7 +115,7 @@ def find_passes(log: LoopLog, training: TrainingClock, shapes: Shapes) -> list[F
     trains = np.array([site.trains for site in log.sites[:]], bool)
     calls = calls[~(trains[calls[:, 2]] | training.covers(calls[:, 1]))]
     loaders = [it for it in log.loaders[:] if it.fetches and _feeds(it, calls[:, 0])]
-    loaders.sort(key=lambda it: it.fetches[0])
+    loaders = _outermost(sorted(loaders, key=lambda it: it.fetches[0]), training, shapes)
     loader_of = np.searchsorted([it.fetches[0] for it in loaders], calls[:, 0]) - 1
     breaks = np.flatnonzero(np.diff(loader_of) | np.diff(training.count_before(calls[:, 0]))) + 1
     found: list[FoundPass] = []
@@ -123,6 +125,23 @@ def find_passes(log: LoopLog, training: TrainingClock, shapes: Shapes) -> list[F
     # One batch beside a loader's passes is a warm-up, or draws some pictures after an epoch.
     has_a_loader = any(it.loader is not None and len(it.starts) > 1 for it in found)
     return [it for it in found if it.loader is not None or len(it.starts) > 1 or not has_a_loader]
+
+
+def _outermost(
+    loaders: list[LoaderPass], training: TrainingClock, shapes: Shapes
+) -> list[LoaderPass]:
+    """A loader that splits another's batch makes no passes. One inside training's loop does."""
+    found: list[LoaderPass] = []
+    for loader in loaders:
+        outer = found[-1] if found else None
+        if outer is not None and loader.fetches[0] < max(outer.fetches[-1], outer.ended):
+            times = np.array([outer.fetches[0], outer.fetches[-1]])
+            trains = np.ptp(training.count_before(times)) or training.covers(times).any()
+            around = shapes.loops(outer.stack)[-1:]
+            if not trains and any(shapes.inside(loader.stack, it) for it in around):
+                continue
+        found.append(loader)
+    return found
 
 
 def _feeds(loader: LoaderPass, starts: NDArray[Any]) -> bool:

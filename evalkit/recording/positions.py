@@ -80,6 +80,9 @@ class Positions:
             role = points[index].role
             if role and role.phase != "predict" and self._shapes.code(index) not in self._on_sites:
                 return role
+        draws = (it for it in frames if self._shapes.code(it) not in self._on_sites)
+        if drawing := tuple(it for it in draws if points[it].function.draws):
+            return _sampled("accumulate", self._called(drawing))
         return _sampled("predict") if any(map(self._shapes.is_model, frames)) else None
 
     @functools.cached_property

@@ -6,7 +6,7 @@ from collections.abc import Container
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from evalkit.base.libraries import METRIC_LIBRARIES, within
+from evalkit.base.libraries import METRIC_LIBRARIES, draws, is_low_level, within
 from evalkit.base.system.frames import Classes, Place
 from evalkit.base.system.interrupts import Lock
 from evalkit.recording import roles
@@ -16,6 +16,7 @@ from evalkit.timing.record import IMPORTS, PROFILER, Frame, Label, Stack
 MAX_DEPTH = 256  # the outermost frames are kept, since blame falls on them
 _PROFILER = (
     "evalkit.recording",
+    "evalkit.base.system.visits",
     "evalkit.trials.profiling",
     "evalkit.timing.track",
     "evalkit.timing.assemble",
@@ -30,6 +31,8 @@ class Function(NamedTuple):
     may_have_role: bool
     in_metric_library: bool
     in_profiler: bool
+    is_telling: bool  # the user's code, or a library that they configure
+    draws: bool
 
 
 class Point(NamedTuple):
@@ -45,8 +48,7 @@ class Point(NamedTuple):
 class Walk(NamedTuple):
     stack: Stack
     role: Label | None  # IMPORTS or PROFILER, which end a stack
-    constructor: FrameType | None  # the outermost `__init__` of a metric or of a user's class
-    constructor_depth: int
+    constructors: dict[FrameType, int]  # the depth of each `__init__` that is worth naming
 
 
 class StackTable:
@@ -78,13 +80,16 @@ class StackTable:
         function = self._functions.get(id(code))
         if function is None:
             module = str(frame.f_globals.get("__name__", ""))
+            library = roles.is_library(module, code)
             function = self._functions[id(code)] = Function(
                 code,
                 module,
-                roles.is_library(module, code),
+                library,
                 roles.may_have_role(module, code),
                 within(module, METRIC_LIBRARIES),
                 within(module, _PROFILER),
+                not (library and is_low_level(module)),
+                draws(module, code.co_qualname),
             )
         return function
 
@@ -99,7 +104,7 @@ class StackTable:
 
     def _walk(self, places: list[Place]) -> Walk:
         stack: list[int] = []
-        constructor, depth, in_metric = None, 0, False
+        constructors, in_metric = dict[FrameType, int](), False
         self._classes.keep_only(dict(places))
         for frame, offset in places:
             function = self.function(frame)
@@ -107,19 +112,15 @@ class StackTable:
             if function.in_profiler:
                 if code.co_name in _HOOKS:
                     continue
-                return Walk(tuple(stack), PROFILER, None, 0)
+                return Walk(tuple(stack), PROFILER, {})
             role = submodule = None
             if function.may_have_role and (not in_metric or code.co_name == "_find_and_load"):
                 role = roles.role(frame, self._classes.of)
                 in_metric = role is not None and function.in_metric_library
             elif code is self.module_call and (module := _called_in(frame)) is not None:
                 submodule = id(module), type(module).__name__
-            if (
-                constructor is None
-                and code.co_name == "__init__"
-                and (role or not function.library)
-            ):
-                constructor, depth = frame, len(stack)
+            if code.co_name == "__init__" and (role or function.is_telling):
+                constructors[frame] = len(stack)
             key = id(code), offset, role, submodule
             if (index := self._indices.get(key)) is None:
                 with self._lock:  # the sampler and the calling thread both walk
@@ -128,8 +129,8 @@ class StackTable:
                     index = self._indices[key] = len(self.points) - 1
             stack.append(index)
             if role is IMPORTS:
-                return Walk(tuple(stack), IMPORTS, constructor, depth)
-        return Walk(tuple(stack), None, constructor, depth)
+                return Walk(tuple(stack), IMPORTS, constructors)
+        return Walk(tuple(stack), None, constructors)
 
     def line(self, function: Function, line: int) -> int:
         """The index of a line that was found in the source, and not on a stack."""
@@ -138,8 +139,8 @@ class StackTable:
             return len(self.points) - 1
 
     def down_to_the_user(self, stack: Stack) -> Stack:
-        """`stack` without the library frames below the user's last line."""
-        while stack and self.points[stack[-1]].function.library:
+        """`stack` without the low-level frames below the last line that tells something."""
+        while stack and not self.points[stack[-1]].function.is_telling:
             stack = stack[:-1]
         if not stack:
             return stack
@@ -161,7 +162,9 @@ class StackTable:
         frames = []
         for function, _, line, role, submodule in points:
             code, phase = function.code, role.phase if role else ""
-            source = "" if function.library else linecache.getline(code.co_filename, line).strip()
+            source = (
+                linecache.getline(code.co_filename, line).strip() if function.is_telling else ""
+            )
             frames.append(
                 Frame(
                     display_name(code.co_filename),

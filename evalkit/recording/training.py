@@ -14,6 +14,9 @@ class TrainingClock:
     def __init__(self) -> None:
         self._stretches: list[list[int]] = []
 
+    def __len__(self) -> int:
+        return len(self._stretches)
+
     def backward(self, step_began: int, follows_training: bool) -> None:
         if self._stretches and (follows_training or step_began <= self._stretches[-1][1]):
             self.extend()

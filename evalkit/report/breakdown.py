@@ -5,7 +5,7 @@ from evalkit.diagnosis.hotspots import Blame, location
 from evalkit.diagnosis.ledger import NOT_VALIDATION, Ledger, is_metric, other_lanes
 from evalkit.report.pictures.palette import colour
 from evalkit.report.table import Bar, Cell, Table
-from evalkit.timing.record import Label, LineTime, Record
+from evalkit.timing.record import Frame, Label, LineTime, Record
 
 MOST_ROWS, MOST_PARTS, MOST_HOTSPOTS = 20, 4, 6
 
@@ -68,18 +68,20 @@ def _lanes(ledger: Ledger) -> Table:
 
 def _hotspots(ledger: Ledger, blame: Blame) -> Table:
     spots = [it for it in blame.hotspots if it.phase not in NOT_VALIDATION]
-    rows: list[list[Cell]] = [
-        [
-            "~" + seconds(spot.seconds),
-            shortened(spot.phase, 24),
-            location(spot.frame.file, spot.frame.line),
-            shortened(spot.frame.source or spot.frame.function, 80),
+    rows: list[list[Cell]] = []
+    for spot in (it for it in spots[:MOST_HOTSPOTS] if it.seconds >= 0.02 * ledger.validation):
+        head, below = (
+            ["~" + seconds(spot.seconds), shortened(spot.phase, 24)],
             shortened(spot.below, 70),
-        ]
-        for spot in spots[:MOST_HOTSPOTS]
-        if spot.seconds >= 0.02 * ledger.validation
-    ]
+        )
+        rows.append([*head, *_line(spot.frame), "" if spot.library else below])
+        if spot.library:
+            rows.append(["", "", *_line(spot.library, "\xa0\xa0"), below])
     return Table("Hotspots", ["time", "phase", "line", "code", "spent in"], "rllcl", rows)
+
+
+def _line(frame: Frame, indent: str = "") -> tuple[str, str]:
+    return indent + location(frame.file, frame.line), shortened(frame.source or frame.function, 80)
 
 
 def _listings(record: Record) -> list[Table]:

@@ -9,10 +9,10 @@ import numpy as np
 from evalkit.base.checks import require
 from evalkit.base.text import visible
 from evalkit.diagnosis import call_tree
-from evalkit.diagnosis.hotspots import Blame
+from evalkit.diagnosis.hotspots import Blame, location
 from evalkit.diagnosis.ledger import Ledger
 from evalkit.report.per_batch import per_batch
-from evalkit.timing.record import Record
+from evalkit.timing.record import Frame, Record
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -85,10 +85,14 @@ _LOCATED = ["file", "line", "function", "phase", "seconds"]
 
 def hotspots(record: Record) -> "DataFrame":
     rows = (
-        (frame.file, frame.line, frame.function, phase, seconds, frame.source, below)
-        for frame, phase, seconds, below in Blame(record).hotspots
+        (it.file, it.line, it.function, phase, seconds, it.source, below, _library(library))
+        for it, phase, seconds, below, library in Blame(record).hotspots
     )
-    return frame(rows, [*_LOCATED, "source", "below"])
+    return frame(rows, [*_LOCATED, "source", "below", "library"])
+
+
+def _library(line: Frame | None) -> str:
+    return f"{location(line.file, line.line)} {line.source}".rstrip() if line else ""
 
 
 def lines(record: Record) -> "DataFrame":

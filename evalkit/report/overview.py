@@ -1,13 +1,13 @@
 """A profile as a `Page`, for the terminal and HTML alike."""
 
-from evalkit.base.text import counted, megabytes, seconds, shortened, visible
+from evalkit.base.text import counted, megabytes, seconds, shortened, visible, visible_lines
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding
 from evalkit.diagnosis.ranking import findings_of
 from evalkit.diagnosis.verdict import verdict_of, what_would_not_help
 from evalkit.report import breakdown
 from evalkit.report.table import Page
-from evalkit.timing.record import IMPORTS, SAMPLE_SECONDS, START_UP, Machine, Record
+from evalkit.timing.record import IMPORTS, SAMPLE_SECONDS, START_UP, TRIAL_SECONDS, Machine, Record
 
 
 def page_of(record: Record) -> Page:
@@ -16,14 +16,21 @@ def page_of(record: Record) -> Page:
 
 
 def page_with(run: Analysis, findings: list[Finding]) -> Page:
-    advice = [(seconds(it.seconds) if it.seconds else "", _with_fix(it)) for it in findings]
+    advice = [(gain_in_words(it), _with_fix(it)) for it in findings]
     tables, remark = breakdown.tables(run.ledger, run.blame), what_would_not_help(run, findings)
     return Page(verdict_of(run, findings), tables, advice, remark, _footnotes(run))
 
 
+def gain_in_words(finding: Finding) -> str:
+    basis = "measured" if finding.basis == "measured" else "at stake"
+    return f"{seconds(finding.seconds)} {basis}" if finding.seconds else ""
+
+
 def _with_fix(finding: Finding) -> str:
-    fix = finding.fix.replace("\n", "; ")
-    return finding.message if fix in finding.message else f"{finding.message} Fix: `{fix}`"
+    message, fix = finding.message, visible_lines(finding.fix)
+    if fix in message:
+        return message
+    return f"{message} Fix:\n{fix}" if "\n" in fix else f"{message} Fix: `{fix}`"
 
 
 def _footnotes(run: Analysis) -> list[str]:
@@ -51,6 +58,10 @@ def _footnotes(run: Analysis) -> list[str]:
         notes.append(f"Memory peaked at {megabytes(memory.host_peak)}{device}.")
     if record.samples and record.frames:
         notes.append(f"~ marks an estimate from a stack sample every {seconds(SAMPLE_SECONDS)}.")
+    if record.trial_seconds is not None and record.trials:
+        took, off = seconds(record.trial_seconds), " --no-trials turns them off."
+        notes.append(f"After the run, the trials took {took} of their {TRIAL_SECONDS} s.")
+        notes[-1] += off if record.entry != "python" else ""
     if record.lines:
         notes.append("Line timing slows the traced functions, so their phases look longer.")
     if folded := sum(total.count for total in record.folded):

@@ -66,7 +66,7 @@ class Profile:
 
     @property
     def findings(self) -> list[Finding]:
-        """What to change, with the most recoverable time first."""
+        """What to change, with the best first."""
         return findings_of(Analysis(self._record))
 
     @property

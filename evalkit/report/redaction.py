@@ -99,7 +99,8 @@ class _Code:
         }
 
     def frame(self, frame: Frame) -> Frame:
-        if (source := self._known(frame)) is None:
+        # It would take long to read all the files of libraries.
+        if frame.library or (source := self._known(frame)) is None:
             source = bare_line(frame.source)
         module = frame.module if _MODULE.fullmatch(frame.module) else ""
         return replace(frame, file=self._path(frame.file), source=source.strip(), module=module)

@@ -36,7 +36,7 @@ class Rendering:
             yield Text(f"\n{table.title}" if table.title else "", "bold")
             yield _grid(table, bars)
         if page.advice:
-            yield Text("\nFindings, with the most that each can save", "bold")
+            yield Text("\nFindings", "bold")
             grid = Grid.grid(padding=(0, 2))
             grid.add_column(justify="right", no_wrap=True)
             grid.add_column(overflow="fold")

@@ -16,6 +16,16 @@ TRAINING = "training"
 FOLDERS_LEFT_OUT = "..."  # begins a path in a saved profile
 CALLER = 0  # the lane of the calling thread
 SAMPLE_SECONDS = 0.01  # between two looks at the calling thread's stack
+TRIAL_SECONDS = 30  # for all trials of a run
+# Patterns for the names of options that no test or loop leads to. Their values must fit as well.
+SETTINGS = {
+    "batch size": r"batch_?size|(^|_)(bs|bsz|batch)$",
+    "precision": r"precision$|dtype$|(^|_)([bf][fp]16|half|amp|autocast)($|_)",
+    "length": r"(max|seq|pad).*len|block_size|max_tokens",
+    "search": r"beam|(^|_)(n|num)_.*(samples|passes|augment|tta)|overlap|top_?[kn]|max_det|nms",
+    "cache": r"(use|kv)_cache",
+    "period": r"(val|eval).*_(every|interval|steps|freq|period)",
+}
 
 # Times are nanoseconds since the run began. `own` leaves out nested spans.
 SPAN = np.dtype(
@@ -156,6 +166,44 @@ class Padding(Struct, frozen=True):
     padded: Count  # as they were given
     to_longest: Count  # if each batch were padded to its longest sequence
     if_sorted: Count  # and the samples were sorted by length first
+    width: Count = 0  # of every batch, if they all have the same
+    shows: Literal["", "no mask", "no positions"] = ""  # why the outputs may depend on the padding
+    is_packed: bool = False  # before its recurrent layers, which then only take more steps
+
+
+class Decoding(Struct, frozen=True):
+    """Model calls that each add one token to some sequences."""
+
+    tokens: Amount  # of a sequence, that a call gets on average: 1 with a cache
+    several: bool  # it starts again, on other sequences
+
+
+class Frozen(Struct, frozen=True):
+    """Modules that give the same outputs for the same inputs, pass after pass."""
+
+    module: str  # the largest
+    share: Amount  # of the calls' time
+
+
+class Option(Struct, frozen=True):
+    """An argument or an attribute that a user can set."""
+
+    owner: str
+    name: str
+    value: str  # empty if it may be a secret. For a collection of callbacks, the one that ran.
+    # A switch is a test that is known to go the other way with the value `off`.
+    how: Literal["switch", "period", "test", "bound", "callback", "named"]
+    off: str = ""
+    frames: Stack = ()  # it controls the samples that have all of these
+    added: Stack = ()  # the line that added a callback
+
+    def __str__(self) -> str:
+        name = f"{self.owner}.{self.name}" if self.owner else self.name
+        if self.owner.endswith("()"):
+            return f"{self.owner[:-1]}{self.name}={self.value or '...'})"
+        if self.how == "callback":
+            return f"{self.value} in {name}"
+        return f"{name} = {self.value}" if self.value else name
 
 
 class ModelCalls(Struct, frozen=True):
@@ -170,21 +218,31 @@ class ModelCalls(Struct, frozen=True):
     output_bytes: Count
     model: str = ""
     rows: Count = 0  # of their first argument, summed
+    most_rows: Count = 0  # of one call
     device: str = ""
     dtype: str = ""  # that it computes in
     channels_first: bool = False  # it has 2D convolutions, and does not use channels_last
     padding: Padding | None = None
     repeated: str = ""  # the largest module that ran again
     repeat_seconds: Amount = 0.0
+    takes_gradients: bool = False  # with respect to something other than its weights
+    autocast_is_off: bool = False  # it is called in a block that turns autocast off
+    decoding: Decoding | None = None
+    head: str = ""  # the layer that scores a whole vocabulary at every position
+    frozen: Frozen | None = None
 
 
 class Trial(Struct, frozen=True):
-    """Some model calls, replayed with the change that a finding advises."""
+    """Some model calls, replayed with a change."""
 
-    kind: str  # of the finding
+    kind: str  # of the finding that would advise it; empty for a note about all
     speedup: Annotated[float, Meta(gt=0, le=1e18)] | None = None
     output_change: Amount | None = None  # as a share of the largest output
     note: str = ""  # why there is no speed-up to report, or why the outputs changed
+    value: int | str = ""  # of the change, if it has one to choose
+    calls: tuple[Count, ...] = ()  # which of `Record.model_calls` it stands for; else the busiest
+    fails: bool = False  # the model raises an error with the change
+    needs_padding: bool = False  # the rows of its batches had different shapes
 
 
 class Pass(Struct, frozen=True):
@@ -193,6 +251,7 @@ class Pass(Struct, frozen=True):
     batches: Count
     stack: Stack  # of the model call that begins a batch
     expected: Count | None = None  # the loader's length
+    has_a_batch_size: bool = False  # its loader does
 
 
 class Growth(Struct, frozen=True):
@@ -278,6 +337,7 @@ class Record(Struct, frozen=True, kw_only=True):
     samples: tuple[Sample, ...] = ()
     model_calls: tuple[ModelCalls, ...] = ()
     trials: tuple[Trial, ...] = ()
+    trial_seconds: Amount | None = None  # that they took, if they were on
     repeats: tuple[Repeats, ...] = ()
     lines: tuple[LineTime, ...] = ()
     feeds: tuple[Feed, ...] = ()
@@ -298,4 +358,6 @@ class Record(Struct, frozen=True, kw_only=True):
     system_share: Amount = 0.0  # of the CPU time in `predict`, what the operating system took
     command: str = ""
     commit: str = ""
+    options: tuple[Option, ...] = ()
+    variables: dict[str, str] = {}  # the user's names for the "model", "loader" and "dataset"
     redacted: bool = False  # what may be a secret has been taken out

@@ -189,6 +189,11 @@ def _check(record: Record) -> None:
             record.labels,
         ),
         "frame": ([index for item in stacked for index in item.stack], record.frames),
+        "option's frame": (
+            [i for it in record.options for i in it.frames + it.added],
+            record.frames,
+        ),
+        "model call": ([i for it in record.trials for i in it.calls], record.model_calls),
         "worker's frame": (
             [i for it in record.worker_samples for i in it.stack],
             record.worker_frames,

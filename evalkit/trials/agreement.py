@@ -15,7 +15,7 @@ import torch
 
 from evalkit.base.text import shortened
 from evalkit.batches.packing import with_tensors
-from evalkit.batches.padding import named_tensors
+from evalkit.batches.padding import is_a_cache, named_tensors
 from evalkit.batches.walking import Path
 from evalkit.changes.eval_mode import working_dtype
 from evalkit.data.plans import Plan
@@ -219,11 +219,6 @@ def each_alone(outputs: Callable[[Plan], list[Any]], indices: list[Any]) -> list
 
 def _first_half(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[: len(tensor) // 2] if tensor.ndim and len(tensor) % 2 == 0 else tensor
-
-
-def is_a_cache(value: Any) -> bool:
-    """A decoder's keys and values, which are its state and no result."""
-    return "Cache" in type(value).__name__
 
 
 def parts_of(value: Any) -> dict[Any, Any] | None:

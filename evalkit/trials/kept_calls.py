@@ -1,29 +1,35 @@
-"""Copies of a few model calls, for `trials=True` to replay after the run."""
+"""Copies of a few model calls, for the trials to replay after the run."""
 
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+import psutil
 import torch
 from torch.nn import Module
 
 from evalkit.base.libraries import is_installed
-from evalkit.base.torch_private import forward_hooks
+from evalkit.base.torch_private import forward_hooks, is_compiled
 from evalkit.batches.packing import Packed, copy_array, pack
-from evalkit.changes.eval_mode import current_autocasts
+from evalkit.batches.padding import is_a_cache
+from evalkit.changes.eval_mode import current_autocasts, device_of
 from evalkit.recording.loop_log import Site
-from evalkit.trials.agreement import is_a_cache
 
-FEWEST_CALLS, FEWEST_ROWS = 8, 256  # of each site, where it has them
-MOST_BYTES = 256 << 20  # of all sites together
+FEWEST_CALLS, FEWEST_ROWS = 8, 256  # of each kind, where there are as many
+MOST_BYTES = 256 << 20  # of all kinds together
+_MOST_HELD = 0.1  # of a device's free memory, for models that the program may have let go of
 
 
 @dataclass
-class SiteCalls:
-    model: Module
+class Calls:
+    """Of one model, in one mode, with the same names of arguments."""
+
+    model: "weakref.ref[Module]"
     autocasts: dict[str, torch.dtype]
     with_grad: bool
     left_alone: str  # why
-    calls: list[Packed] = field(default_factory=list)  # of (args, kwargs)
+    sites: list[Site] = field(default_factory=list)
+    kept: list[Packed] = field(default_factory=list)  # of (args, kwargs)
     rows: int = 0
     nbytes: int = 0
     is_full: bool = False
@@ -31,34 +37,63 @@ class SiteCalls:
 
 class KeptCalls:
     def __init__(self) -> None:
-        self.sites: dict[Site, SiteCalls] = {}
+        self.kinds: dict[Any, Calls] = {}
+        self._of_sites: dict[Site, Calls] = {}
+        self._held: dict[Module, int] = {}  # with its bytes
 
     def offer(self, site: Site, model: Module, args: Any, kwargs: Any) -> bool:
         """Whether it wants that site's next call too."""
-        if (kept := self.sites.get(site)) is None:
-            modes = current_autocasts(), torch.is_grad_enabled()
-            kept = self.sites[site] = SiteCalls(model, *modes, _why_not(site, model))
+        calls = self._of_sites.get(site) or self._meet(site, model, args, kwargs)
         if any(map(is_a_cache, (*args, *kwargs.values()))):
-            kept.left_alone = "it keeps a cache between calls"
-        if kept.model is not model or kept.left_alone or kept.is_full:
+            calls.left_alone = "it keeps a cache between calls"
+        if calls.model() is not model or calls.left_alone or calls.is_full:
             return False
         try:
             call = pack((args, kwargs))
-            held = sum(it.nbytes for other, it in self.sites.items() if not other.trains)
+            held = sum(it.nbytes for it in self.kinds.values())
             if fits := held + call.nbytes <= MOST_BYTES:
-                kept.calls.append(call.map(copy_array))
-                kept.rows, kept.nbytes = kept.rows + max(site.rows, 1), kept.nbytes + call.nbytes
-            kept.is_full = not fits or (
-                len(kept.calls) >= FEWEST_CALLS and kept.rows >= FEWEST_ROWS
+                calls.kept.append(call.map(copy_array))
+                calls.rows, calls.nbytes = (
+                    calls.rows + max(site.rows, 1),
+                    calls.nbytes + call.nbytes,
+                )
+            calls.is_full = not fits or (
+                len(calls.kept) >= FEWEST_CALLS and calls.rows >= FEWEST_ROWS
             )
         except Exception:  # as for TorchScript's objects, or under torch.func
-            kept.left_alone = "its inputs cannot be copied"
-        return not (kept.is_full or kept.left_alone)
+            calls.left_alone = "its inputs cannot be copied"
+        return not (calls.is_full or calls.left_alone)
+
+    def _meet(self, site: Site, model: Module, args: Any, kwargs: Any) -> Calls:
+        autocasts, with_grad = current_autocasts(), torch.is_grad_enabled()
+        types = [type(it) for it in args], {name: type(it) for name, it in kwargs.items()}
+        key = id(model), model.training, site.train_mode, with_grad, repr((autocasts, types))
+        if (calls := self.kinds.get(key)) is None or calls.model() is not model:
+            calls = Calls(weakref.ref(model), autocasts, with_grad, _why_not(site, model))
+            self.kinds[key] = calls
+            if not calls.left_alone:
+                self._hold(model)
+        calls.sites.append(site)
+        return self._of_sites.setdefault(site, calls)
+
+    def _hold(self, model: Module) -> None:
+        """A script's `main` lets go of its model before the trials begin."""
+        weights = (it for it in model.parameters() if not torch.nn.parameter.is_lazy(it))
+        nbytes, device = sum(it.numel() * it.element_size() for it in weights), device_of(model)
+        on_a_gpu = device is not None and device.type == "cuda"
+        free = torch.cuda.mem_get_info(device)[0] if on_a_gpu else psutil.virtual_memory().available
+        if sum(self._held.values()) + nbytes <= _MOST_HELD * free:
+            self._held[model] = nbytes
 
 
 def _why_not(site: Site, model: Module) -> str:
+    ranks = torch.distributed
+    if ranks.is_available() and ranks.is_initialized():
+        return "it runs on ranks, and could wait for another"
     if site.train_mode:
         return "it is in train mode"
+    if any(map(is_compiled, model.modules())):
+        return "it is compiled, and would be compiled again"
     hooks = (hook for module in model.modules() for hook in forward_hooks(module))
     functions = (getattr(hook, "func", hook) for hook in hooks)
     codes = (getattr(it, "__code__", None) or type(it).__call__.__code__ for it in functions)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from evalkit.base import clock
 from evalkit.base.errors import InputError
 from evalkit.recording.loop_log import Site
 from evalkit.recording.session import Session
@@ -22,7 +23,7 @@ def profiling(*, auto: bool = True, lines: Iterable[Any] = (), trials: bool = Fa
     With `auto`, code without `timed` phases is profiled too: the validation passes are found from
     the model calls, and a stack sampler gives the rest of the time its phase. `lines` are
     functions to time line by line, which slows them down. With `trials`, a few model calls are
-    replayed when the block ends, to measure what the findings about the model would save.
+    replayed when the block ends, to measure what each change to them would save.
     """
     targets = [lines] if callable(lines) or isinstance(lines, str) else list(lines)
     if trials and not auto:
@@ -46,6 +47,7 @@ class Trials:
     def added_to(self, record: Record) -> Record:
         if (kept := vars(self).pop("_kept", None)) is None:
             return record
-        from evalkit.trials.replay import trials_for
+        from evalkit.trials.schedule import trials_for
 
-        return replace(record, trials=tuple(trials_for(record, kept)))
+        began, trials = clock.now(), tuple(trials_for(record, kept))
+        return replace(record, trials=trials, trial_seconds=clock.now() - began)

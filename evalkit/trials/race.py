@@ -46,7 +46,9 @@ def in_turns(*ways: Callable[[], T]) -> Iterator[list[T]]:
         yield [way() for way in ways[::step]][::step]
 
 
-def race(plain: Callable[[], float], changed: Callable[[], float], seconds: float) -> Gain:
+def race(
+    plain: Callable[[], float], changed: Callable[[], float], seconds: float, rounds_to_win: int = 1
+) -> Gain:
     """Each way runs once in a round, and gives its time. It ends once the answer is known, or
     before a second or later round that would not end within `seconds`."""
     began, rounds = clock.now(), list[list[float]]()
@@ -55,6 +57,7 @@ def race(plain: Callable[[], float], changed: Callable[[], float], seconds: floa
         gain = Gain.of([it for _, it in rounds], [it for it, _ in rounds])
         is_hopeless = gain.high < LEAST_GAIN or (gain.ratio < 1 and len(rounds) > 1)
         is_late = (clock.now() - began) * (1 + 1 / len(rounds)) > seconds
-        if gain.is_clear or is_hopeless or is_late or len(rounds) == MOST_ROUNDS:
+        is_won = gain.is_clear and len(rounds) >= rounds_to_win
+        if is_won or is_hopeless or is_late or len(rounds) == MOST_ROUNDS:
             break
     return gain

@@ -25,7 +25,7 @@ def why_outputs_differ(inputs: Any, lengths_vary: bool) -> str:
     names = {str(path[-1]).lower(): it for path, it in tensors if path}
     masks = [it for name, it in names.items() if "mask" in name and it.ndim == 2]
     found = padded_lengths(tensors)
-    if not (lengths_vary or (found and bool((found[0] < found[1]).any()))):
+    if not (lengths_vary or (found and bool((found.lengths < found.width).any()))):
         return (
             "The model's output for a sample depends on the others in its batch. Look for "
             "statistics over the batch, and for state that is kept between calls."

@@ -1,4 +1,4 @@
-"""Replays kept model calls with the changes that the findings advise, to measure those."""
+"""Replays kept model calls with a change, to see what it wins and what it does to the outputs."""
 
 import contextlib
 import math
@@ -10,113 +10,98 @@ import torch
 
 from evalkit.base import clock
 from evalkit.base.random_state import fixed_seed
-from evalkit.base.text import shortened
+from evalkit.batches.layout import as_given
 from evalkit.batches.packing import copy_array, pack
-from evalkit.changes.change import Alters, Change, change_named
+from evalkit.changes.change import Alters, Change, Job
 from evalkit.changes.eval_mode import autocasting, device_of, on_device, restoring, set_eval_mode
 from evalkit.changes.settings import applied
 from evalkit.changes.state import SavedState
 from evalkit.data.plans import Plan, indices_in, spread
-from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, change_in
-from evalkit.diagnosis.ranking import findings_of
-from evalkit.timing.labels import printable
-from evalkit.timing.record import ModelCalls, Record, Trial
-from evalkit.trials import reasons
+from evalkit.trials import effects, reasons
 from evalkit.trials.agreement import OutputChange, each_alone, pooling_change, rounding_of
-from evalkit.trials.kept_calls import KeptCalls, SiteCalls
-from evalkit.trials.race import race
+from evalkit.trials.kept_calls import Calls
+from evalkit.trials.race import Gain, race
 from evalkit.trials.rows import Rows
-from evalkit.workers.failure import describe
 
-_RUN_SECONDS = 1.0  # about what the calls of one replay may take
-_RACE_SECONDS = 5.0
+_RUN_SECONDS = 0.3  # about what the calls of one run take
+_ROUNDS = 3  # of a race, if there is time
 _ALONE = 8  # rows that also run in batches of their own
 
 
-def trials_for(record: Record, kept: KeptCalls) -> Iterator[Trial]:
-    """For the place that the model spends the most time being called from."""
-    busiest = max(record.model_calls, key=lambda it: it.seconds, default=None)
-    sites = (it for site, it in kept.sites.items() if busiest and site.stack == busiest.stack)
-    if (site := next(sites, None)) is None or busiest is None:
-        return
-    run = Analysis(record)
-    for finding in filter(change_in, findings_of(run)):
-        if site.left_alone or not site.calls:
-            yield Trial(finding.kind, note=site.left_alone or "its inputs are too large to keep")
-            continue
-        try:
-            yield _Replay(site, busiest, run.batch_size).trial(finding)
-        except Exception as error:
-            failure = printable(shortened(describe(error).splitlines()[0], 200))
-            yield Trial(finding.kind, note=f"the replay failed with {failure}")
+class Replay:
+    def __init__(self, calls: Calls, model: torch.nn.Module, call_seconds: float) -> None:
+        self._calls, self._model, self.rows = calls, model, Rows(calls.kept)
+        self._device = device_of(model) or torch.device("cpu")
+        self.plan = self._some_of(self.rows.plan, _RUN_SECONDS / call_seconds)
+        self.seconds = call_seconds * len(self.plan)  # of one run
+        varies = any(self.rows.is_padded(it) for it in self.rows.plan)
+        self.job = Job(
+            model,
+            self._device,
+            None,
+            batch_size=max(map(len, self.rows.plan)),
+            samples=len(self.rows),
+            length=(lambda row: row.length) if varies else None,
+            batch_seconds=call_seconds,
+            with_grad=calls.with_grad and any(it.with_grad for it in calls.sites),
+        )
 
-
-class _Replay:
-    def __init__(self, site: SiteCalls, summary: ModelCalls, batch_size: float) -> None:
-        self._site, self._rows = site, Rows(site.calls)
-        self._rows_are_samples = math.isclose(summary.rows / summary.calls, batch_size, rel_tol=0.1)
-        self._device = device_of(site.model) or torch.device("cpu")
-        self._plan = self._some_of(self._rows.plan, _RUN_SECONDS * summary.calls / summary.seconds)
-
-    def trial(self, finding: Finding) -> Trial:
-        name, value = change_in(finding) or ("", None)
-        sorts, model = name == "sort_by", self._site.model
-        change = change_named(name, (lambda row: row.length) if sorts else value)
+    @contextlib.contextmanager
+    def as_it_was_called(self) -> Iterator[None]:
+        """Afterwards the model and the process are as they were."""
         with contextlib.ExitStack() as modes:
-            modes.enter_context(SavedState(model))
+            modes.enter_context(SavedState(self._model))
             modes.enter_context(on_device(self._device))
-            modes.enter_context(restoring(model, self._device))
-            modes.enter_context(torch.set_grad_enabled(self._site.with_grad))
-            modes.enter_context(autocasting(self._site.autocasts))
+            modes.enter_context(restoring(self._model, self._device))
+            modes.enter_context(torch.set_grad_enabled(self._calls.with_grad))
+            modes.enter_context(autocasting(self._calls.autocasts))
             modes.enter_context(warnings.catch_warnings(action="ignore"))
-            set_eval_mode(model)
-            moved, note = self._output_change(change)  # which also warms both ways up
-            # As in time-first sequences, graphs, or a list of images.
-            if (note or name == "batch_size") and not self._rows_are_samples:
-                return Trial(finding.kind, note="the first axis of its input is not the samples")
-            plan = self._planned(change)
-            speedup = self._speedup(change, plan)
-        if sorts:
-            here = self._width(plan) / self._width(self._plan)
-            overall = finding.evidence["tokens_left"]
-            if 1 - here >= (1 - overall) / 2:  # these calls show at least half of the saving
-                speedup = 1 / _time_left(1 / speedup, here, overall)
-            elif not moved:
-                return Trial(finding.kind, note="its first calls have too little padding")
-        return Trial(finding.kind, speedup, None if math.isnan(moved) else moved, note)
+            modes.enter_context(effects.silently())
+            set_eval_mode(self._model)
+            yield
+
+    def rehearse(self) -> None:
+        """It warms the model up, and raises `HasEffects` if a call would write."""
+        with effects.watched():
+            self._outputs(self.plan[:8])
 
     def _some_of(self, plan: Plan, count: float) -> Plan:
-        return spread(sorted(plan, key=self._rows.tokens), max(int(count), 2))
+        fewest = 2 if len({self.rows.tokens(it) / len(it) for it in plan}) > 1 else 1
+        return spread(sorted(plan, key=self.rows.tokens), max(int(count), fewest))
 
-    def _planned(self, change: Change) -> Plan:
-        whole = change.on_plan(self._rows.plan, self._rows)
-        return self._some_of(whole, len(whole) * len(self._plan) / len(self._rows.plan))
+    def planned(self, change: Change) -> Plan:
+        """About as many rows as the plain run has. A short last batch would not be typical."""
+        whole = change.on_plan(self.rows.plan, self.rows)
+        if change.alters is not Alters.BATCHES:
+            return self.plan
+        whole = [it for it in whole if len(it) == len(whole[0])] or whole
+        return self._some_of(whole, len(whole) * len(self.plan) / len(self.rows.plan))
 
-    def _width(self, plan: Plan) -> float:
-        """The tokens for each row, with their padding."""
-        return sum(map(self._rows.tokens, plan)) / sum(map(len, plan))
+    def rate(self, change: Change | None) -> float:
+        """Seconds for each real token, or for each row."""
+        plan = self.planned(change) if change else self.plan
+        took = sum(self._run(batch, [change] if change else [])[0] for batch in plan)
+        return took / sum(self.rows.size(it) for it in indices_in(plan))
 
-    def _speedup(self, change: Change, plan: Plan) -> float:
-        def rate(plan: Plan, *changes: Change) -> float:
-            return sum(took for took, _ in self._run(plan, changes)) / sum(map(len, plan))
+    def gain(self, change: Change, seconds: float) -> Gain:
+        if self.seconds < 3 * _RUN_SECONDS:  # or else a first call's cost hardly shows
+            self._run(self.planned(change)[0], [change])
+        return race(lambda: self.rate(None), lambda: self.rate(change), seconds, _ROUNDS)
 
-        return race(lambda: rate(self._plan), lambda: rate(plan, change), _RACE_SECONDS).ratio
-
-    def _output_change(self, change: Change) -> tuple[float, str]:
+    def output_change(self, change: Change) -> tuple[float, str]:
         """0 if the outputs agree, and NaN if they cannot be compared. Then the cause, if known."""
-        found, rows = OutputChange(), self._rows
+        found = OutputChange()
         if change.alters is Alters.BATCHES:
-            return self._change_in([*self._plan, *change.on_plan(self._plan, rows)])
-        for batch in self._plan:
+            return self._change_in([*self.plan, *change.on_plan(self.plan, self.rows)])
+        for batch in self.plan:
             found.add(*(self._output(batch, it) for it in ((), [change])))
         is_rounding = change.alters is not Alters.PRECISION and found.size <= self._rounding
         return 0.0 if is_rounding else found.size, ""
 
     def _change_in(self, batches: Plan) -> tuple[float, str]:
         """The same, for some rows in those batches, against each row alone."""
-        found, rows = OutputChange(), self._rows
-        chosen = spread(sorted(indices_in(self._plan), key=lambda it: rows[it].length), _ALONE)
+        found, rows = OutputChange(), self.rows
+        chosen = spread(sorted(indices_in(self.plan), key=lambda it: rows[it].length), _ALONE)
         alone = dict(zip(chosen, each_alone(self._outputs, chosen), strict=True))
         found.add_twice(alone[chosen[0]], self._output(chosen[:1] * 2, ()))
         for batch in batches:
@@ -137,40 +122,27 @@ class _Replay:
     @property
     def _rounding(self) -> float:
         """Under the autocast that is now on."""
-        return rounding_of(self._site.model, self._device)
+        return rounding_of(self._model, self._device)
 
     def _outputs(self, plan: Plan) -> list[Any]:
         return [self._output(batch, ()) for batch in plan]
 
     def _output(self, batch: list[int], changes: Sequence[Change]) -> Any:
         with fixed_seed():
-            ((_, output),) = self._run([batch], changes)
+            _, output = self._run(batch, changes)
         return pack((output,)).map(copy_array).unpack()[0]
 
-    def _run(self, plan: Plan, changes: Sequence[Change]) -> Iterator[tuple[float, Any]]:
-        """Each call's seconds and output. The model may write to its inputs, so they are copied."""
-        model = self._site.model
-        with applied(changes, model, self._device, _call) as call:
-            for batch in plan:
-                inputs = self._rows.collated(batch).map(copy_array).unpack()
-                began, output = self._now(), call(model, inputs)
-                yield self._now() - began, output
+    def _run(self, batch: list[int], changes: Sequence[Change]) -> tuple[float, Any]:
+        """A call's seconds and output. The model may write to its inputs, so they are copied."""
+        inputs = as_given(self.rows.collated(batch).map(copy_array).unpack())
+        with applied(changes, self._model, self._device, _call) as call:
+            began, output = self._now(), call(self._model, inputs)
+            return self._now() - began, output
 
     def _now(self) -> float:
         if self._device.type != "cpu":
             torch.accelerator.synchronize(self._device)
         return clock.now()
-
-
-def _time_left(time: float, tokens: float, overall: float) -> float:
-    """The share of the time that is left when all of the data is sorted.
-
-    Sorting the replayed calls left the shares `time` and `tokens`. Sorting all leaves `overall` of
-    the tokens, and saves only the time that was seen to depend on them.
-    """
-    if time <= tokens:
-        return time * overall / tokens
-    return 1 - (1 - time) * (1 - overall) / (1 - tokens)
 
 
 def _call(model: Any, inputs: Any) -> Any:

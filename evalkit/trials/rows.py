@@ -1,6 +1,7 @@
 """Some model calls as a dataset of their rows, so that they can be put into other batches."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,18 +27,29 @@ class Rows(list[Row]):
         self._on_the_left = False
         for call in calls:
             self._add(call)
+        widths = {width for _, width in self._given.values()}
+        self._width = widths.pop() if len(widths) == 1 and len(calls) > 1 else 0  # of every batch
+
+    @contextlib.contextmanager
+    def trimmed(self, trims: bool) -> Iterator[None]:
+        """If all calls have one width, new batches have it too, unless they are trimmed."""
+        width, self._width = self._width, 0 if trims else self._width
+        try:
+            yield
+        finally:
+            self._width = width
 
     def _add(self, call: Packed) -> None:
         tensors, leaves = named_tensors(call.unpack()), call.leaves
         count = next((len(it) for _, it in tensors if it.ndim), 1)
         found = padded_lengths(tensors)
-        found = found if found and len(found[0]) == count else None
-        lengths, width = (found[0].tolist(), found[1]) if found else ([1] * count, 1)
+        found = found if found and len(found.lengths) == count else None
+        lengths, width = (found.lengths.tolist(), found.width) if found else ([1] * count, 1)
         own = {at for at, it in enumerate(leaves) if _has_shape(it, count)}
         padded = {at for at in own if found and _has_shape(leaves[at], count, width)}
         if min(lengths, default=width) < width:
             row = {at: leaves[at][lengths.index(min(lengths))] for at in padded}
-            self._on_the_left = _is_padded_on_the_left(list(row.values()), min(lengths))
+            self._on_the_left = bool(found and found.on_the_left)
             self._fills = {at: it[0 if self._on_the_left else -1] for at, it in row.items()}
         self.plan.append(list(range(len(self), len(self) + count)))
         self._given[tuple(self.plan[-1])] = call, width
@@ -48,11 +60,21 @@ class Rows(list[Row]):
 
     def tokens(self, batch: list[int]) -> int:
         """With their padding."""
-        _, width = self._given.get(tuple(batch)) or (None, max(self[it].length for it in batch))
-        return len(batch) * width
+        given = self._given.get(tuple(batch))
+        longest = max(self._width, *(self[it].length for it in batch))
+        return len(batch) * (given[1] if given else longest)
+
+    def padded_share(self, plan: Plan) -> float:
+        """The tokens with their padding, for each real one."""
+        real = sum(self[it].length for batch in plan for it in batch)
+        return sum(map(self.tokens, plan)) / max(real, 1)
+
+    def size(self, index: int) -> int:
+        """A measure of the work that a row needs."""
+        return max((it.numel() for it in self[index].parts.values()), default=1) or 1
 
     def collated(self, batch: list[int]) -> Packed:
-        """Padded only to its longest row, unless it is a call as it was made."""
+        """Padded only as far as is needed, unless it is a call as it was made."""
         if given := self._given.get(tuple(batch)):
             return given[0]
         like = self[batch[0]].call
@@ -60,6 +82,8 @@ class Rows(list[Row]):
         for at in self[batch[0]].parts:
             parts = [self[it].parts[at] for it in batch]
             shape = [max(sizes) for sizes in zip(*(it.shape for it in parts), strict=True)]
+            if at in self._fills:
+                shape[0] = max(shape[0], self._width)
             leaves[at] = torch.stack([self._padded(it, shape, at) for it in parts])
         return Packed(like.skeleton, leaves)
 
@@ -76,14 +100,8 @@ class Rows(list[Row]):
 
     def is_padded(self, batch: list[int]) -> bool:
         shapes = {tuple(it.shape for it in self[index].parts.values()) for index in batch}
-        return len(shapes) > 1
+        return len(shapes) > 1 or self.tokens(batch) > sum(self[it].length for it in batch)
 
 
 def _has_shape(leaf: Any, *leading: int) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.shape[: len(leading)] == leading
-
-
-def _is_padded_on_the_left(row: list[torch.Tensor], length: int) -> bool:
-    """Only a mask can tell, as ids that repeat at the start may be real."""
-    masks = [it for it in row if it.ndim == 1 and int(it.count_nonzero()) == length]
-    return bool(masks) and not masks[0][0]

@@ -7,6 +7,7 @@ meantime, and memory is corrupted. These are the two ways in which an answer can
 
 import contextlib
 import gc
+import inspect
 import itertools
 import operator
 import sys
@@ -65,3 +66,17 @@ class Classes:
         for frame in list(self._known):
             if frame not in running:
                 self._known.pop(frame, None)
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Only for the frame's own thread."""
+    is_a_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_a_function and "locals" in frame.f_code.co_names:
+        return {}  # reading them changes the dict that it got
+    variables = frame.f_locals
+    own = dict(variables)
+    # Python writes the dict back to a frame that a debugger or a profiler is being told of.
+    is_in_use = sys.getrefcount(variables) > 3 or sys.gettrace() or sys.getprofile()
+    if is_a_function and isinstance(variables, dict) and not is_in_use:
+        variables.clear()  # or it would keep this batch alive for as long as the function runs
+    return own

@@ -81,7 +81,7 @@ def _names_of_code(words: list[str]) -> set[int]:
             found.add(at)
             break
         elif in_evalkit:
-            at += "=" not in word and word not in ("--", "--trials")
+            at += "=" not in word and word not in ("--", "--trials", "--no-trials")
         elif _PYTHON_TAKES_A_VALUE.fullmatch(word):
             at += 1
         at += 1

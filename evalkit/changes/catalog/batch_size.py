@@ -36,7 +36,8 @@ class BatchSize(Change):
         def sizes(factor: float) -> Iterator[Options]:
             size = job.batch_size
             while size != (size := min(max(int(size * factor), 1), job.samples)):
-                own = None if size == batch_size_of(job.loader) else size
+                is_own = job.loader is not None and size == batch_size_of(job.loader)
+                own = None if is_own else size
                 yield {cls.name: own} if size > 1 else {cls.name: own, "sort_by": None}
 
         # A CPU is at its best while a batch fits its caches, and a GPU while it is full.
@@ -57,8 +58,8 @@ class BatchSize(Change):
     def argument(self, framework: str, device: str) -> str:
         return f"per_device_eval_{self}" if framework == "trainer" else ""
 
-    def fix(self, device: str) -> str:
-        return str(self)
+    def finding(self, job: Job) -> str:
+        return "small-batches" if self.value > job.batch_size else "large-batches"
 
 
 def _batches_a_stream(loader: Any) -> bool:

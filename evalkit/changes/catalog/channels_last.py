@@ -20,6 +20,7 @@ class ChannelsLast(Change):
     """Use that memory format for 2D and 3D convolutions."""
 
     name, default, alters, order = "channels_last", False, Alters.ROUNDING, 5
+    kind_of_finding = "memory-format"
 
     @classmethod
     def values(cls, job: Job) -> Iterable[bool]:
@@ -48,9 +49,6 @@ class ChannelsLast(Change):
 
     def code(self, device: str) -> Code:
         return Code(_CODE, "...\n# Give the metrics output.contiguous().")
-
-    def fix(self, device: str) -> str:
-        return _CODE.partition("\n")[0]
 
 
 def _channels_first_weights(model: Any) -> list[nn.Parameter]:

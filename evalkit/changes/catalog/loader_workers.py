@@ -53,9 +53,6 @@ class LoaderWorkers(Change):
     def argument(self, framework: str, device: str) -> str:
         return f"dataloader_num_workers={self.value}" if framework == "trainer" else ""
 
-    def fix(self, device: str) -> str:
-        return f"num_workers={self.value}"
-
 
 def _context() -> Any:
     """The default one, without fixing it for the rest of the program."""

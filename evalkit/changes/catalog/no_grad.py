@@ -1,10 +1,10 @@
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from evalkit.changes.change import Alters, Call, Change, Code
+from evalkit.changes.change import Alters, Call, Change, Code, Job
 
 
 class NoGrad(Change):
@@ -12,6 +12,11 @@ class NoGrad(Change):
 
     name, default, alters = "no_grad", False, Alters.ROUNDING  # attention may take a faster path
     is_setting = can_be_tuned = False
+    kind_of_finding = "gradients"
+
+    @classmethod
+    def values(cls, job: Job) -> Iterable[bool]:
+        return [True] if job.with_grad else []
 
     @contextlib.contextmanager
     def on_call(self, call: Call, model: Any, device: torch.device) -> Iterator[Call]:

@@ -37,7 +37,7 @@ class Precision(Change):
     @classmethod
     def values(cls, job: Job) -> Iterable[str]:
         """Those that this device has instructions for."""
-        if working_dtype(job.model, job.device).itemsize < 4:
+        if job.with_grad or working_dtype(job.model, job.device).itemsize < 4:
             return []
         if job.device.type == "cuda":  # tensor cores came with capability 7, bf16 and TF32 with 8
             major = torch.cuda.get_device_capability(job.device)[0]
@@ -47,6 +47,16 @@ class Precision(Change):
     @contextlib.contextmanager
     def on_call(self, call: Call, model: Any, device: torch.device) -> Iterator[Call]:
         """The metrics, between the calls, are not affected."""
+        with contextlib.ExitStack() as undo:
+            call = self.around(undo.enter_context(dropping_caches(call, model)), device)
+            if self.value in _SHORT_FLOATS:
+                # This changes nothing, but torch keeps the cast weights while any block is open.
+                own = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+                undo.enter_context(torch.autocast(device.type, *own))
+                undo.callback(torch.clear_autocast_cache)
+            yield call
+
+    def around(self, call: Call, device: torch.device) -> Call:
         kind = device.type
         if self.value == "tf32" and kind != "cuda":
             raise UnavailableError(
@@ -73,14 +83,7 @@ class Precision(Change):
                 raise
             return with_tensors(output, _widened)
 
-        with contextlib.ExitStack() as undo:
-            call = undo.enter_context(dropping_caches(call, model))
-            if self.value in _SHORT_FLOATS:
-                # This changes nothing, but torch keeps the cast weights while any block is open.
-                own = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-                undo.enter_context(torch.autocast(kind, *own))
-                undo.callback(torch.clear_autocast_cache)
-            yield in_16_bits if self.value in _SHORT_FLOATS else in_tf32
+        return in_16_bits if self.value in _SHORT_FLOATS else in_tf32
 
     def code(self, device: str) -> Code:
         if self.value == "tf32":

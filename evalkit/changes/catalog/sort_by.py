@@ -2,8 +2,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from evalkit.base.errors import InputError
+from evalkit.batches.lengths import find_length, sizes_in
 from evalkit.changes.change import Alters, Change, Code, Job, Options
-from evalkit.data.plans import Plan, indices_in, longest_first
+from evalkit.data.plans import Plan, indices_in, longest_first, spread
 from evalkit.data.reading import of_each
 from evalkit.data.rebuilding import loading, why_no_plan
 from evalkit.data.replanned import replanned
@@ -13,14 +14,16 @@ _SORTING = Phase("data", "sorting")
 
 
 class SortBy(Change):
-    """`sample -> length`. The longest come first, and each sample is read once more."""
+    """`sample -> length`, or "length" to look for one. The longest come first, and each sample is
+    read once more."""
 
     name, alters, phase, order = "sort_by", Alters.BATCHES, "", 2
+    kind_of_finding = "padding"
 
     def checked(self, value: Any) -> Any:
-        if not callable(value):
+        if not callable(value) and value != "length":
             raise InputError(
-                "sort_by must be a function of one sample, such as "
+                "sort_by must be 'length', or a function of one sample, such as "
                 f"lambda sample: len(sample['input_ids']), not {value!r}."
             )
         return value
@@ -43,7 +46,9 @@ class SortBy(Change):
     def on_plan(self, plan: Plan, source: Any) -> Plan:
         try:
             with _SORTING:
-                return longest_first(plan, of_each(self.value, indices_in(plan), source))
+                indices = indices_in(plan)
+                length = self.value if callable(self.value) else _length_in(indices, source)
+                return longest_first(plan, of_each(length, indices, source))
         except LookupError as error:
             error.add_note(
                 "sort_by gets one sample of the loader's dataset. Under Trainer, that has only the "
@@ -57,5 +62,11 @@ class SortBy(Change):
     def code(self, device: str) -> Code:
         return Code("# The samples come in another order, so take targets and ids from each batch.")
 
-    def fix(self, device: str) -> str:
-        return "dataset = sorted(dataset, key=length_of_a_sample)"
+
+def _length_in(indices: list[Any], source: Any) -> Any:
+    if found := find_length(list(of_each(sizes_in, spread(indices, 256), source))):
+        return found
+    raise InputError(
+        "sort_by='length' found no part of the samples whose length varies. If they are padded "
+        "already, pass a function, such as lambda sample: sum(sample['attention_mask'])."
+    )

@@ -7,7 +7,7 @@ from evalkit.diagnosis import call_tree
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding, found, rule
 from evalkit.diagnosis.hotspots import location
-from evalkit.diagnosis.rules.model_speed import has_small_batches
+from evalkit.diagnosis.rules.batches import has_small_batches
 from evalkit.timing.phases import LOADER_START, Wait
 
 
@@ -21,7 +21,7 @@ def loader_startup(run: Analysis) -> Iterator[Finding]:
             f"Starting the loader takes {seconds(waited)} in all ({counted(starts, 'start')}).",
             f"Keep the loader between epochs, with {fix} if it has workers.",
             "Fewer workers also start faster.",
-            fix=fix,
+            fix=fix if run.record.loader_workers else "",
             starts=starts,
         )
 
@@ -30,7 +30,7 @@ def loader_startup(run: Analysis) -> Iterator[Finding]:
 def starved(run: Analysis) -> Iterator[Finding]:
     ledger, record = run.ledger, run.record
     waited = ledger.seconds["data"] - ledger.warm_up("data") + ledger.time_in(Wait.empty)
-    waited -= run.data_behind_the_gil
+    waited -= run.data_behind_the_gil + run.causes.once("data")
     if not run.matters(waited) or has_small_batches(run):
         return
     line, where, gain = run.line_of("data"), run.where(waited, "data"), run.gains.get("prefetch")
@@ -52,20 +52,22 @@ def starved(run: Analysis) -> Iterator[Finding]:
         if has_a_loader and record.machine.cores > 2:
             fix, workers = run.fixes.loader_workers(min(record.machine.cores, 8))
             why = f"{workers} {why}"
+    control = run.control_of("data")
     yield found(
         waited,
-        (f"The model waits {seconds(waited)} for data.", where),
+        (f"The model waits {seconds(waited)} for data.", where, control.sentence),
         advice,
         why,
         at=line,
         fix=fix,
+        option=control.option,
         prefetch_gain=gain,
     )
 
 
 @rule("slow-truth")
 def slow_truth(run: Analysis) -> Iterator[Finding]:
-    if run.matters(spent := run.ledger.seconds["truth"]):
+    if run.matters(spent := run.ledger.seconds["truth"] - run.causes.explain("truth")):
         line = run.line_of("truth")
         yield found(
             spent,

@@ -4,21 +4,23 @@ from collections.abc import Iterator
 
 from evalkit.base.text import counted, seconds
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, found, rule
+from evalkit.diagnosis.finding import Finding, Tier, found, rule
+from evalkit.diagnosis.measured import tried
 
 
 @rule("oversubscription")
 def oversubscription(run: Analysis) -> Iterator[Finding]:
     cores, threads = run.record.machine.cores, run.record.machine.torch_threads
     busy = _model_time(run, cores_over=0.6 * cores)
-    if threads > cores and run.matters(lost := busy * (1 - cores / threads)):
-        fix = f"torch.set_num_threads({cores})"
+    trial, lost = tried(run, "oversubscription"), busy * (1 - cores / threads)
+    if threads > cores and (trial.seconds or run.matters(lost)) and not trial.rules_out(run):
         yield found(
             lost,
             f"torch runs {threads} threads on {counted(cores, 'usable core')}, and the model keeps "
             f"them busy for {seconds(busy)}.",
-            f"Call {fix}.",
-            fix=fix,
+            f"Call torch.set_num_threads({cores}).",
+            fix=f"import torch\ntorch.set_num_threads({cores})",
+            tried=trial,
             threads=threads,
             cores=cores,
         )
@@ -26,22 +28,23 @@ def oversubscription(run: Analysis) -> Iterator[Finding]:
 
 @rule("busy-machine")
 def busy_machine(run: Analysis) -> Iterator[Finding]:
-    """Only for a CPU model in a serial run, where no worker of ours competes for the cores."""
+    """Only for a CPU model in a run that has no workers of its own to compete for the cores."""
     record, machine = run.record, run.record.machine
-    if run.forecaster is None or machine.gpu or not 1 < machine.torch_threads <= machine.cores:
+    has_workers = record.loader_workers or any(it.kind == "process" for it in record.repeats)
+    if run.forecaster is None or has_workers or machine.gpu:
         return
     # Threads also wait for each other, such as a tokenizer's. Then this process has every core.
     has_all = _model_time(run, cores_over=0.85 * machine.cores)
-    if run.matters(lost := min(record.queued, _model_time(run, cores_over=0.3) - has_all)):
-        fix = f"torch.set_num_threads({machine.torch_threads // 2})"
+    lost = min(record.queued, _model_time(run, cores_over=0.3) - has_all)
+    if 1 < machine.torch_threads <= machine.cores and run.matters(lost):
         yield found(
             lost,
             (
                 f"Threads wait {seconds(record.queued)} for cores that other processes are using.",
                 f"Each operation waits for the slowest of its {machine.torch_threads} threads.",
             ),
-            f"Free the cores, or try {fix}.",
-            fix=fix,
+            "Free the cores, and profile again.",
+            tier=Tier.UNTRIED,
             waited=record.queued,
         )
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from evalkit.base.libraries import within
 from evalkit.base.text import counted, seconds, shortened
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, found, rule
-from evalkit.diagnosis.rules.model_speed import has_small_batches
+from evalkit.diagnosis.finding import Finding, Tier, found, rule
+from evalkit.diagnosis.rules.batches import has_small_batches
 from evalkit.timing.phases import COPIES, INTERVALS, PACKING, Wait
 from evalkit.timing.record import Frame, Sample
 
@@ -37,19 +37,19 @@ _IN_WORDS = {
 @rule("slow-metric")
 def slow_metric(run: Analysis) -> Iterator[Finding]:
     forecaster = run.forecaster
-    if forecaster is None or not forecaster.metrics or not run.matters(forecaster.scoring.wall):
+    if forecaster is None or not forecaster.metrics or has_small_batches(run):
         return
-    if has_small_batches(run):
+    if not run.matters(spent := forecaster.scoring.wall - run.causes.explain("accumulate")):
         return
-    spent, line = forecaster.scoring.wall, run.line_of("accumulate")
+    line, (option, control) = run.line_of("accumulate"), run.control_of("accumulate")
     name, work = max(forecaster.metrics.items(), key=lambda item: item[1].wall)
     what = "Metrics take" if run.record.scoring else "Work on the model's outputs takes"
     slowest = (
         f"The slowest metric is {shortened(name, 60)}, at {seconds(work.wall)}." if name else ""
     )
-    seen = f"{what} {seconds(spent)} in the loop.", slowest, run.where(spent, "accumulate")
+    seen = f"{what} {seconds(spent)} in the loop.", slowest, run.where(spent, "accumulate"), control
     strategy = run.best_strategy()
-    gain, large = run.gains[strategy], run.matters(spent / 2.5) and spent > 0.1
+    gain, large = min(run.gains[strategy], spent), run.matters(spent / 2.5) and spent > 0.1
     fix, background = run.fixes.background(strategy)
     once_started = _once_started(run, forecaster.first_start)
     forecast = f"That is forecast to save {seconds(max(gain, 0.0))}."
@@ -64,30 +64,43 @@ def slow_metric(run: Analysis) -> Iterator[Finding]:
         if one_worker:
             notes.append("The slowest is not mergeable, so it would get one worker.")
         yield found(
-            gain,
+            spent,
             seen,
             background,
             " ".join(filter(None, notes)),
             at=line,
             fix=fix,
+            option=option,
+            tier=Tier.SURE if fix else Tier.OPEN,
+            forecast_gain=gain,
             metric=name,
             spent=spent,
         )
     elif large:
         fix, advice = "", "Make that work faster, or do less of it."
-        cores, most = counted(forecaster.cores, "core"), 0.8 * spent
+        cores = counted(forecaster.cores, "core")
         more = f"With {cores}, background workers would save about {seconds(max(gain, 0.0))}."
         if once_started:
             more = once_started.sentence
             # A script ends with this run. Anything else is likely to validate again.
             if once_started.runs <= _SOON and run.record.entry != "script":
-                (fix, advice), most = run.fixes.background("process"), once_started.gain
+                fix, advice = run.fixes.background("process")
         more = f"{more} {run.look_inside('accumulate')}".strip()
-        yield found(most, seen, advice, more, at=line, fix=fix, metric=name, spent=spent)
+        yield found(
+            spent,
+            seen,
+            advice,
+            more,
+            at=line,
+            fix=fix,
+            option=option,
+            tier=Tier.SURE if fix else Tier.OPEN,
+            metric=name,
+            spent=spent,
+        )
 
 
 class _OnceStarted(NamedTuple):
-    gain: float
     runs: int
     sentence: str
 
@@ -102,7 +115,7 @@ def _once_started(run: Analysis, start: float) -> _OnceStarted | None:
         f"strategy='process' would save {seconds(warm)} in each run like this, but its first start "
         f"takes about {seconds(start)}. So it pays from {runs} runs in one program."
     )
-    return _OnceStarted(warm, runs, sentence)
+    return _OnceStarted(runs, sentence)
 
 
 def _sampled_in(run: Analysis, wanted: Callable[[list[Frame]], bool]) -> list[Sample]:
@@ -132,7 +145,6 @@ def metric_forward(run: Analysis) -> Iterator[Finding]:
             if run.fixes.framework == "lightning"
             else "",
             at=line,
-            fix="metric.update(output, target)",
         )
 
 
@@ -148,7 +160,7 @@ def faster_library(run: Analysis) -> Iterator[Finding]:
         if any(within(run.record.frames[index].module, ("torchmetrics",)) for index in stack):
             fix = "MeanAveragePrecision(backend='faster_coco_eval')"
         yield found(
-            0.7 * spent,
+            spent,
             f"pycocotools takes {seconds(spent)}.",
             "Use faster-coco-eval, which gives the same scores several times as fast.",
             f"Run `pip install faster-coco-eval`, and use `{fix}`.",
@@ -179,14 +191,14 @@ def built_in(run: Analysis) -> Iterator[Finding]:
     blocked += ledger.time_in(Wait.full, Wait.drain, Wait.ranks)
     for ours, by_name in spent.items():
         total = sum(by_name.values())
-        # Half is a guess. benchmarks/metrics.py has gains from a tenth to nearly all of it.
-        if run.matters(gain := min(total / 2, blocked)):
+        if run.matters((stake := min(total - run.causes.once("accumulate"), blocked)) / 2):
             yield found(
-                gain,
+                stake,
                 f"{shortened(', '.join(by_name), 80)} takes {seconds(total)}.",
                 f"If this is {_IN_WORDS[ours]}, evalkit.metrics.{ours} computes it faster.",
                 "Check that the scores agree with evalkit.compare().",
                 fix=f"from evalkit.metrics import {ours}",
+                tier=Tier.OPEN,
                 metrics=list(by_name),
                 spent=total,
             )
@@ -195,19 +207,22 @@ def built_in(run: Analysis) -> Iterator[Finding]:
 @rule("slow-compute")
 def slow_compute(run: Analysis) -> Iterator[Finding]:
     own = [entry for entry in run.ledger.of("compute") if entry.label != INTERVALS.label]
-    if run.matters(spent := sum(entry.seconds for entry in own)):
+    if run.matters(spent := sum(it.seconds for it in own) - run.causes.explain("compute")):
         name = max(own, key=lambda entry: entry.seconds).label.name
-        line = run.line_of("compute")
+        line, control = run.line_of("compute"), run.control_of("compute")
         which = f", mostly for {shortened(name, 60)}" if name else ""
         yield found(
             spent,
             (
                 f"Work after the last batch takes {seconds(spent)}{which}.",
                 run.where(spent, "compute"),
+                control.sentence,
             ),
             "Make it faster, do it less often, or move its per-batch part into the loop.",
             f"Workers cannot hide it, as the model is done. {run.look_inside('compute')}".strip(),
             at=line,
+            option=control.option,
+            tier=Tier.OPEN,
             metric=name,
         )
 

@@ -7,8 +7,9 @@ from evalkit.base.text import counted, seconds, shortened
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding, found, rule
 from evalkit.diagnosis.hotspots import quoted
+from evalkit.diagnosis.measured import seconds_of, tried
 from evalkit.timing.phases import Wait
-from evalkit.timing.record import UNACCOUNTED, Frame, ModelCalls
+from evalkit.timing.record import UNACCOUNTED, Frame, ModelCalls, Sample
 
 _READS_THE_DEVICE = re.compile(r"\.(item|cpu|tolist|numpy)\(|synchronize\(")  # in users' source
 
@@ -55,21 +56,52 @@ def double_forward(run: Analysis) -> Iterator[Finding]:
         )
 
 
+@rule("repeated-call")
+def repeated_call(run: Analysis) -> Iterator[Finding]:
+    calls, passes = enumerate(run.record.model_calls), len(run.record.passes)
+    frozen = [
+        (seconds_of(run, [at]) * it.frozen.share, it, it.frozen) for at, it in calls if it.frozen
+    ]
+    spent = sum(it[0] for it in frozen)
+    if passes > 1 and run.matters(wasted := spent * (1 - 1 / passes)):
+        _, worst, largest = max(frozen, key=lambda it: it[0])
+        (line, where), module = _first_line(run, [worst]), shortened(largest.module, 60)
+        control = run.options.of(samples_under(run, worst), worst)
+        yield found(
+            wasted,
+            (
+                f"{module} gives the same outputs in each of {passes:,} passes{where}.",
+                f"It is frozen, gets the same inputs each time, and takes {seconds(spent)} in all.",
+                control.sentence,
+            ),
+            "Compute its outputs once, and keep them from one pass to the next.",
+            at=line,
+            option=control.option,
+            module=largest.module,
+            passes=passes,
+        )
+
+
+def samples_under(run: Analysis, calls: ModelCalls) -> list[Sample]:
+    return [it for it in run.record.samples if it.stack[: len(calls.stack) - 1] == calls.stack[:-1]]
+
+
 @rule("gradients")
 def gradients(run: Analysis) -> Iterator[Finding]:
-    if calls := [it for it in run.record.model_calls if it.with_grad]:
+    """Without gradients there is memory to win, even where there is no time."""
+    calls = [it for it in run.record.model_calls if it.with_grad and not it.takes_gradients]
+    if calls and not (trial := tried(run, "gradients")).fails:
         line, where = _first_line(run, calls)
         yield found(
-            0.1 * sum(it.seconds for it in calls),
+            0.0,
             (
                 f"Gradients are on{where}, but no backward pass follows.",
                 "That keeps every activation in memory.",
             ),
             "Call the model under `with torch.no_grad():`.",
-            estimate="The 10% saving is an estimate.",
             at=line,
-            fix=run.fixes.change("no_grad", True),
-            change=("no_grad", True),
+            fix="import torch\nwith torch.no_grad():\n    ...  # the validation",
+            tried=trial if (trial.speedup or 0) > 1 else None,
             calls=sum(it.calls for it in calls),
         )
 
@@ -83,7 +115,7 @@ def train_mode(run: Analysis) -> Iterator[Finding]:
             f"The model is in train mode{where}, so dropout and batch statistics change the score.",
             "Call model.eval() first.",
             at=line,
-            fix="model.eval()",
+            fix=run.fixes.code("{model}.eval()"),
             changes_score=True,
             calls=sum(it.calls for it in calls),
         )
@@ -111,7 +143,7 @@ def host_sync(run: Analysis) -> Iterator[Finding]:
             "Keep .item() and .cpu() out of the loop.",
             "The strategies 'gpu', 'thread' and 'process' all take outputs without waiting.",
             at=line,
-            fix="strategy='gpu'",
+            fix="strategy='gpu'" if run.record.scoring else "",
             waited=waited,
             idle=idle,
         )

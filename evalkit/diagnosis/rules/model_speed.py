@@ -1,25 +1,28 @@
 """Ways to make the model itself faster."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 
-from evalkit.base.text import megabytes, seconds, shortened
+from evalkit.base.text import seconds, shortened
 from evalkit.diagnosis import call_tree
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, found, rule
+from evalkit.diagnosis.causes import total
+from evalkit.diagnosis.finding import Finding, Tier, found, rule
+from evalkit.diagnosis.measured import Tried, tried
+from evalkit.diagnosis.options import named
 from evalkit.timing.record import Frame, ModelCalls, Sample
 
 _CONVOLUTIONS = ("Conv1d", "Conv2d", "Conv3d", "ConvTranspose2d", "ConvTranspose3d")
 # The layers whose time is matrix products. Conv1D is GPT-2's linear layer.
 _DENSE = (*_CONVOLUTIONS, "Linear", "Conv1D", "MultiheadAttention", "TransformerEncoderLayer")
 _RECURRENT = ("LSTM", "GRU", "RNN")
-_SMALLEST_CALL = 0.003  # seconds; below this, a call is mostly overhead
+SMALLEST_CALL = 0.003  # seconds; below this, a call is mostly overhead
 
 
 def _by_layer(run: Analysis) -> dict[Frame | None, list[Sample]]:
     """The model's samples by the innermost running module, with what is below that module."""
     frames, layers = run.record.frames, defaultdict(list)
-    for sample in (it for it in run.record.samples if it.phase == "predict"):
+    for sample in (it for it in run.causes.others if it.phase == "predict"):
         depths = [
             at for at, index in enumerate(sample.stack) if frames[index].submodule is not None
         ]
@@ -30,163 +33,88 @@ def _by_layer(run: Analysis) -> dict[Frame | None, list[Sample]]:
     return layers
 
 
-def _time_in(run: Analysis, kinds: tuple[str, ...]) -> float:
-    """Of `run.model_seconds`. On a GPU the host's samples cannot tell, so it is a guess."""
-    spent = {it: sum(s.seconds for s in samples) for it, samples in _by_layer(run).items()}
-    within = sum(value for it, value in spent.items() if it and it.function in kinds)
+def _time_in(run: Analysis, is_wanted: Callable[[Frame], bool]) -> float:
+    """Of `run.model_seconds`. On a GPU the host's samples cannot tell, so it is all or nothing."""
+    spent = {it: total(samples) for it, samples in _by_layer(run).items()}
+    within = sum(value for it, value in spent.items() if it and is_wanted(it))
     if run.record.machine.gpu:
-        return 0.8 * run.model_seconds if within else 0.0
+        return run.model_seconds if within else 0.0
     return run.model_seconds * within / (sum(spent.values()) or 1)
 
 
-@rule("padding")
-def padding(run: Analysis) -> Iterator[Finding]:
-    padded = [(it, it.padding) for it in run.record.model_calls if it.padding and it.padding.padded]
-    if not padded:
-        return
-    calls, tokens = max(padded, key=lambda it: it[0].seconds)
-    # A decoder that is run token by token has no mask of its own, and is padded as its encoder is.
-    share = sum(it.seconds for it, _ in padded) / (
-        sum(it.seconds for it in run.record.model_calls) or 1
-    )
-    wasted = 1 - tokens.if_sorted / tokens.padded
-    if wasted < 0.2 or not run.matters(gain := run.model_seconds * share * wasted):
-        return
-    fixed = tokens.to_longest < 0.9 * tokens.padded
-    yield found(
-        gain,
-        f"{1 - tokens.real / tokens.padded:.0%} of the tokens that "
-        f"{shortened(calls.model, 60)} gets are padding.",
-        "Pad each batch only to its longest sequence, and sort the samples by length."
-        if fixed
-        else "Sort the samples by length, so that each batch has similar lengths.",
-        f"That leaves {1 - wasted:.0%} of the tokens.",
-        at=run.blame.frame(calls.stack),
-        fix="padding='longest'" if fixed else run.fixes.sort_by_length(),
-        change=("sort_by", None),
-        padding_share=1 - tokens.real / tokens.padded,
-        tokens_left=1 - wasted,
-        fixed_length=fixed,
-    )
+def time_in_layer(run: Analysis, names: Container[str]) -> float:
+    return 0.0 if run.record.machine.gpu else _time_in(run, lambda it: it.submodule in names)
 
 
-def has_small_batches(run: Analysis) -> bool:
-    batches, loop = run.ledger.batches, run.ledger.stages()["in"]
-    small = 0 < run.batch_size <= 32 and batches >= 100 and loop / batches < _SMALLEST_CALL
-    return small and run.matters(loop) and loop > 0.1
-
-
-@rule("small-batches")
-def small_batches(run: Analysis) -> Iterator[Finding]:
-    if has_small_batches(run) and (calls := run.ledger.busiest):
-        batches, loop, size = run.ledger.batches, run.ledger.stages()["in"], round(run.batch_size)
-        fix = run.fixes.change("batch_size", advised := 128 if size < 16 else 256)
-        yield found(
-            0.8 * loop,
-            f"The loop runs {batches:,} batches of {size}, at {seconds(loop / batches)} each.",
-            f"Use larger batches, such as {fix}.",
-            "At this size, most of the time is the fixed cost of each call.",
-            estimate="The saving is an estimate.",
-            at=run.blame.frame(calls.stack),
-            fix=fix,
-            batches=batches,
-            batch_size=size,
-            advised_size=advised,
-            change=("batch_size", advised),
-        )
-
-
-def _large_model(run: Analysis) -> ModelCalls | None:
+def large_model(run: Analysis) -> ModelCalls | None:
     calls = run.ledger.busiest
-    large = calls and run.model_seconds / max(calls.calls, 1) >= _SMALLEST_CALL
+    large = calls and run.model_seconds / max(calls.calls, 1) >= SMALLEST_CALL
     return calls if large and run.model_seconds > 0.2 else None
 
 
-@rule("large-batches")
-def large_batches(run: Analysis) -> Iterator[Finding]:
-    """The allocator keeps small blocks for reuse, and asks the system afresh for each large one."""
-    calls, share, memory = _large_model(run), run.record.system_share, run.record.memory
-    if calls is None or calls.device != "cpu" or memory is None or memory.host_peak < 1e9:
-        return
-    sizes = run.record.batches.rows["samples"].tolist() if run.record.batches else []
-    size, each = max(sizes, default=0), calls.seconds / calls.calls
-    if (
-        size >= 16
-        and each > 0.25
-        and share > 0.15
-        and run.matters(gain := share * run.model_seconds)
-    ):
-        fix = run.fixes.change("batch_size", advised := 8 if size >= 32 else 4)
-        yield found(
-            gain,
-            (
-                f"{shortened(calls.model, 60)} runs batches of {size} on the CPU, where "
-                f"{share:.0%} of its time goes to the operating system.",
-                "That is usually the cost of fresh memory, which peaks at "
-                f"{megabytes(memory.host_peak)}.",
-            ),
-            f"Use smaller batches, such as {fix}.",
-            estimate="The saving is an estimate.",
-            at=run.blame.frame(calls.stack),
-            fix=fix,
-            system_share=share,
-            batch_size=size,
-            advised_size=advised,
-            change=("batch_size", advised),
-        )
+def _is_advised(run: Analysis, trial: Tried, may_help: bool) -> bool:
+    """Where there were trials, only they can tell. Such a change is as often slower."""
+    if run.record.trial_seconds is None and not run.record.trials:
+        return may_help and large_model(run) is not None
+    return trial.seconds is not None and not trial.rules_out(run)
 
 
 @rule("precision")
 def precision(run: Analysis) -> Iterator[Finding]:
-    calls, features = _large_model(run), run.record.machine.features
-    short = next((it for it in ("bf16", "fp16") if it in features), None)
-    if calls is None or short is None or calls.dtype != "float32":
+    calls, machine, trial = run.ledger.busiest, run.record.machine, tried(run, "precision")
+    short = str(trial.value) or next((it for it in ("bf16", "fp16") if it in machine.features), "")
+    if calls is None or not short:
         return
-    if calls.device != ("cuda" if run.record.machine.gpu else "cpu"):
+    dense = _time_in(run, lambda it: it.function in _DENSE)
+    fits = calls.dtype == "float32" and calls.device == ("cuda" if machine.gpu else "cpu")
+    may_help = fits and dense > 0.4 * run.model_seconds and run.matters(dense / 2)
+    if not _is_advised(run, trial, may_help and not calls.with_grad):
         return
-    # With few rows at a time, a layer waits for its weights, and casting them costs as much.
-    dense = _time_in(run, _DENSE)
-    if dense > 0.4 * run.model_seconds and run.matters(gain := 0.4 * dense):
-        fix = run.fixes.change("precision", short, calls.device)
-        yield found(
-            gain,
-            f"{shortened(calls.model, 60)} spends {seconds(dense)} on matrix products in float32.",
-            f"Run it in {short}, which this hardware has instructions for.",
-            f"Use `{fix}`. It changes the outputs slightly, so compare the scores.",
-            estimate="The 40% saving is an estimate.",
-            at=run.blame.frame(calls.stack),
-            fix=fix,
-            changes_score=True,
-            dense_seconds=dense,
-            precision=short,
-            change=("precision", short),
-        )
+    options = run.options.all_called("precision")
+    in_float32 = [it for it in options if it.value in ("False", "32", "torch.float32")]
+    option = min(in_float32, key=lambda it: short not in it.name, default=None)
+    notes = [
+        "So compare the scores.",
+        "Its caller turns autocast off, so torch.autocast around that would do nothing."
+        if calls.autocast_is_off
+        else "",
+        f"The program has an option for the precision, {named(option)}." if option else "",
+    ]
+    yield found(
+        dense,
+        f"{shortened(calls.model, 60)} takes {seconds(run.model_seconds)} in float32.",
+        f"{'Run' if trial.seconds else 'Try'} it in {short}, which changes the outputs slightly.",
+        " ".join(filter(None, notes)),
+        at=run.blame.frame(calls.stack),
+        fix=run.fixes.precision(short),
+        changes_score=True,
+        option=option,
+        tier=Tier.UNTRIED,
+        tried=trial,
+        dense_seconds=dense,
+        precision=short,
+    )
 
 
 @rule("memory-format")
 def memory_format(run: Analysis) -> Iterator[Finding]:
-    calls = _large_model(run)
-    if (
-        calls is None
-        or not calls.channels_first
-        or "channels_last" not in run.record.machine.features
-    ):
+    calls, machine, trial = run.ledger.busiest, run.record.machine, tried(run, "memory-format")
+    if calls is None:
         return
-    if run.record.machine.gpu and calls.dtype == "float32":  # tensor cores need a short float
-        return
-    if run.matters(gain := 0.2 * (spent := _time_in(run, ("Conv2d",)))):
-        fix = run.fixes.change("channels_last", True)
+    spent = _time_in(run, lambda it: it.function == "Conv2d")
+    fits = calls.channels_first and "channels_last" in machine.features
+    fits &= not machine.gpu or calls.dtype != "float32"  # tensor cores need a short float
+    if _is_advised(run, trial, fits and spent > run.ledger.validation / 2):
         yield found(
-            gain,
-            f"{shortened(calls.model, 60)} spends {seconds(spent)} on convolutions "
-            "in the default memory format.",
-            "Use channels_last, which is often faster on this hardware.",
-            f"Use `{fix}`.",
-            estimate="The 20% saving is an estimate.",
+            spent,
+            f"{shortened(calls.model, 60)} runs its convolutions in the default memory format.",
+            "Use channels_last." if trial.seconds else "Try channels_last, which is often faster.",
+            "If .view() then fails on an output, use .reshape().",
             at=run.blame.frame(calls.stack),
-            fix=fix,
+            fix=run.fixes.channels_last(),
+            tier=Tier.UNTRIED,
+            tried=trial,
             convolution_seconds=spent,
-            change=("channels_last", True),
         )
 
 
@@ -199,7 +127,7 @@ def slow_layer(run: Analysis) -> Iterator[Finding]:
 def _slow_part(run: Analysis) -> Iterator[Finding]:
     """A module, or a function that a `forward` calls, that is slow and is no matrix product."""
     layers, frames = _by_layer(run), run.record.frames
-    total = sum(sample.seconds for samples in layers.values() for sample in samples)
+    whole = total(it for it in run.record.samples if it.phase == "predict")
     parts: Counter[tuple[Frame, str]] = Counter()
     for layer, samples in layers.items():
         if layer is None or layer.function in (*_DENSE, *_RECURRENT):
@@ -212,7 +140,7 @@ def _slow_part(run: Analysis) -> Iterator[Finding]:
             if called or layer.submodule:
                 parts[layer, called] += sample.seconds  # type: ignore[assignment]
     for (layer, called), sampled in parts.most_common(1) if not run.record.machine.gpu else ():
-        spent = run.model_seconds * sampled / total
+        spent = run.model_seconds * sampled / whole
         if spent < 0.25 * run.ledger.validation or spent < 0.1:
             continue
         under = [it for it in layers[layer] if any(frames[i].function == called for i in it.stack)]
@@ -224,14 +152,20 @@ def _slow_part(run: Analysis) -> Iterator[Finding]:
             frames[i] for it in under or layers[layer] for i in it.stack if not frames[i].library
         ]
         calls = run.ledger.busiest
+        control = run.options.of(under or layers[layer])
         yield found(
-            0.8 * spent,
-            f"{shortened(name, 140)} takes {seconds(spent)} "
-            f"of the model's {seconds(run.model_seconds)}.",
+            spent,
+            (
+                f"{shortened(name, 140)} takes {seconds(spent)} "
+                f"of the model's {seconds(run.model_seconds)}.",
+                control.sentence,
+            ),
             "Speed that part up, or give it less to do, such as fewer candidates.",
             (f"Most of its time is in {shortened(deepest, 60)}. " if deepest else "")
             + "profile.tree() shows the rest.",
             at=own[-1] if own else run.blame.frame(calls.stack if calls else ()),
+            option=control.option,
+            tier=Tier.OPEN,
             layer=layer.submodule or layer.function,
             part=called,
             inside=deepest,
@@ -246,23 +180,30 @@ def _several_passes(run: Analysis) -> Iterator[Finding]:
         return
     samples = int(record.batches.rows["samples"].sum()) or 1
     generates = any(record.frames[i].function.endswith("generate") for i in calls.stack)
+    generates |= calls.decoding is not None
     if generates:
         times = calls.rows / max(calls.calls, 1) / (run.batch_size or 1)
     else:
         same = [it for it in record.model_calls if it.model == calls.model and not it.repeats]
         times = sum(it.rows for it in same) / samples if calls.calls > run.ledger.batches else 0
-    if times >= 1.9 and run.matters(gain := run.model_seconds * min(0.5, 1 - 1 / times)):
-        beams = "generation_num_beams" if run.fixes.framework == "trainer" else "num_beams"
+    if times >= 1.9 and run.matters(stake := run.model_seconds * (1 - 1 / times)):
+        bounds = (it for it in run.options.around_the_model("bound") if it.value == f"{times:.0f}")
+        option = next(bounds, None) or run.options.with_value("search", round(times))
+        name = option.name if option else ""
+        name = "generation_num_beams" if generates and run.fixes.framework == "trainer" else name
         yield found(
-            gain,
+            stake,
             f"Each sample goes through {shortened(calls.model, 60)} {times:.0f} times"
             + (", once for each beam." if generates else ", as with sliding windows or mirroring."),
             "While you train, validate with fewer beams."
             if generates
             else "While you train, validate with less overlap, or without test-time augmentation.",
-            "That changes the score, so keep the full setting for the final one.",
+            (f"It is now {named(option)}. " if option else "")
+            + "That changes the score, so keep the full setting for the final one.",
             at=run.blame.frame(calls.stack),
-            fix=f"{beams}=1" if generates else "",
+            fix=f"{name}=1" if name else "",
+            option=option,
+            tier=Tier.OPEN,
             changes_score=True,
             passes=times,
         )

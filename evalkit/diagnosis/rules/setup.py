@@ -5,16 +5,24 @@ from pathlib import PurePath
 
 from evalkit.base.text import counted, seconds, shortened
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, found, rule
+from evalkit.diagnosis.finding import Finding, Tier, found, rule
 from evalkit.diagnosis.hotspots import quoted
 from evalkit.diagnosis.ledger import NOT_VALIDATION
-from evalkit.timing.record import STANDARD_PHASES, TRAINING, UNACCOUNTED, Frame, Repeats
+from evalkit.timing.record import (
+    SAMPLE_SECONDS,
+    STANDARD_PHASES,
+    TRAINING,
+    UNACCOUNTED,
+    Frame,
+    Repeats,
+    Stack,
+)
 
 
 @rule("setup")
 def setup(run: Analysis) -> Iterator[Finding]:
     ledger = run.ledger
-    scorers = ledger.seconds["scorer-init"]
+    scorers = ledger.seconds["scorer-init"] - run.causes.explain("scorer-init")
     other = 0.0 if ledger.seconds.get(TRAINING) else run.other_setup  # else it is training's
     if not run.matters(scorers + other):
         return
@@ -28,16 +36,20 @@ def setup(run: Analysis) -> Iterator[Finding]:
     else:
         advice = "Do the set-up once, and keep its result from one validation to the next."
         more = "If it only loads the model or the data, it cannot be avoided."
+    control = run.control_of(*phases)
     yield found(
         scorers + other,
         (
             f"Set-up before the first batch takes {seconds(scorers + other)}, "
             f"and the loop {seconds(loop)}.",
             run.where(scorers + other, *phases),
+            control.sentence,
         ),
         advice,
         more,
         at=run.line_of(*phases),
+        option=control.option,
+        tier=Tier.OPEN,
         loop_seconds=loop,
     )
 
@@ -46,12 +58,25 @@ def _repeats_by_line(run: Analysis) -> Iterator[tuple[Frame, dict[str, float], l
     """Each line of the validation that repeats something, with its seconds by phase."""
     by_line: dict[Frame, list[Repeats]] = {}
     for repeats in run.record.repeats:
-        if line := run.blame.frame(repeats.stack):
+        if line := run.blame.deep.frame(repeats.stack):
             by_line.setdefault(line, []).append(repeats)
     for line, group in by_line.items():
-        phases = run.blame.phases_at(line)
+        phases = run.blame.deep.phases_at(line)
         if phases.keys().isdisjoint(NOT_VALIDATION):
             yield line, phases, group
+
+
+def _place(run: Analysis, line: Frame, repeats: Repeats) -> tuple[Frame, str]:
+    """The user's line, and a sentence that names it if `line` is a library's."""
+    own = run.blame.frame(repeats.stack) if line.library else None
+    return (own, f"It is reached from {quoted(own)}.") if own else (line, "")
+
+
+def _time_under(run: Analysis, repeats: Repeats) -> float:
+    def lines(stack: Stack) -> list[Frame]:
+        return [run.record.frames[at] for at in stack[: len(repeats.stack)]]
+
+    return sum(it.seconds for it in run.record.samples if lines(it.stack) == lines(repeats.stack))
 
 
 def _repeated_time(group: list[Repeats], spent: float) -> tuple[int, int, float]:
@@ -69,15 +94,17 @@ def repeated_read(run: Analysis) -> Iterator[Finding]:
             if run.matters(wasted):
                 name = shortened(PurePath(files[0].subject).name, 60)
                 example = f", such as {name}" if name else ""  # a saved profile has no name
+                own, reached = _place(run, line, files[0])
                 yield found(
                     wasted,
                     (
                         f"{quoted(line)} opens a file {counted(times, 'time')}, "
                         f"in {seconds(spent)}.",
                         f"Of those, {again:,} open one that was read before{example}.",
+                        reached,
                     ),
                     "Read each file once, and pass on what you need from it.",
-                    at=line,
+                    at=own,
                     opens=times,
                     repeats=again,
                     example=files[0].subject,
@@ -90,16 +117,23 @@ def repeated_build(run: Analysis) -> Iterator[Finding]:
         # Objects that are built while batches are handled are most likely the batches.
         if any(it.kind != "object" for it in group) or phases.keys() - {"scorer-init", UNACCOUNTED}:
             continue
-        times, _, wasted = _repeated_time(group, spent := sum(phases.values()))
+        outermost = min(group, key=lambda it: len(it.stack))
+        group = [it for it in group if it.subject == outermost.subject]
+        spent = min(sum(phases.values()), sum(_time_under(run, it) for it in group))
+        times, _, wasted = _repeated_time(group, spent)
+        (own, reached), is_slow = _place(run, line, outermost), spent > 1.5 * times * SAMPLE_SECONDS
         for_each_batch = "scorer-init" not in phases and times >= run.ledger.batches > 1
-        if run.matters(wasted) and not for_each_batch:
+        if run.matters(wasted) and is_slow and not for_each_batch:
             yield found(
                 wasted,
-                f"{quoted(line)} builds {shortened(group[0].subject, 60)} at least {times} times, "
-                f"in {seconds(spent)}.",
+                (
+                    f"{quoted(line)} builds {shortened(group[0].subject, 60)} at least {times} "
+                    f"times, in {seconds(spent)}.",
+                    reached,
+                ),
                 "Build it once, and keep it from one epoch to the next.",
                 "If their arguments must differ, move their common set-up out of the constructor.",
-                at=line,
+                at=own,
                 builds=times,
                 built=group[0].subject,
             )
@@ -107,7 +141,7 @@ def repeated_build(run: Analysis) -> Iterator[Finding]:
 
 @rule("unaccounted")
 def unaccounted(run: Analysis) -> Iterator[Finding]:
-    unknown = run.ledger.seconds[UNACCOUNTED] - run.other_setup
+    unknown = run.ledger.seconds[UNACCOUNTED] - run.other_setup - run.causes.explain(UNACCOUNTED)
     if run.matters(unknown / 2) and (top := run.blame.top(UNACCOUNTED)):
         yield found(
             unknown,
@@ -115,6 +149,7 @@ def unaccounted(run: Analysis) -> Iterator[Finding]:
             "Put the untimed code in a `timed` phase, so that it can be diagnosed.",
             "If it computes a metric, `import evalkit` and use `with evalkit.timed.accumulate:`.",
             at=run.line_of(UNACCOUNTED),
-            fix="import evalkit\nwith evalkit.timed.accumulate:",
+            fix="import evalkit\nwith evalkit.timed.accumulate:\n    ...  # the metric",
+            tier=Tier.OPEN,
             line_seconds=min(top.seconds, unknown),
         )

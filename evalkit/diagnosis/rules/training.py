@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from evalkit.base.text import counted, seconds
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, found, rule
+from evalkit.diagnosis.finding import Finding, Tier, found, rule
 from evalkit.diagnosis.ledger import NOT_VALIDATION, Entry
-from evalkit.timing.record import CALLER, TRAINING
+from evalkit.diagnosis.options import named
+from evalkit.timing.record import CALLER, TRAINING, Option
 
 
 @rule("too-often")
@@ -14,17 +15,32 @@ def too_often(run: Analysis) -> Iterator[Finding]:
     ledger, passes = run.ledger, len(run.record.passes)
     share = ledger.validation / (ledger.with_training or 1)
     if ledger.seconds.get(TRAINING) and passes >= 4 and share > 0.25:
-        setting = run.fixes.less_often()
+        option, fix = _half_as_often(run)
         yield found(
-            ledger.validation / 2,
+            ledger.validation,
             f"Validation runs {passes:,} times, and takes {share:.0%} of the time with training.",
-            f"Validate half as often, by doubling {setting}."
-            if setting
-            else "Validate half as often.",
+            f"Validate less often, as with {fix}." if fix else "Validate less often.",
+            f"It is now {named(option)}." if option else "",
+            fix=fix,
+            option=option,
+            tier=Tier.LESS,
             at=run.blame.frame(run.record.passes[-1].stack),
             passes=passes,
             share=share,
         )
+
+
+def _half_as_often(run: Analysis) -> tuple[Option | None, str]:
+    """A whole number counts steps or epochs. A fraction of an epoch cannot grow beyond 1."""
+    options = [*run.options.around_the_model("period"), *run.options.all_called("period")]
+    numbers = [(it, float(it.value)) for it in options if it.value[:1].isdigit()]
+    steps = [it for it in numbers if it[1] > 0 and it[0].value != "1.0"]
+    if not steps:
+        return None, ""
+    # Of a count of steps and a count of epochs, the one that is not at its default is in use.
+    option, value = min(steps, key=lambda it: it[1] == 1)
+    doubled = min(2 * value, 1.0) if value < 1 else int(2 * value)
+    return option, f"{option.name}={doubled}"
 
 
 @rule("training-waits")
@@ -34,7 +50,7 @@ def training_waits(run: Analysis) -> Iterator[Finding]:
     if not training or passes < 2 or validation < 0.15 * ledger.with_training:
         return
     if machine.spare_gpus:
-        where, spare, beside = "device='cuda:1'", "a spare GPU", validation
+        where, spare, beside = ", with device='cuda:1'", "a spare GPU", validation
     else:
         cores = int(machine.cores - _cores_used(run, ledger.of(TRAINING)) + 0.3)
         if machine.gpu or cores < 1:
@@ -46,15 +62,16 @@ def training_waits(run: Analysis) -> Iterator[Finding]:
         beside = validation * max(1.0, _cores_used(run, own) / cores)
     # Nothing overlaps the training before the first pass, or the last pass.
     together = max(training + beside / passes, training / passes + beside)
-    if (gain := ledger.with_training - together) > max(0.1 * ledger.with_training, 0.5):
+    if ledger.with_training - together > max(0.1 * ledger.with_training, 0.5):
         yield found(
-            gain,
+            validation,
             f"Training waits {seconds(validation)} for {passes:,} validations.",
             f"Validate a copy of the model on {spare} while training goes on.",
+            f"Use {run.fixes.validator()}{where}. "
             f"The run is forecast to take {seconds(together)} in place of "
             f"{seconds(ledger.with_training)}, once the validator has started.",
             at=run.blame.frame(run.record.passes[-1].stack),
-            fix=run.fixes.validate_in_background(where),
+            tier=Tier.LESS,
             passes=passes,
             forecast=together,
         )

@@ -30,23 +30,23 @@ def _first_batches(run: Analysis) -> float:
 
 
 def _gil_contention(run: Analysis) -> tuple[float, float] | None:
-    """If it matters: how long worker threads hold the GIL, and what processes could save."""
+    """If it matters: how long worker threads hold the GIL, and how much of it they work."""
     ledger, scoring = run.ledger, run.record.scoring
     if scoring is None or not scoring.workers or scoring.strategy != "thread":
         return None
     waiting = [*ledger.entries_in(Wait.full, Wait.drain), *ledger.of("predict")]
     held = ledger.gil_seconds(waiting) + run.data_behind_the_gil
-    gain = min(_working(run), held) / 2
+    stake = min(_working(run), held)
     mostly = held > 0.6 * min(_working(run), ledger.validation)
-    return (held, gain) if mostly and run.matters(gain) else None
+    return (held, stake) if mostly and run.matters(stake / 2) else None
 
 
 @rule("gil")
 def gil(run: Analysis) -> Iterator[Finding]:
     if contention := _gil_contention(run):
-        held, gain = contention
+        held, stake = contention
         yield found(
-            gain,
+            stake,
             f"The worker threads hold the GIL for about {seconds(held)}, which slows the loop.",
             "Use strategy='process'.",
             fix="strategy='process'",
@@ -84,7 +84,7 @@ def _remedy(scoring: Scoring, cores: int) -> tuple[str, str, str]:
             advice = "Pass the members of a collection as separate metrics, or use a built-in one."
             return "", advice, "A library's metric that cannot merge gets one worker."
         advice = "Give the metric a merge(), and a reset() that empties it, to use several workers."
-        return "def merge(self, other):", advice, ""
+        return "", advice, ""
     # Brief holds of the GIL are too short for the sampler to see.
     threads = scoring.strategy == "thread"
     more = "If the metric makes many small calls, try strategy='process' first." if threads else ""
@@ -138,7 +138,7 @@ def _new_pools(run: Analysis) -> Iterator[Finding]:
         yield found(
             spent,
             f"Validation starts {counted(sum(it.times for it in starts), 'process', 'processes')}, "
-            f"and waits up to {seconds(spent)} for them to start.",
+            f"and waits {seconds(spent)} while they start.",
             "Start the process pool once and keep it, or do small jobs in this process.",
             at=run.blame.frame(most.stack),
             method=most.subject,

@@ -5,7 +5,7 @@ import threading
 import time
 from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from time import perf_counter_ns
 from types import FrameType
 
@@ -59,7 +59,7 @@ class Sampler(Instrument):
         self._target = threading.get_ident()
         self._numbers: dict[tuple[Stack, Label | None], int] = {}  # of each stack, with its role
         self._builds: Counter[tuple[Stack, str]] = Counter()
-        self._constructor: FrameType | None = None
+        self._constructors: Container[FrameType] = ()
         self._shared_out = 0
         self._ticks: Counter[int] = Counter()  # by label
         self._held: dict[int, bool] = {}
@@ -71,7 +71,7 @@ class Sampler(Instrument):
     def _join(self) -> None:
         self._stop.set()
         self._thread.join()
-        self._constructor = None
+        self._constructors = ()
 
     def snapshot(self, draft: Draft) -> None:
         log = np.array(self._log[:], np.int64).reshape(-1, _COLUMNS)
@@ -149,11 +149,13 @@ class Sampler(Instrument):
         self._hurry(None)
         elapsed, self._previous = now - self._previous, now
         code, (frame, position) = top[CODE], places[0] if places else (None, None)
-        uncovered = number = 0
+        uncovered, number, stack = 0, 0, Stack()
         if self._stacks is not None:
             uncovered = self._share(now - root[START] - root[NESTED]) if code < 0 else 0
             with no_collection():
-                number = self._number(self._stacks.walk_another(places))
+                walk = self._stacks.walk_another(places)
+            number, stack = self._number(walk), () if walk.role else walk.stack
+            del walk
         del places
 
         ticks = self._ticks[code] = self._ticks[code] + 1
@@ -173,6 +175,8 @@ class Sampler(Instrument):
             notify(now, held)
         for listener in self.context.on_tick:
             listener(now, elapsed)
+        for reader in self.context.on_stack if not self.context.log.is_training else ():
+            reader(stack)
 
     def _share(self, uncovered: int) -> int:
         """What this sample gets of all the time so far that no span covers."""
@@ -181,10 +185,11 @@ class Sampler(Instrument):
         return share
 
     def _number(self, walk: Walk) -> int:
-        if walk.constructor is not None and walk.constructor is not self._constructor:
-            built = walk.constructor.f_code.co_qualname.removesuffix(".__init__")
-            self._builds[walk.stack[: walk.constructor_depth + 1], built.rpartition(".")[2]] += 1
-        self._constructor = walk.constructor  # kept alive, so that the next is another object
+        for frame, depth in walk.constructors.items():
+            if frame not in self._constructors:
+                built = frame.f_code.co_qualname.removesuffix(".__init__")
+                self._builds[walk.stack[: depth + 1], built.rpartition(".")[2]] += 1
+        self._constructors = walk.constructors  # kept alive, so that the next is another object
         stack = walk.stack
         while (
             len(self._numbers) >= MAX_STACKS and stack and (stack, walk.role) not in self._numbers

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections import Counter
 from threading import get_ident
 from time import perf_counter_ns
 from typing import Any
@@ -25,7 +26,7 @@ class LoaderFetches(Instrument):
     needs_auto = True
 
     def start(self) -> None:
-        self._workers = 0
+        self._workers, self._starts = 0, Counter[int]()
         self._passes: weakref.WeakKeyDictionary[Any, LoaderPass] = weakref.WeakKeyDictionary()
         self._latest: tuple[int, LoaderPass] = 0, LoaderPass(0)
         iterators = torch_private.loader_iterator_class()
@@ -61,7 +62,8 @@ class LoaderFetches(Instrument):
             this = LoaderPass(
                 began, length_of(loader), size, length_of(sampler), loader.num_workers
             )
-            this.key = id(loader)
+            this.key, this.number = id(loader), self._starts[id(loader)]
+            this.dataset, self._starts[this.key] = id(loader.dataset), this.number + 1
             self._passes[iterator], self._latest = this, (id(iterator), this)
             self.context.log.loaders.append(this)
 
@@ -92,7 +94,7 @@ class LoaderFetches(Instrument):
             spanned, began = len(track.stack) == 1, perf_counter_ns()
             if count < MAX_EVENTS:
                 this.fetches.append(began)
-            log.fetched_at = began if count else this.started
+            log.loader, log.fetched_at = this, began if count else this.started
             try:
                 log.busy = log.in_loader = True
                 if spanned:

@@ -21,11 +21,12 @@ from evalkit.base import torch_private
 from evalkit.base.patches import wrapped
 from evalkit.batches.padding import first_tensors
 from evalkit.recording import roles
+from evalkit.recording.calls.inputs import Inputs, reaches_an_input
+from evalkit.recording.calls.repeats import FirstCalls, LastInputs, Probed
 from evalkit.recording.instrument import Draft, Instrument
 from evalkit.recording.loop_log import MAX_EVENTS, Site
-from evalkit.recording.model_inputs import Inputs, LastInputs
 from evalkit.timing.labels import code_of, printable
-from evalkit.timing.record import Label, ModelCalls
+from evalkit.timing.record import Frozen, Label, ModelCalls
 
 MAX_SITES = 2000
 _LOOK_EVERY_NS = 5_000_000  # for each site, between two looks at a call's stack and arguments
@@ -42,7 +43,8 @@ class ModelWatcher(Instrument):
         self._training, self._track = self.context.training, self.context.recorder.caller
         self._sites: dict[tuple[Any, ...], Site] = {}
         self._recent: dict[tuple[Any, ...], tuple[Site, int]] = {}  # by a cheaper key
-        self._last_inputs = LastInputs()
+        self._last_inputs, self._first_calls = LastInputs(), FirstCalls()
+        self._probed: list[Probed] | None = None  # of the running call, if it is first in a pass
         self._is_wanted = False  # the next call of the site that was last looked at, for trials
         self._checking: Site | None = None  # the site whose submodules are checked for repeats
         self._step: tuple[int, bool] = (0, False)
@@ -83,6 +85,8 @@ class ModelWatcher(Instrument):
             _offsets,
             cls._is_repeat,
             cls._note_repeat,
+            cls._probe,
+            cls._note_probed,
             cls._note_output,
             track.enter,
             track.exit,
@@ -117,14 +121,29 @@ class ModelWatcher(Instrument):
         """Time a module that has just been run on the same input from another site."""
         site, self._depth = self._checking, self._depth + 1
         try:
-            if site is None or not self._is_repeat(site, module, args, kwargs):
+            if site is None:
                 return run(*args, **kwargs)
-            self._checking, began = None, perf_counter_ns()
-            output = run(*args, **kwargs)
-            self._note_repeat(site, module, began)
+            probed = self._probe(module, args, kwargs)
+            if is_repeat := self._is_repeat(site, module, args, kwargs):
+                self._checking = None
+            began, output = perf_counter_ns(), run(*args, **kwargs)
+            if is_repeat:
+                self._note_repeat(site, module, began)
+            if probed is not None:
+                self._note_probed(probed, output, began)
             return output
         finally:
             self._depth -= 1
+
+    def _probe(self, module: Module, args: Any, kwargs: Any) -> Probed | None:
+        if self._probed is not None and self._depth <= 3:
+            with self.guarded():
+                return FirstCalls.add(self._probed, module, args, kwargs, self._depth)
+        return None
+
+    def _note_probed(self, probed: Probed, output: Any, began: int) -> None:
+        with self.guarded():
+            probed.end(output, perf_counter_ns() - began)
 
     def _is_repeat(self, site: Site, module: Module, args: Any, kwargs: Any) -> bool:
         try:
@@ -164,7 +183,7 @@ class ModelWatcher(Instrument):
                 if len(self._recent) < MAX_SITES or key in self._recent:
                     self._recent[key] = site, now + patience
             elif args and type(args[0]) is torch.Tensor and not args[0].is_nested:
-                site.rows = (args[0].shape or (0,))[0]
+                site.rows = (*args[0].shape, 0, 0)[site.inputs.time_first]
             return (None, None) if site.in_metric else (code, site)
         except Exception as error:
             self.give_up(error)
@@ -173,7 +192,10 @@ class ModelWatcher(Instrument):
     def _look(self, leaf: FrameType, module: Module, args: Any, kwargs: Any) -> Site:
         chain, self._is_wanted = self._stacks.chain(leaf), False
         modes = torch.is_grad_enabled(), getattr(module, "training", False)
-        key: tuple[Any, ...] = (*modes, *[(id(frame.f_code), frame.f_lasti) for frame in chain])
+        # One line may call a student and its teacher. A module without weights may be made anew.
+        which = id(module) if next(module.parameters(), None) is not None else 0
+        key: tuple[Any, ...] = (*modes, which, *[(id(it.f_code), it.f_lasti) for it in chain])
+        loader = self._log.loader if self._log.in_loader else None
         if key not in self._sites and len(self._sites) >= MAX_SITES:
             key = modes
         if (site := self._sites.get(key)) is None:
@@ -182,16 +204,25 @@ class ModelWatcher(Instrument):
             parts = [part for part in module.modules() if _minds_the_mode(part)]
             train_mode = any(getattr(part, "training", False) for part in parts)
             stack, index = self._stacks.walk(leaf).stack, len(self._log.sites)
-            site = Site(index, stack, in_metric, modes[0], train_mode, Inputs(module))
+            inputs = Inputs(module, (args, kwargs), loader.batch_size if loader else None)
+            site = Site(index, stack, in_metric, modes[0], train_mode, inputs)
             self._log.sites.append(self._sites.setdefault(key, site))
             for name, part in module.named_modules():  # a larger model's names win
                 if len(name) > len(self._stacks.module_names.get(id(part), "")):
                     self._stacks.module_names[id(part)] = name
+            things = {id(module): "model"}
+            things |= {loader.key: "loader", loader.dataset: "dataset"} if loader else {}
+            for listener in self.context.on_site if not in_metric else ():
+                listener(site, leaf, things)
         if not (site.trains or site.in_metric):
-            site.rows = site.inputs.look(args, kwargs)
+            arguments = site.inputs.turned((args, kwargs))
+            site.rows = site.inputs.look(arguments, loader and self._log.fetched_at is not None)
+            site.inputs.most_rows = max(site.inputs.most_rows, site.rows)
             if (trials := self.context.trials) is not None:
-                self._is_wanted = trials.offer(site, module, args, kwargs)
-            if site.calls < _FIRST_LOOKS and not site.train_mode:
+                self._is_wanted = trials.offer(site, module, *arguments)
+            this_pass = len(self._training), loader.number if loader else 0
+            self._probed = self._first_calls.begin(site, this_pass)
+            if (site.calls < _FIRST_LOOKS or self._probed is not None) and not site.train_mode:
                 site.inputs.looks += 1
                 self._checking, self._counted = site, False
         return site
@@ -208,15 +239,18 @@ class ModelWatcher(Instrument):
             after_training = log.last_site is not None and log.last_site.trains
             self._step, log.fetched_at = (log.fetched_at or began, after_training), None
         log.last_site = site
-        if site.with_grad or site.calls == 1:
+        if site.with_grad or site.calls <= _FIRST_LOOKS:
             with self.guarded():
-                self._watch_for_backward(site, output)
+                self._look_at_output(site, output)
 
-    def _watch_for_backward(self, site: Site, output: Any) -> None:
+    def _look_at_output(self, site: Site, output: Any) -> None:
         tensors, step = first_tensors(output), self._step
+        site.inputs.steps.note_output(tensors)
         site.output_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         graphs = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
         site.with_grad = bool(graphs)
+        if site.calls == 1 and not site.train_mode:
+            site.inputs.takes_gradients = reaches_an_input(graphs)
 
         def reached(_: object) -> None:
             site.trains = True
@@ -232,9 +266,15 @@ class ModelWatcher(Instrument):
     def snapshot(self, draft: Draft) -> None:
         validating = {index for found in draft.passes for index in set(found.calls[:, 2].tolist())}
         sites = [site for site in self._log.sites[:] if site.index in validating]
-        draft.fields["model_calls"] = tuple(self._summary(site) for site in sites)
+        frozen = {
+            site: Frozen(printable(self._stacks.module_names.get(it.module) or it.kind), share)
+            for site, (it, share) in self._first_calls.frozen().items()
+        }
+        draft.fields["model_calls"] = tuple(self._summary(it, frozen.get(it)) for it in sites)
+        for position, site in enumerate(sites):
+            site.position = position
 
-    def _summary(self, site: Site) -> ModelCalls:
+    def _summary(self, site: Site, frozen: Frozen | None) -> ModelCalls:
         inputs = site.inputs
         scale = site.calls / max(inputs.looks, 1)  # only the first calls are checked for repeats
         _, key, kind = inputs.repeated or (0, 0, "")
@@ -248,12 +288,18 @@ class ModelWatcher(Instrument):
             site.output_bytes,
             model=printable(inputs.model),
             rows=site.all_rows,
+            most_rows=inputs.most_rows,
             device=inputs.device,
             dtype=inputs.dtype,
             channels_first=inputs.channels_first,
             padding=inputs.padding(),
             repeated=printable(self._stacks.module_names.get(key) or kind),
             repeat_seconds=min(inputs.repeat_ns * scale, site.nanoseconds) / 1e9,
+            takes_gradients=inputs.takes_gradients,
+            autocast_is_off=inputs.autocast_is_off,
+            decoding=inputs.steps.decoding(),
+            head=printable(inputs.steps.head),
+            frozen=frozen,
         )
 
 

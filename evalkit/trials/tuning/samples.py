@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from evalkit.base import clock
 from evalkit.base.errors import InputError
 from evalkit.base.loader_wrappers import is_shared
+from evalkit.batches.lengths import find_length, sizes_in
 from evalkit.batches.padding import named_tensors, padded_lengths
 from evalkit.changes.change import Alters, Change
 from evalkit.changes.settings import rebuilt, settings_of
@@ -28,7 +29,6 @@ from evalkit.data.rebuilding import (
     why_no_plan,
     with_loader,
 )
-from evalkit.trials.tuning.lengths import find_length, sizes_in
 
 T = TypeVar("T")
 

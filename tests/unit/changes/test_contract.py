@@ -13,11 +13,11 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import evalkit
+from evalkit.batches.lengths import Length
 from evalkit.changes import printing
 from evalkit.changes.change import Alters, Job, catalog, changes_for
 from evalkit.changes.settings import applied, rebuilt, settings_of
 from evalkit.trials.agreement import OutputChange, rounding_of
-from evalkit.trials.tuning.lengths import Length
 from evalkit.workers.settings import _readable_switches
 
 CPU = torch.device("cpu")
@@ -59,6 +59,7 @@ def examples():
     """What `tune` would try first, and the values that it would not try on this machine."""
     model, loader = job()
     more = {"precision": ["bf16", "fp16", "tf32"], "loader_workers": [0], "no_grad": [True]}
+    more["threads"] = [1]
     for name, kind in catalog().items():
         ladders = kind.ladders(Job(model, CPU, loader, 3, 11, Length((1,), 0)))
         values = more.get(name) or [next(iter(ladder))[name] for ladder in ladders]

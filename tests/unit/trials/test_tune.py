@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, defa
 
 from evalkit import InputError, Settings, evaluate, tune
 from evalkit.base import clock as the_clock
+from evalkit.batches.lengths import find_length, sizes_in
 from evalkit.changes.catalog import precision
 from evalkit.metrics import AUROC, Mean, PerBatch
-from evalkit.trials.tuning.lengths import find_length, sizes_in
 
 ERROR = {"error": Mean(lambda output, target: (output[:, 0] - target).abs())}
 BLIND = {"blind": Mean(lambda output, target: target)}

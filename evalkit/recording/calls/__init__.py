@@ -1,0 +1,1 @@
+"""What can be learnt from the arguments and the outputs of a model's calls."""

@@ -1,0 +1,106 @@
+"""What a model is given: its batch size, its padding and its precision."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import Module
+
+from evalkit.batches.layout import Arguments, is_packed, is_time_first, rows_first
+from evalkit.batches.padding import Padded, named_tensors, padded_lengths
+from evalkit.recording.calls.decoding import Steps
+from evalkit.timing.record import Padding
+
+_MOST_BATCHES = 512  # whose lengths are kept
+_MOST_NODES = 20_000
+
+
+class Inputs:
+    """Of the calls from one site. Nothing here makes the host wait for a device until the end."""
+
+    def __init__(self, module: Module, arguments: Arguments, batch_size: int | None) -> None:
+        self.model = type(module).__name__
+        weights = [
+            it
+            for it in itertools.islice(module.parameters(), 200)
+            if it.is_floating_point() and not torch.nn.parameter.is_lazy(it)
+        ]
+        largest = max(weights, key=torch.Tensor.numel, default=None)
+        self.device = largest.device.type if largest is not None else ""
+        casts = bool(self.device) and torch.amp.is_autocast_available(self.device)
+        dtype = largest.dtype if largest is not None else ""
+        if casts := casts and torch.is_autocast_enabled(self.device):
+            dtype = torch.get_autocast_dtype(self.device)
+        self.dtype = str(dtype).removeprefix("torch.")
+        self.autocast_is_off = not casts and _is_in_an_autocast_block()
+        kernels = [it for it in weights if it.ndim == 4 and it.shape[1] > 1 and it.shape[2] > 1]
+        self.channels_first = bool(kernels) and all(it.is_contiguous() for it in kernels)
+        self.time_first = is_time_first(arguments, batch_size)
+        self.is_packed = is_packed(arguments)  # then its recurrent layers never see the padding
+        self.takes_gradients = False
+        self.steps = Steps(module)
+        self.most_rows = self.looks = self.repeats = self.repeat_ns = 0
+        self.repeated: Any = None  # the id and class of the largest module that ran again
+        self._padded: list[Padded] = []
+        self._has_positions = False
+        self._stride = self._seen = 1
+
+    def look(self, arguments: Arguments, is_a_new_batch: bool | None) -> int:
+        """Note one call's arguments, as `rows_first` gives them, and give their number of rows."""
+        tensors, args = named_tensors(arguments), arguments[0]
+        if not tensors:
+            return 0
+        first = tensors[0][1]
+        if first.ndim == 4 and not first.is_contiguous():
+            self.channels_first = False
+        self.steps.note(arguments, tensors, is_a_new_batch)
+        self._seen += 1
+        if self._seen % self._stride == 0 and (padded := padded_lengths(tensors)) is not None:
+            self._padded.append(padded)
+            self._has_positions = any("position" in str(path[-1:]) for path, _ in tensors)
+            if len(self._padded) >= _MOST_BATCHES:  # from here on, half as many
+                self._padded, self._stride = self._padded[::2], self._stride * 2
+        if args and isinstance(args[0], list | tuple) and first.ndim == 3:  # a detector's images
+            return len(args[0])
+        return first.size(0) if first.ndim else 0
+
+    def turned(self, arguments: Arguments) -> Arguments:
+        is_usual = not (self.time_first or self.is_packed)
+        return arguments if is_usual else rows_first(arguments, self.time_first)
+
+    def padding(self) -> Padding | None:
+        padded = self._padded[:]
+        if len(padded) < 2:
+            return None
+        batches, widths = [it.lengths.cpu().numpy() for it in padded], {it.width for it in padded}
+        lengths, size = np.sort(np.concatenate(batches))[::-1], len(batches[0])
+        if_sorted = np.split(lengths, range(size, len(lengths), size))
+        moves = not self._has_positions and any(it.on_the_left for it in padded)
+        return Padding(
+            int(lengths.sum()),
+            sum(len(it.lengths) * it.width for it in padded),
+            sum(len(it) * int(it.max()) for it in batches),
+            sum(len(it) * int(it[0]) for it in if_sorted),
+            width=widths.pop() if len(widths) == 1 else 0,
+            shows="no mask" if not padded[0].is_declared else "no positions" if moves else "",
+            is_packed=self.is_packed,
+        )
+
+
+def _is_in_an_autocast_block() -> bool:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
+
+
+def reaches_an_input(graphs: list[Any]) -> bool:
+    """Whether gradients flow to a tensor that is no weight, as they do to take a derivative."""
+    todo, seen = graphs[:], set(graphs)
+    while todo and len(seen) < _MOST_NODES:
+        node = todo.pop()
+        if not isinstance(getattr(node, "variable", None), torch.nn.Parameter | None):
+            return True
+        new = {it for it, _ in node.next_functions if it is not None} - seen
+        seen |= new
+        todo += new
+    return False

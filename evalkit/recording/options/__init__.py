@@ -1,0 +1,4 @@
+"""Reads, off a running stack, the arguments and attributes that control what it does.
+
+`values` reads the variables, `conditions` the source, and `tracing` puts the two together.
+"""

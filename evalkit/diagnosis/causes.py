@@ -10,7 +10,8 @@ from evalkit.base.libraries import draws, within
 from evalkit.diagnosis.ledger import NOT_VALIDATION, Ledger
 from evalkit.timing.record import Frame, Sample
 
-_COMPILERS = ("numba.core", "torch._dynamo.convert_frame", "triton.compiler", "jax._src.compiler")
+_COMPILERS = ("numba", "torch", "triton", "jax")
+_COMPILES = re.compile(r"(.*[._])?compile")
 _NATIVE_DRAWING = re.compile(r"\bcv2\.(imwrite|rectangle|putText|polylines|drawContours)\(")
 _OF_EACH_BATCH = ("predict", "truth", "accumulate")
 
@@ -45,10 +46,8 @@ class Causes:
 
     @cached_property
     def compiling(self) -> list[Sample]:
-        frames = enumerate(self._frames)
-        found = {
-            at for at, it in frames if within(it.module, _COMPILERS) and "compile" in it.function
-        }
+        own = ((at, it) for at, it in enumerate(self._frames) if within(it.module, _COMPILERS))
+        found = {at for at, it in own if _COMPILES.fullmatch(it.function)}
         return [it for it in self._samples if not found.isdisjoint(it.stack)]
 
     def once(self, phase: str) -> float:

@@ -7,13 +7,14 @@ below it is folded into it. Where a library organises the run, its line is found
 
 import os
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import PurePath
 from typing import NamedTuple
 
 from evalkit.base.text import shortened
 from evalkit.diagnosis.call_tree import is_telling
-from evalkit.timing.record import FOLDERS_LEFT_OUT, IMPORTS, PROFILER, Frame, Record, Stack
+from evalkit.timing.record import FOLDERS_LEFT_OUT, IMPORTS, PROFILER, Frame, Record, Sample, Stack
 
 _ON_ANY_LINE = (IMPORTS.phase, PROFILER.phase)  # so they say nothing about what a line is for
 
@@ -23,7 +24,7 @@ class Hotspot(NamedTuple):
     phase: str
     seconds: float
     below: str  # the busiest path under this line
-    library: Frame | None = None  # the line under it, where a library organises the run
+    in_libraries: tuple["Hotspot", ...] = ()  # the lines under it that have much of its time
 
 
 def location(file: str, line: int) -> str:
@@ -84,26 +85,27 @@ class Blame:
 
     @cached_property
     def hotspots(self) -> list[Hotspot]:
-        paths: defaultdict[tuple[Frame, str, Frame | None], Counter[str]] = defaultdict(Counter)
-        for sample in self._record.samples:
+        return self._of(self._record.samples)
+
+    def _of(self, samples: Iterable[Sample]) -> list[Hotspot]:
+        under: defaultdict[tuple[Frame, str], list[Sample]] = defaultdict(list)
+        paths: defaultdict[tuple[Frame, str], Counter[str]] = defaultdict(Counter)
+        for sample in samples:
             if (depth := self.depth(sample.stack)) is not None:
-                frame, deeper = (
-                    self._frames[sample.stack[depth]],
-                    self.deep.depth(sample.stack) or 0,
-                )
-                library = self._frames[sample.stack[deeper]]
-                in_a_library = deeper > depth and library.library
-                inside = sample.stack[(deeper if in_a_library else depth) + 1 :]
-                below = [
-                    self._frames[it] for it in inside if sample.phase != "wait"
-                ]  # our own code
-                key = frame, sample.phase, library if in_a_library else None
+                inside = () if sample.phase == "wait" else sample.stack[depth + 1 :]  # our own code
+                below = [self._frames[index] for index in inside]
+                under[key := (self._frames[sample.stack[depth]], sample.phase)].append(sample)
                 paths[key][_folded(below)] += sample.seconds  # type: ignore[assignment]
         found = [
-            Hotspot(frame, phase, sum(below.values()), below.most_common(1)[0][0], library)
-            for (frame, phase, library), below in paths.items()
+            Hotspot(*key, sum(below.values()), below.most_common(1)[0][0], self._inside(under[key]))
+            for key, below in paths.items()
         ]
         return sorted(found, key=lambda hotspot: -hotspot.seconds)
+
+    def _inside(self, samples: list[Sample]) -> tuple[Hotspot, ...]:
+        least = sum(it.seconds for it in samples) / 4
+        spots = self.deep._of(samples) if self.deep is not self else []
+        return tuple(it for it in spots if it.frame.library and it.seconds >= least)
 
     def top(self, *phases: str) -> Hotspot | None:
         return next((hotspot for hotspot in self.hotspots if hotspot.phase in phases), None)

@@ -139,7 +139,13 @@ class StackTable:
             return len(self.points) - 1
 
     def down_to_the_user(self, stack: Stack) -> Stack:
-        """`stack` without the low-level frames below the last line that tells something."""
+        """`stack` without the library frames below the user's last line."""
+        while stack and self.points[stack[-1]].function.library:
+            stack = stack[:-1]
+        return self.down_to_a_line(stack)
+
+    def down_to_a_line(self, stack: Stack) -> Stack:
+        """The same, for the last line that is not low-level."""
         while stack and not self.points[stack[-1]].function.is_telling:
             stack = stack[:-1]
         if not stack:

@@ -1,11 +1,11 @@
 """The tables of a profile: its phases, its other lanes, its hotspots and its timed lines."""
 
 from evalkit.base.text import seconds, shortened, visible
-from evalkit.diagnosis.hotspots import Blame, location
+from evalkit.diagnosis.hotspots import Blame, Hotspot, location
 from evalkit.diagnosis.ledger import NOT_VALIDATION, Ledger, is_metric, other_lanes
 from evalkit.report.pictures.palette import colour
 from evalkit.report.table import Bar, Cell, Table
-from evalkit.timing.record import Frame, Label, LineTime, Record
+from evalkit.timing.record import Label, LineTime, Record
 
 MOST_ROWS, MOST_PARTS, MOST_HOTSPOTS = 20, 4, 6
 
@@ -68,20 +68,19 @@ def _lanes(ledger: Ledger) -> Table:
 
 def _hotspots(ledger: Ledger, blame: Blame) -> Table:
     spots = [it for it in blame.hotspots if it.phase not in NOT_VALIDATION]
-    rows: list[list[Cell]] = []
-    for spot in (it for it in spots[:MOST_HOTSPOTS] if it.seconds >= 0.02 * ledger.validation):
-        head, below = (
-            ["~" + seconds(spot.seconds), shortened(spot.phase, 24)],
-            shortened(spot.below, 70),
-        )
-        rows.append([*head, *_line(spot.frame), "" if spot.library else below])
-        if spot.library:
-            rows.append(["", "", *_line(spot.library, "\xa0\xa0"), below])
+    large = [it for it in spots[:MOST_HOTSPOTS] if it.seconds >= 0.02 * ledger.validation]
+    rows = [_hotspot(it, it is not spot) for spot in large for it in (spot, *spot.in_libraries)]
     return Table("Hotspots", ["time", "phase", "line", "code", "spent in"], "rllcl", rows)
 
 
-def _line(frame: Frame, indent: str = "") -> tuple[str, str]:
-    return indent + location(frame.file, frame.line), shortened(frame.source or frame.function, 80)
+def _hotspot(spot: Hotspot, is_inside: bool) -> list[Cell]:
+    return [
+        "~" + seconds(spot.seconds),
+        "" if is_inside else shortened(spot.phase, 24),
+        ("\xa0\xa0" if is_inside else "") + location(spot.frame.file, spot.frame.line),
+        shortened(spot.frame.source or spot.frame.function, 80),
+        "" if spot.in_libraries else shortened(spot.below, 70),
+    ]
 
 
 def _listings(record: Record) -> list[Table]:

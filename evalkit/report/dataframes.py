@@ -9,10 +9,10 @@ import numpy as np
 from evalkit.base.checks import require
 from evalkit.base.text import visible
 from evalkit.diagnosis import call_tree
-from evalkit.diagnosis.hotspots import Blame, location
+from evalkit.diagnosis.hotspots import Blame, Hotspot, location
 from evalkit.diagnosis.ledger import Ledger
 from evalkit.report.per_batch import per_batch
-from evalkit.timing.record import Frame, Record
+from evalkit.timing.record import Record
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -91,8 +91,9 @@ def hotspots(record: Record) -> "DataFrame":
     return frame(rows, [*_LOCATED, "source", "below", "library"])
 
 
-def _library(line: Frame | None) -> str:
-    return f"{location(line.file, line.line)} {line.source}".rstrip() if line else ""
+def _library(spots: tuple[Hotspot, ...]) -> str:
+    lines = (f"{location(it.frame.file, it.frame.line)} {it.frame.source}" for it in spots)
+    return next(lines, "").rstrip()
 
 
 def lines(record: Record) -> "DataFrame":

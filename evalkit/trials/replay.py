@@ -1,6 +1,7 @@
 """Replays kept model calls with a change, to see what it wins and what it does to the outputs."""
 
 import contextlib
+import functools
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -28,8 +29,16 @@ _ROUNDS = 3  # of a race, if there is time
 _ALONE = 8  # rows that also run in batches of their own
 
 
+class OutOfTime(Exception):
+    pass
+
+
 class Replay:
-    def __init__(self, calls: Calls, model: torch.nn.Module, call_seconds: float) -> None:
+    def __init__(
+        self, calls: Calls, model: torch.nn.Module, call_seconds: float, end: float
+    ) -> None:
+        """No call begins after `end`."""
+        self._end, self._plain = end, dict[tuple[int, ...], Any]()
         self._calls, self._model, self.rows = calls, model, Rows(calls.kept)
         self._device = device_of(model) or torch.device("cpu")
         self.plan = self._some_of(self.rows.plan, _RUN_SECONDS / call_seconds)
@@ -63,7 +72,14 @@ class Replay:
     def rehearse(self) -> None:
         """It warms the model up, and raises `HasEffects` if a call would write."""
         with effects.watched():
-            self._outputs(self.plan[:8])
+            for batch in self.plan[:8]:
+                output = self._output(batch, ())
+                self._plain |= {tuple(batch): output} if self.is_slow else {}
+
+    @property
+    def is_slow(self) -> bool:
+        """Then a first call's cost hardly shows, and no call is made twice without need."""
+        return self.seconds > 3 * _RUN_SECONDS
 
     def _some_of(self, plan: Plan, count: float) -> Plan:
         fewest = 2 if len({self.rows.tokens(it) / len(it) for it in plan}) > 1 else 1
@@ -77,16 +93,17 @@ class Replay:
         whole = [it for it in whole if len(it) == len(whole[0])] or whole
         return self._some_of(whole, len(whole) * len(self.plan) / len(self.rows.plan))
 
-    def rate(self, change: Change | None) -> float:
-        """Seconds for each real token, or for each row."""
+    def rate(self, change: Change | None, by_rows: bool = False) -> float:
+        """Seconds for each element of the input, without its padding, or else for each row."""
         plan = self.planned(change) if change else self.plan
         took = sum(self._run(batch, [change] if change else [])[0] for batch in plan)
-        return took / sum(self.rows.size(it) for it in indices_in(plan))
+        return took / sum(1 if by_rows else self.rows.size(it) for it in indices_in(plan))
 
-    def gain(self, change: Change, seconds: float) -> Gain:
-        if self.seconds < 3 * _RUN_SECONDS:  # or else a first call's cost hardly shows
+    def gain(self, change: Change, seconds: float, by_rows: bool) -> Gain:
+        if not self.is_slow:
             self._run(self.planned(change)[0], [change])
-        return race(lambda: self.rate(None), lambda: self.rate(change), seconds, _ROUNDS)
+        plain, changed = (functools.partial(self.rate, it, by_rows) for it in (None, change))
+        return race(plain, changed, seconds, _ROUNDS)
 
     def output_change(self, change: Change) -> tuple[float, str]:
         """0 if the outputs agree, and NaN if they cannot be compared. Then the cause, if known."""
@@ -128,12 +145,16 @@ class Replay:
         return [self._output(batch, ()) for batch in plan]
 
     def _output(self, batch: list[int], changes: Sequence[Change]) -> Any:
+        if not changes and tuple(batch) in self._plain:
+            return self._plain[tuple(batch)]
         with fixed_seed():
             _, output = self._run(batch, changes)
         return pack((output,)).map(copy_array).unpack()[0]
 
     def _run(self, batch: list[int], changes: Sequence[Change]) -> tuple[float, Any]:
         """A call's seconds and output. The model may write to its inputs, so they are copied."""
+        if clock.now() > self._end:
+            raise OutOfTime
         inputs = as_given(self.rows.collated(batch).map(copy_array).unpack())
         with applied(changes, self._model, self._device, _call) as call:
             began, output = self._now(), call(self._model, inputs)

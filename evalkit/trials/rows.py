@@ -64,10 +64,9 @@ class Rows(list[Row]):
         longest = max(self._width, *(self[it].length for it in batch))
         return len(batch) * (given[1] if given else longest)
 
-    def padded_share(self, plan: Plan) -> float:
-        """The tokens with their padding, for each real one."""
-        real = sum(self[it].length for batch in plan for it in batch)
-        return sum(map(self.tokens, plan)) / max(real, 1)
+    def width(self, plan: Plan) -> float:
+        """The tokens for each row, with their padding."""
+        return sum(map(self.tokens, plan)) / sum(map(len, plan))
 
     def size(self, index: int) -> int:
         """A measure of the work that a row needs."""

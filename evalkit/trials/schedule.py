@@ -16,12 +16,13 @@ from evalkit.timing.record import TRIAL_SECONDS, ModelCalls, Record, Trial
 from evalkit.trials.effects import HasEffects
 from evalkit.trials.kept_calls import Calls, KeptCalls
 from evalkit.trials.race import LEAST_GAIN
-from evalkit.trials.replay import Replay
+from evalkit.trials.replay import OutOfTime, Replay
 from evalkit.workers.failure import describe
 
 _MOST_KINDS = 4  # of calls
 _LEAST_SECONDS = 0.1
 _LONGEST_CALL = 2.0  # seconds, for a larger batch. That also bounds its memory.
+_LATE = "the time for trials was used up"
 _PATIENCE = 3  # values without a gain, before a ladder is left
 
 
@@ -66,7 +67,7 @@ class _Schedule:
         if 5 * self._call_seconds > self._left:
             return [Trial("", note="one call takes too long")]
         try:
-            self._replay = Replay(calls, model, self._call_seconds)
+            self._replay = Replay(calls, model, self._call_seconds, self._end)
             with self._replay.as_it_was_called():
                 self._replay.rehearse()
                 kinds = self._that_apply()
@@ -92,8 +93,8 @@ class _Schedule:
     def _trial(self, kind: type[Change], seconds: float) -> Iterator[Trial]:
         replay, end = self._replay, clock.now() + seconds
         change = self._ladders(kind)[0][0]
-        if 3 * replay.seconds > self._left:
-            yield Trial(change.finding(replay.job), note="their time was used up")
+        if 2 * replay.seconds > self._left:
+            yield Trial(change.finding(replay.job), note=_LATE)
         elif kind.name == "batch_size" and not self._rows_are_samples():
             # As in graphs, or a list of images.
             yield Trial("small-batches", note="the first axis of its input is not the samples")
@@ -103,7 +104,7 @@ class _Schedule:
                 yield self._measured(change, end - clock.now())
             except Exception as error:
                 # Other batches are put together here, so the fault may not be the model's.
-                fails = kind.name != "batch_size"
+                fails = kind.name != "batch_size" and not isinstance(error, OutOfTime)
                 yield Trial(change.finding(replay.job), note=_failure(error), fails=fails)
 
     def _rows_are_samples(self) -> bool:
@@ -145,17 +146,17 @@ class _Schedule:
 
     def _measured(self, change: Change, seconds: float) -> Trial:
         replay, name = self._replay, change.finding(self._replay.job)
-        with replay.rows.trimmed(change.name == "sort_by"):
-            gain, plan = replay.gain(change, seconds), replay.planned(change)
+        with replay.rows.trimmed(sorts := change.name == "sort_by"):
+            gain, plan = replay.gain(change, seconds, by_rows=sorts), replay.planned(change)
             speedup = gain.ratio if gain.low > 1 or gain.ratio < 1 else 1.0
             moved, note = replay.output_change(change) if speedup > 1 else (math.nan, "")
-            left = replay.rows.padded_share(plan) / replay.rows.padded_share(replay.plan)
-        if change.name == "sort_by" and (padding := self._summary.padding) and padding.padded:
+            left = replay.rows.width(plan) / replay.rows.width(replay.plan)
+        if sorts and (padding := self._summary.padding) and padding.padded:
             overall = padding.if_sorted / padding.padded
             if 1 - left < (1 - overall) / 2:  # these calls show less than half of the saving
                 return Trial(name, note="its first calls have too little padding")
             speedup = 1 / _time_left(1 / speedup, left, overall) if left < 1 else speedup
-        if change.name != "sort_by":
+        if not sorts:
             self._chosen.setdefault(change.name, change.value)
         return Trial(
             name,
@@ -175,6 +176,8 @@ def _alone(kind: type[Change], ladder: Iterable[Options]) -> Iterator[Change]:
 
 
 def _failure(error: Exception) -> str:
+    if isinstance(error, OutOfTime):
+        return _LATE
     return f"the replay failed with {printable(shortened(describe(error).splitlines()[0], 200))}"
 
 

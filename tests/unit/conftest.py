@@ -17,6 +17,8 @@ from helpers import threads_since
 
 from evalkit.base.system import gil, origin
 from evalkit.base.system.frames import at_one_moment
+from evalkit.changes.catalog import precision
+from evalkit.recording import drafting
 from evalkit.recording.instruments import cpu_time, sampler
 from evalkit.workers import starting
 from evalkit.workers.threads import one_torch_thread
@@ -147,6 +149,8 @@ def sampled_clock(clock, monkeypatch):
     samplers, no_cpu_time = [], SimpleNamespace(process_time_ns=lambda: 0)
     clock.step_ns = 10  # the profiler orders events by their times, so no two may have the same
     monkeypatch.setattr(work, "takes", takes)
+    for module in (drafting, precision):  # so that the advice is the same on every processor
+        monkeypatch.setattr(module, "cpu_features", tuple)
     monkeypatch.setattr(sampler.Sampler, "start", start)
     monkeypatch.setattr(sampler, "at_one_moment", from_the_caller_outwards)
     monkeypatch.setattr(sampler, "time", no_cpu_time)

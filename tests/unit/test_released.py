@@ -18,7 +18,8 @@ def rounded(text):
 def test_a_saved_profile_gives_the_same_values():
     profile = evalkit.Profile.load(FIXTURES / "format-1.json")
     findings = [(it.kind, it.seconds) for it in profile.findings]
-    tables = [profile.summary(), profile.hotspots(), profile.lines(), profile.spans().head()]
+    hotspots = profile.hotspots().drop(columns="library")
+    tables = [profile.summary(), hotspots, profile.lines(), profile.spans().head()]
     found = [profile.seconds, profile.stages, findings, *(it.to_json() for it in tables)]
     assert rounded(json.dumps(found)) == rounded((FIXTURES / "format-1-values.json").read_text())
 

@@ -39,7 +39,8 @@ def slow_metric(run: Analysis) -> Iterator[Finding]:
     forecaster = run.forecaster
     if forecaster is None or not forecaster.metrics or has_small_batches(run):
         return
-    if not run.matters(spent := forecaster.scoring.wall - run.causes.explain("accumulate")):
+    spent = forecaster.scoring.wall - run.causes.explain("accumulate")
+    if not run.matters(spent - run.ledger.time_in(COPIES)):
         return
     line, (option, control) = run.line_of("accumulate"), run.control_of("accumulate")
     name, work = max(forecaster.metrics.items(), key=lambda item: item[1].wall)
@@ -191,7 +192,8 @@ def built_in(run: Analysis) -> Iterator[Finding]:
     blocked += ledger.time_in(Wait.full, Wait.drain, Wait.ranks)
     for ours, by_name in spent.items():
         total = sum(by_name.values())
-        if run.matters((stake := min(total - run.causes.once("accumulate"), blocked)) / 2):
+        stake = min(total - run.causes.once("accumulate"), blocked)
+        if run.matters(stake / 2):
             yield found(
                 stake,
                 f"{shortened(', '.join(by_name), 80)} takes {seconds(total)}.",

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from evalkit.base.text import counted, seconds, shortened
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding, Tier, found, rule
-from evalkit.diagnosis.hotspots import quoted
+from evalkit.diagnosis.hotspots import Blame, quoted
 from evalkit.diagnosis.ledger import NOT_VALIDATION
 from evalkit.timing.record import (
     SAMPLE_SECONDS,
@@ -56,12 +56,16 @@ def setup(run: Analysis) -> Iterator[Finding]:
 
 def _repeats_by_line(run: Analysis) -> Iterator[tuple[Frame, dict[str, float], list[Repeats]]]:
     """Each line of the validation that repeats something, with its seconds by phase."""
-    by_line: dict[Frame, list[Repeats]] = {}
+    by_line: dict[tuple[Blame, Frame], list[Repeats]] = {}
     for repeats in run.record.repeats:
-        if line := run.blame.deep.frame(repeats.stack):
-            by_line.setdefault(line, []).append(repeats)
-    for line, group in by_line.items():
-        phases = run.blame.deep.phases_at(line)
+        own = run.blame.frame(repeats.stack)
+        # A line that starts a library's whole validation says nothing of what is repeated.
+        starts_it = own is None or "predict" in run.blame.phases_at(own)
+        blame = run.blame.deep if starts_it else run.blame
+        if line := blame.frame(repeats.stack):
+            by_line.setdefault((blame, line), []).append(repeats)
+    for (blame, line), group in by_line.items():
+        phases = blame.phases_at(line)
         if phases.keys().isdisjoint(NOT_VALIDATION):
             yield line, phases, group
 
@@ -121,6 +125,8 @@ def repeated_build(run: Analysis) -> Iterator[Finding]:
         group = [it for it in group if it.subject == outermost.subject]
         spent = min(sum(phases.values()), sum(_time_under(run, it) for it in group))
         times, _, wasted = _repeated_time(group, spent)
+        builds = run.record.frames[outermost.stack[-1]] if outermost.stack else line
+        line = builds if builds.library else line
         (own, reached), is_slow = _place(run, line, outermost), spent > 1.5 * times * SAMPLE_SECONDS
         for_each_batch = "scorer-init" not in phases and times >= run.ledger.batches > 1
         if run.matters(wasted) and is_slow and not for_each_batch:

@@ -89,6 +89,7 @@ class FileReads(Instrument):
             return
         again = path in self._opened
         if self._opened.setdefault(path, {}).setdefault(line, walk.stack) == walk.stack:
+            line = self._stacks.down_to_a_line(walk.stack)
             self._times[line] += 1
             self._again[line] += again
             if again:

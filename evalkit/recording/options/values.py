@@ -7,7 +7,14 @@ import os
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from types import CodeType, FrameType, FunctionType, GetSetDescriptorType, ModuleType
+from types import (
+    CodeType,
+    FrameType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 from evalkit.base.libraries import is_low_level
@@ -18,6 +25,7 @@ Path = tuple[str, ...]  # `self.args.plots` and `self.args["plots"]` are ("self"
 OBJECT = object()  # stands for a value that is not plain
 _DEEPEST, _MOST_OBJECTS, _MOST_MEMBERS = 4, 300, 400
 _SELF = ("self", "cls")
+_BUILT_IN = (GetSetDescriptorType, MemberDescriptorType)  # and so no property of the program's
 _DTYPE = ("torch", "dtype")
 
 
@@ -113,12 +121,12 @@ def _members(thing: Any) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _of_the_class(kind: type) -> tuple[dict[str, Any], GetSetDescriptorType | None]:
+def _of_the_class(kind: type) -> tuple[dict[str, Any], Any]:
     bases = [vars(it) for it in reversed(kind.__mro__)]
     every = {name: it for base in bases for name, it in base.items()}
     members = {name: it for name, it in every.items() if type(it) in (bool, int, float)}
     descriptors = (base.get("__dict__") for base in bases)
-    return members, next((it for it in descriptors if type(it) is GetSetDescriptorType), None)
+    return members, next((it for it in descriptors if type(it) in _BUILT_IN), None)
 
 
 def plain(value: Any) -> Any:

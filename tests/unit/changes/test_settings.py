@@ -56,7 +56,7 @@ def test_a_stream_can_have_another_batch_size():
         (DataLoader(Stream(), 2), {"loader_workers": 2}, "each worker might repeat"),
         (DataLoader(Stream(), 2, drop_last=True), {"batch_size": 3}, "would drop other samples"),
         ([], {"batch_size": 0}, "batch_size must be a whole number"),
-        ([], {"sort_by": "length"}, "a function of one sample"),
+        ([], {"sort_by": "words"}, "a function of one sample"),
         ([], {"precision": "half"}, "one of bf16, fp16, tf32"),
         ([], {"compile": "yes"}, "True or False"),
     ],

@@ -164,7 +164,7 @@ def test_a_built_in_is_suggested_only_for_its_equivalents(kind, suggested):
     assert fixes == [f"from evalkit.metrics import {suggested}"] * bool(suggested)
 
 
-@pytest.mark.parametrize(("wait", "wins"), [("worker start-up", []), ("backlog full", [1.5])])
+@pytest.mark.parametrize(("wait", "wins"), [("worker start-up", []), ("backlog full", [3])])
 def test_a_built_in_can_only_win_the_waits_for_its_metric(wait, wins):
     lanes = {Lane("worker 0", "process"): [("accumulate/m", 3, NATIVE)]}
     pool = scoring("process", 1, kind="monai.metrics.HausdorffDistanceMetric")
@@ -178,7 +178,7 @@ def test_a_built_in_can_only_win_the_waits_for_its_metric(wait, wins):
         (scoring("thread", 4), "strategy='process'"),
         (scoring("process", 4), ""),
         (scoring("process", 2), "workers=4"),
-        (scoring("process", 1, mergeable=False), "def merge(self, other):"),
+        (scoring("process", 1, mergeable=False), ""),
         (scoring("process", 1, False, "torchmetrics.collections.MetricCollection"), ""),
     ],
 )
@@ -196,7 +196,8 @@ def test_other_processes_are_not_blamed_if_the_model_waits_has_one_thread_or_all
 
 def test_without_a_forecast_prefetching_is_not_ruled_out():
     (starved,) = run(each=[("data", 0.1, WAITS), MODEL], scoring=scoring("thread", 2)).findings
-    assert "evalkit.prefetch(loader)" in starved.fix and starved.evidence == {"prefetch_gain": None}
+    assert "evalkit.prefetch(loader)" in starved.message
+    assert starved.evidence == {"prefetch_gain": None}
 
 
 @pytest.mark.parametrize(
@@ -247,12 +248,13 @@ def test_a_sample_of_the_profiler_or_an_import_does_not_move_the_blame(aside):
 
 
 def test_findings_are_ranked_and_point_to_the_next_step():
-    profile = run(before=[("scorer-init", 1, PYTHON)], each=[("data", 0.1, WAITS), MODEL])
+    each, names = [("data", 0.1, WAITS), MODEL], {"loader": "dev"}
+    profile = run(before=[("scorer-init", 1, PYTHON)], each=each, variables=names)
     assert [(it.kind, it.seconds) for it in profile.findings] == [
         ("starved", approx(2)),
         ("setup", 1),
     ]
-    assert profile.findings[0].fix == "import evalkit\nloader = evalkit.prefetch(loader)"
+    assert profile.findings[0].fix == "import evalkit\ndev = evalkit.prefetch(dev)"
 
 
 @pytest.mark.parametrize(

@@ -70,8 +70,8 @@ def test_precision_and_memory_format_need_the_hardware(monkeypatch, features, tu
     model = model.to(memory_format=torch.channels_last) if tuned else model
     with torch.autocast("cpu", enabled=tuned):
         found = findings(lambda: [model(images) for images in torch.ones(8, 2, 3, 8, 8)])
-    assert list(found) == ["precision", "memory-format"] * (bool(features) and not tuned)
-    assert [it.changes_score for it in found.values()] == [True, False][: len(found)]
+    assert list(found) == ["memory-format", "precision"] * (bool(features) and not tuned)
+    assert [it.changes_score for it in found.values()] == [False, True][: len(found)]
 
 
 def test_passes_for_each_sample_are_counted():

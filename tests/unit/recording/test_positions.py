@@ -59,19 +59,19 @@ def test_work_in_the_loop_is_accumulate_and_work_after_it_is_compute(source):
     def nms(output):
         work.takes(0.04)
 
-    def plot_curves():
+    def build_curves():
         work.takes(0.4)
 
     def validate(net):
         for inputs in source(10):
             nms(net(inputs))
-        plot_curves()
+        build_curves()
 
     profile = profiled(validate, Net(0.02))
     assert shares(profile, "accumulate", "compute", "unaccounted") == exactly([0.4, 0.4, 0])
     found = by_kind(profile)
     assert found["slow-metric"].function.endswith(".nms")
-    assert found["slow-compute"].function.endswith(".plot_curves")
+    assert found["slow-compute"].function.endswith(".build_curves")
     table = profile.batches()
     assert (table.batch.tolist(), set(table.samples)) == (list(range(10)), {2})
     assert table.predict.tolist() == exactly([0.02] * 10)

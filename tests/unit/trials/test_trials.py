@@ -1,18 +1,23 @@
 """`trials=True` replays a few calls. Time is on a fake clock, so the true gains are known."""
 
+import gc
+
 import pytest
 import torch
 import work
 from pytest import approx
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
 from evalkit import Profile, profiling
-from evalkit.recording import drafting
+from evalkit.changes.catalog import precision
 from evalkit.report.profile import record_of
+from evalkit.timing.record import TRIAL_SECONDS
 from evalkit.trials import kept_calls
 
 pytestmark = pytest.mark.usefixtures("sampled_clock")
+
 
 LENGTHS = torch.tensor(([120] + [15] * 7) * 8)
 
@@ -109,13 +114,13 @@ def test_what_is_kept_is_bounded(monkeypatch):
 
 class Linear(nn.Linear):
     def forward(self, inputs):
-        work.takes(0.03 / (self.gain if torch.is_autocast_enabled("cpu") else 1))
+        work.takes(len(inputs) * 0.0075 / (self.gain if torch.is_autocast_enabled("cpu") else 1))
         return super().forward(inputs)
 
 
 @pytest.mark.parametrize("gain", [3, 1])
 def test_a_change_that_does_not_help_is_no_longer_advised(gain, monkeypatch):
-    monkeypatch.setattr(drafting, "cpu_features", lambda: ("bf16",))
+    monkeypatch.setattr(precision, "cpu_features", lambda: ("bf16",))
     model = Linear(16, 16)
     model.gain = gain
     with profiling(trials=True) as profile, torch.no_grad():
@@ -186,7 +191,7 @@ def test_there_is_no_trial_where_the_rows_are_not_the_samples(layout):
 
 @pytest.mark.parametrize("masks", [True, False])
 def test_batches_of_one_are_padded_for_a_trial(masks):
-    model = Encoder(masks).eval()
+    model = Encoder(masks, each_call=0.002).eval()
     with profiling(trials=True) as profile, torch.no_grad():
         for ids in DataLoader([torch.arange(1, 3 + it % 7).repeat(5) for it in range(200)]):
             model(ids, attention_mask=torch.ones_like(ids))
@@ -225,3 +230,119 @@ def test_ids_without_padding_are_left_whole(size, kinds):
         for batch in DataLoader(ids, size):
             model(batch)
     assert "with the same outputs" in profile.findings[0].message
+
+
+class Large(nn.Linear):
+    """A call takes `fixed` to read the weights, and more for each row beyond `fits`."""
+
+    def __init__(self, fixed=0.0, fits=1000):
+        super().__init__(4, 4)
+        self.fixed, self.fits, self.calls = fixed, fits, 0
+
+    def forward(self, inputs):
+        work.takes(self.fixed + len(inputs) * (0.003 if len(inputs) > self.fits else 0.001))
+        return super().forward(inputs)
+
+
+def profiled(model, size, samples=512):
+    with profiling(trials=True) as profile, torch.no_grad():
+        for inputs in DataLoader(torch.rand(samples, 4), size):
+            model(inputs)
+    return profile
+
+
+@pytest.mark.parametrize(
+    ("model", "size", "kind"),
+    [(Large(0.02), 1, "small-batches"), (Large(fits=8), 64, "large-batches")],
+)
+def test_a_change_that_no_threshold_suggests_wins_what_is_stated(model, size, kind):
+    before = profiled(model, size)
+    (finding,) = before.findings
+    after = profiled(model, eval(f"dict({finding.fix})")["batch_size"])
+    assert (finding.kind, finding.option) == (kind, f"DataLoader.batch_size = {size}")
+    assert finding.seconds == approx(before.wall - after.wall, rel=0.05)
+
+
+@pytest.mark.parametrize("seconds", [0.01, 1, 5, 20])
+def test_the_trials_keep_to_their_budget(seconds):
+    record = record_of(profiled(Large(seconds), 2, samples=64))
+    assert record.trials and record.trial_seconds <= 1.2 * TRIAL_SECONDS
+
+
+@pytest.mark.parametrize("how", ["opens", "writes", "saves", "prints"])
+def test_a_trial_writes_nothing(how, tmp_path, capsys):
+    class Writes(Large):
+        def forward(self, inputs):
+            {
+                "opens": lambda: (tmp_path / "a").write_text(str(inputs)),
+                "writes": lambda: log.write("a call\n"),
+                "saves": lambda: torch.save(inputs, tmp_path / "a"),
+                "prints": lambda: print("a call"),
+            }[how]()
+            return super().forward(inputs)
+
+    def written():
+        return log.tell(), [it.read_bytes() for it in tmp_path.glob("a")]
+
+    model = Writes(0.02)
+    with open(tmp_path / "log", "w") as log:
+        with profiling(trials=True) as profile, torch.no_grad():
+            [model(it) for it in torch.rand(16, 1, 4)]
+            before, _ = written(), capsys.readouterr()
+        assert written() == before and capsys.readouterr().out == ""
+    assert ("write to a file" in record_of(profile).trials[0].note) == (how != "prints")
+
+
+def test_a_model_that_the_program_lets_go_of_is_held_only_if_it_is_small(monkeypatch):
+    def notes():
+        with profiling(trials=True) as profile, torch.no_grad():
+            list(map(Large(0.02), torch.rand(16, 1, 4)))
+            gc.collect()
+        return [it.note for it in record_of(profile).trials]
+
+    assert "the program had freed it" not in notes()
+    monkeypatch.setattr(kept_calls, "_MOST_HELD", 0)
+    assert notes() == ["the program had freed it"]
+
+
+def test_a_change_that_raises_is_not_advised():
+    class Derives(Large):
+        def forward(self, inputs):
+            output = super().forward(inputs)
+            return output, torch.autograd.grad(output.sum(), self.weight, retain_graph=True)
+
+    model = Derives()
+    with profiling(trials=True) as profile:
+        [model(it) for it in torch.rand(8, 32, 4)]
+    assert "gradients" not in [it.kind for it in profile.findings]
+
+
+@pytest.mark.parametrize("given", ["packed", "time first", "lengths"])
+def test_sorting_is_measured_for_a_recurrent_model(given):
+    class Recurrent(nn.GRU):
+        def forward(self, steps, lengths=None):
+            if lengths is not None:
+                steps = pack_padded_sequence(steps, lengths, given != "time first", False)
+            work.takes(len(steps.batch_sizes) * 4e-4)
+            return super().forward(steps)[1][0]
+
+    model = Recurrent(2, 3)
+    with profiling(trials=True) as profile, torch.no_grad():
+        for lengths in LENGTHS.split(8):
+            steps = pad_sequence([torch.rand(it, 2) for it in lengths], given != "time first")
+            packs = given == "packed"
+            model(pack_padded_sequence(steps, lengths, True)) if packs else model(steps, lengths)
+    (finding,) = (it for it in profile.findings if it.kind == "padding")
+    assert finding.evidence["speedup"] == approx(120 / 28.125, rel=0.2)
+    assert not finding.changes_score
+
+
+@pytest.mark.parametrize(("gain", "first"), [(2, "starved"), (20, "precision")])
+def test_of_like_gains_the_one_that_keeps_the_score_comes_first(gain, first, monkeypatch):
+    monkeypatch.setattr(precision, "cpu_features", lambda: ("bf16",))
+    model = Linear(16, 16)
+    model.gain = gain
+    with profiling(trials=True) as profile, torch.no_grad():
+        for inputs in torch.rand(10, 4, 16):
+            work.takes(0.012), model(inputs)
+    assert profile.findings[0].kind == first and len(profile.findings) == 2

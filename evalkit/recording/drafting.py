@@ -13,6 +13,7 @@ from evalkit.base.libraries import PRELOADABLE, within
 from evalkit.base.system.machine import cpu_features, cpu_name, local_ranks, usable_cores
 from evalkit.diagnosis.ledger import Ledger
 from evalkit.recording.instrument import Context, Draft, Instrument, warn_of_failure
+from evalkit.recording.loop_log import LoaderPass
 from evalkit.recording.passes import FoundPass, Shapes, find_passes
 from evalkit.recording.positions import Positions
 from evalkit.timing.assemble import Assembly
@@ -142,8 +143,9 @@ def _timed_batches(spans: Rows) -> Rows:
 
 
 def _summary(found: FoundPass) -> Pass:
-    length, size = (found.loader.length, found.loader.batch_size) if found.loader else (None, None)
-    return Pass(len(found.starts), found.site, length, size is not None)
+    loader = found.loader or LoaderPass(0)
+    has_a_size = loader.batch_size is not None
+    return Pass(len(found.starts), found.site, loader.length, has_a_size, loader.collates)
 
 
 def _costs(context: Context) -> Costs | None:

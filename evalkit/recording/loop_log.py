@@ -43,6 +43,7 @@ class LoaderPass:
     samples: int | None = None
     workers: int = 0
     key: int = 0  # the same for each pass of one loader
+    collates: bool = False  # in a way of its own
     dataset: int = 0  # its id
     number: int = 0  # of that loader's passes before this one
     stack: Stack = ()  # of a fetch

@@ -252,6 +252,7 @@ class Pass(Struct, frozen=True):
     stack: Stack  # of the model call that begins a batch
     expected: Count | None = None  # the loader's length
     has_a_batch_size: bool = False  # its loader does
+    collates: bool = False  # with a function of its own, which may pad the samples
 
 
 class Growth(Struct, frozen=True):

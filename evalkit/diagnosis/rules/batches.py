@@ -38,6 +38,10 @@ def _resized(run: Analysis, option: Option | None, size: int | str) -> tuple[str
     return fix, f"such as {fix or size}", more
 
 
+def _collates(run: Analysis) -> bool:
+    return any(it.collates for it in run.record.passes)
+
+
 def has_small_batches(run: Analysis) -> bool:
     """Whether the loop is mostly the fixed cost of each batch."""
     batches, loop = run.ledger.batches, _loop(run)
@@ -62,7 +66,7 @@ def small_batches(run: Analysis) -> Iterator[Finding]:
     if is_overhead and trial.replayed < _MOST * loop:
         trial, advised = trial._replace(seconds=None), max(int(advised), 128)
     fix, such_as, more = _resized(run, option, advised)
-    if trial.needs_padding:
+    if trial.needs_padding and not _collates(run):
         fix, such_as = "", f"{such_as}, and pad the samples of each to one length"
     yield found(
         loop,
@@ -131,10 +135,11 @@ def padding(run: Analysis) -> Iterator[Finding]:
     if not trial.seconds and (left > 0.8 or tokens.is_packed or not run.matters(stake)):
         return
     fixed = tokens.to_longest < 0.9 * tokens.padded
-    option = run.options.with_value("length", tokens.width) if fixed else None
+    come_padded = fixed or (tokens.width and not _collates(run))
+    option = run.options.with_value("length", tokens.width) if come_padded else None
     shows = "" if trial.seconds else _SHOWS.get(tokens.shows, "")
     advice = "Sort the samples by length, so that each batch has similar lengths."
-    if fixed:
+    if come_padded:
         advice = "Pad each batch only to its longest sequence, and sort the samples by length."
     yield found(
         stake,
@@ -146,7 +151,7 @@ def padding(run: Analysis) -> Iterator[Finding]:
         f"{advice} {shows}".rstrip(),
         f"Sorting leaves {left:.0%} of the tokens. Take the targets from the sorted batches too.",
         at=run.blame.frame(calls.stack),
-        fix="" if tokens.width else run.fixes.sort_by_length(),  # its samples may come padded
+        fix="" if come_padded else run.fixes.sort_by_length(),
         changes_score=bool(shows),
         option=option,
         tried=trial,

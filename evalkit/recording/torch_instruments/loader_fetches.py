@@ -64,6 +64,7 @@ class LoaderFetches(Instrument):
             )
             this.key, this.number = id(loader), self._starts[id(loader)]
             this.dataset, self._starts[this.key] = id(loader.dataset), this.number + 1
+            this.collates = not getattr(loader.collate_fn, "__name__", "").startswith("default")
             self._passes[iterator], self._latest = this, (id(iterator), this)
             self.context.log.loaders.append(this)
 

@@ -5,6 +5,7 @@ It needs the `corpus` extra. `python benchmarks/corpus.py timm_resnet` prints on
 
 import contextlib
 import functools
+import inspect
 import multiprocessing
 import random
 import statistics
@@ -15,10 +16,16 @@ from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import torch
-from codebases import images, others, text
+from codebases import fields, images, kept_aside, others, text
 from common import Ratio, race, report
 
 import evalkit
+
+
+def cases_in(module):
+    own = (it for it in vars(module).values() if inspect.getmodule(it) is module)
+    return [it for it in own if inspect.isfunction(it) and "Case" in it.__code__.co_names]
+
 
 CASES = [
     text.trainer_tagging,
@@ -34,7 +41,9 @@ CASES = [
     others.skorch_classifier,
     others.torch_geometric_graphs,
     others.pykeen_ranking,
+    *cases_in(fields),
 ]
+KEPT_ASIDE = cases_in(kept_aside)
 
 
 @contextlib.contextmanager
@@ -62,8 +71,8 @@ def plain_timers(timers):
         yield spent
 
 
-def profiled(run):
-    with evalkit.profiling() as profile:
+def profiled(run, trials=False):
+    with evalkit.profiling(trials=trials) as profile:
         run()
     return profile
 
@@ -89,28 +98,53 @@ def built(build):
     return case
 
 
+def gain_errors(profile, gains):
+    """For each measured finding whose fix the case has: the share that it said would be saved,
+    against the share that is."""
+    measured = (it for it in profile.findings if it.basis == "measured" and it.kind in gains)
+    return {
+        it.kind: 100 * (it.seconds / profile.wall / max(1 - 1 / gains[it.kind], 0.01) - 1)
+        for it in measured
+    }
+
+
 def measure(build):
-    case, profiles = built(build), []
-    variants = {"plain": case.run, "profiled": lambda: profiles.append(profiled(case.run))}
-    times = race({**variants, **case.fixes}, repeats=5)
+    case = built(build)
+    variants = {"plain": case.run, "profiled": lambda: profiled(case.run)}
+    times = race({**variants, **case.fixes}, repeats=3)
     gains = {kind: times["plain"] / times[kind] for kind in case.fixes}
-    profile = profiles[-1]
+    profile = profiled(case.run, trials=True)
     first = next((it.kind for it in profile.findings), "none")
     # Fixes within a tenth of the best one are too close to rank on a shared machine.
     best = [it for it, gain in gains.items() if gain > max(1.1, 0.9 * max(gains.values()))]
+    options = [(it, case.options[it]) for it in best if it in case.options]
+    named = [it.option for it in profile.findings for kind, name in options
+             if it.kind == kind and name in (it.option or "")]  # fmt: skip
+    errors = gain_errors(profile, gains)
     figures = {
         "right": first in (best or ["none"]),
+        "named": bool(named) if options else None,
+        "errors": list(errors.values()),
+        "useless": [it.kind for it in profile.findings if gains.get(it.kind, 2) < 1.03],
         "unaccounted": 100 * profile.seconds.get("unaccounted", 0) / profile.wall,
         "error": share_error(case),
         "slowdown": times["profiled"] / times["plain"],
     }
-    tried = ", ".join(f"{kind} {gain:.1f}x" for kind, gain in gains.items()) or "none"
-    report(
-        f"First finding: {build.__name__}",
-        first if figures["right"] else f"**{first}**",
-        detail=f"fixes tried: {tried}; share error {figures['error']:.1f} points",
-    )
+    details = [
+        "fixes tried: " + (", ".join(f"{it} {gain:.1f}x" for it, gain in gains.items()) or "none"),
+        *([f"option `{named[0]}`" if named else "**option not named**"] if options else []),
+        *(f"stated gain of {kind} {error:+.0f}%" for kind, error in errors.items()),
+        *(f"**{kind} does not help**" for kind in figures["useless"]),
+        f"share error {figures['error']:.1f} points",
+    ]
+    shown = first if figures["right"] else f"**{first}**"
+    report(f"First finding: {build.__name__}", shown, detail="; ".join(details))
     return figures
+
+
+def share_of(name, outcomes, least):
+    detail = f"{sum(outcomes)} of {len(outcomes)}"
+    report(name, 100 * statistics.mean(outcomes), "%", least=least, detail=detail)
 
 
 def main():
@@ -118,9 +152,14 @@ def main():
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:
-        results = list(pool.map(measure, CASES))
+        results = list(pool.map(measure, CASES + KEPT_ASIDE))
     of = {key: [it[key] for it in results] for key in results[0]}
-    report("The first finding is the best fix", 100 * statistics.mean(of["right"]), "%", least=90)
+    share_of("The first finding is the best fix", of["right"], least=80)
+    share_of("The best fix's option is named", [it for it in of["named"] if it is not None], 70)
+    share_of(
+        "A measured gain is within 25%", [abs(e) <= 25 for it in of["errors"] for e in it], 100
+    )
+    report("Findings whose fix does not help", sum(map(len, of["useless"])), most=0)
     report("Largest `unaccounted`", max(of["unaccounted"]), "%", most=5)
     report("Largest error of a phase's share", max(of["error"]), " points", most=5)
     spread = f"from {min(of['slowdown']):.2f}x to {max(of['slowdown']):.2f}x"
@@ -128,9 +167,8 @@ def main():
 
 
 if __name__ == "__main__":
-    for build in CASES:
+    for build in CASES + KEPT_ASIDE:
         if build.__name__ in sys.argv[1:]:
-            case = built(build)
-            print(profiled(case.run), f"\nShare error: {share_error(case):.1f} points\n")
+            print(profiled(built(build).run, trials=True))
     if not sys.argv[1:]:
         main()

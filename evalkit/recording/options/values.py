@@ -54,17 +54,17 @@ def values_called(pattern: re.Pattern[str], frame: FrameType) -> dict[Path, Valu
 
 
 def paths_to(things: Mapping[int, str], frame: FrameType) -> dict[str, Path]:
-    """A way to each of some objects, which are given by their ids.
+    """The shortest way to each of some objects, which are given by their ids.
 
-    A fix assigns to the data, so there an attribute wins: its owner would not see a variable.
+    A fix replaces a dataset, which its owner only sees if that is done to an attribute.
     """
     found: dict[str, Path] = {}
     roots = {it: one for it, one in frame.f_globals.copy().items() if id(one) in things}
     for path, value, holders in _walk(roots | _roots(frame), _public, deepest=2):
         is_code = all(it.isidentifier() and it[0] != "_" for it in path)
         role = things.get(id(value)) if not any(issubclass(it, dict) for it in holders) else None
-        if role and is_code and (role not in found or role != "model"):
-            found[role] = path
+        if role and is_code and (role != "dataset" or holders):
+            found.setdefault(role, path)
     return found
 
 

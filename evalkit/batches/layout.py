@@ -1,10 +1,12 @@
-"""A recurrent model's arguments with a row for each sample, as other models have them."""
+"""Where the samples are in a model's arguments, if they are not the rows of every tensor."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from evalkit.batches.padding import first_tensors
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -53,6 +55,21 @@ def as_given(arguments: Arguments) -> Arguments:
         return value[name].transpose(0, 1).contiguous() if type(value) is _Transposed else value
 
     return _each(turned_back, arguments)
+
+
+def lists_of_samples(arguments: Arguments) -> tuple[int, dict[Any, list[Any]]]:
+    """The number of samples, and the arguments that are lists with an item for each."""
+    args, tensors = arguments[0], first_tensors(arguments)
+    count = next((len(it) for it in tensors if it.ndim), 1)
+    if args and type(args[0]) is list and tensors and tensors[0].ndim == 3:  # a detector's images
+        count = len(args[0])
+    named = (*enumerate(args), *arguments[1].items())
+    return count, {name: it for name, it in named if type(it) is list and len(it) == count}
+
+
+def with_arguments(arguments: Arguments, changes: dict[Any, Any]) -> Arguments:
+    """By their positions or their names."""
+    return _each(changes.get, arguments)
 
 
 def _is_plain(value: Any) -> bool:

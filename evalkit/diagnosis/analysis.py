@@ -10,7 +10,7 @@ from evalkit.diagnosis.hotspots import Blame
 from evalkit.diagnosis.ledger import NOT_VALIDATION, Ledger
 from evalkit.diagnosis.options import Control, Options
 from evalkit.timing.phases import Wait
-from evalkit.timing.record import CALLER, Frame, Record, Sample
+from evalkit.timing.record import CALLER, Frame, ModelCalls, Option, Record, Sample
 
 WORTH_SHARE = 0.1  # of the validation time
 WORTH_SECONDS = 0.02
@@ -64,6 +64,16 @@ class Analysis:
         """The mean, or 0 if it is not known."""
         rows = self.record.batches.rows if self.record.batches else ()
         return float(rows["samples"].mean()) if len(rows) else 0.0  # type: ignore[call-overload]
+
+    def size_of(self, calls: ModelCalls) -> tuple[int, Option | None]:
+        """The batch size behind some calls, and the option that it came from."""
+        if option := self.options.with_value("batch size", calls.most_rows):
+            return calls.most_rows, option
+        if size := max((it.batch_size for it in self.record.passes), default=0):
+            plain = Option("DataLoader", "batch_size", str(size), "named")
+            return size, self.options.with_value("batch size", size) or plain
+        size = int(self.record.batches.rows["samples"].max(initial=0)) if self.record.batches else 0
+        return size or calls.most_rows, self.options.with_value("batch size", size)
 
     @cached_property
     def other_setup(self) -> float:

@@ -102,18 +102,14 @@ def hottest(samples: Iterable[Sample], frames: Sequence[Frame]) -> tuple[Frame, 
 
 
 def deepest_line(samples: Iterable[Sample], frames: Sequence[Frame]) -> Frame | None:
-    """The deepest line of a library that has over half of these samples."""
-    seconds: Counter[Frame] = Counter()
-    depths: dict[Frame, int] = {}
-    total = 0.0
-    for sample in samples:
-        stack = enumerate(frames[index] for index in sample.stack)
-        here = {it: at for at, it in stack if it.library and is_telling(it) and not is_plumbing(it)}
-        seconds.update(dict.fromkeys(here, sample.seconds))
-        depths, total = here | depths, total + sample.seconds
-    return max(
-        (it for it in seconds if seconds[it] > total / 2), key=depths.__getitem__, default=None
-    )
+    """The slowest line of the deepest function of a library that has over half of these samples."""
+    node, found = build("", samples, frames), None
+    least = node.seconds / 2
+    while inside := [it for it in node.children.values() if it.seconds > least]:
+        node = inside[0]
+        if node.frame and node.frame.library and node.file and is_telling(node.frame):
+            found = next(it for it in frames if (it.file, it.line) == (node.file, node.line))
+    return found
 
 
 def is_telling(frame: Frame) -> bool:

@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 from evalkit.base.libraries import within
 from evalkit.changes.change import change_named
-from evalkit.timing.record import Record
+from evalkit.timing.record import Option, Record
 
 Framework = Literal["", "evaluate", "lightning", "trainer", "ignite"]
 _FRAMEWORKS: dict[Framework, tuple[str, ...]] = {
@@ -75,8 +75,9 @@ class Fixes:
         fix = self.code("import evalkit\n{loader} = evalkit.prefetch({loader})")
         return Advice(fix, "Load batches ahead, with evalkit.prefetch(loader).")
 
-    def loader_workers(self, count: int) -> Advice:
-        fix = self.setting("loader_workers", count) or f"num_workers={count}"
+    def loader_workers(self, count: int, option: Option | None = None) -> Advice:
+        own = f"{option.name if option else 'num_workers'}={count}"
+        fix = self.setting("loader_workers", count) or own
         return Advice(fix, f"Load batches in worker processes, with {fix}.")
 
     def persistent_workers(self) -> str:

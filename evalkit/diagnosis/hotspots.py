@@ -13,7 +13,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from evalkit.base.text import shortened
-from evalkit.diagnosis.call_tree import is_telling
+from evalkit.diagnosis.call_tree import is_plumbing, is_telling
 from evalkit.timing.record import FOLDERS_LEFT_OUT, IMPORTS, PROFILER, Frame, Record, Sample, Stack
 
 _ON_ANY_LINE = (IMPORTS.phase, PROFILER.phase)  # so they say nothing about what a line is for
@@ -40,7 +40,10 @@ def quoted(frame: Frame) -> str:
 class Blame:
     def __init__(self, record: Record, in_libraries: bool = False) -> None:
         self._record, self._frames = record, record.frames
-        self._is_open = [is_telling(it) if in_libraries else not it.library for it in self._frames]
+        self._is_open = [
+            not it.library or (in_libraries and is_telling(it) and not is_plumbing(it))
+            for it in self._frames
+        ]
         self.deep: Blame = self if in_libraries else Blame(record, in_libraries=True)
         self._phases: defaultdict[object, set[str]] = defaultdict(set)
         self._lines: defaultdict[object, set[int]] = defaultdict(set)

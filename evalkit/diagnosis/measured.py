@@ -69,5 +69,7 @@ def _calls_of(run: Analysis, trial: Trial) -> Iterable[int]:
 def _outputs(trial: Trial) -> str:
     if (change := trial.output_change) is None:
         return "and its outputs could not be compared"
+    if change >= 1:  # as for labels, of which any one may differ
+        return "and some of its outputs changed"
     same = change <= _SAME
     return "with the same outputs" if same else f"and its outputs changed by {percent(change)}"

@@ -144,8 +144,8 @@ def _timed_batches(spans: Rows) -> Rows:
 
 def _summary(found: FoundPass) -> Pass:
     loader = found.loader or LoaderPass(0)
-    has_a_size = loader.batch_size is not None
-    return Pass(len(found.starts), found.site, loader.length, has_a_size, loader.collates)
+    size = loader.batch_size if type(loader.batch_size) is int else 0
+    return Pass(len(found.starts), found.site, loader.length, size, loader.collates)
 
 
 def _costs(context: Context) -> Costs | None:

@@ -46,8 +46,10 @@ class Context:
     # Called with the time of each sample, and whether the calling thread was running Python.
     on_look: list[Callable[[int, bool], None]] = field(default_factory=list)
     on_stack: list[Callable[[Stack], None]] = field(default_factory=list)  # with each sample's
-    # Called at the first model call from a place, with its frame and the objects that take part.
-    on_site: list[Callable[[Site, FrameType, dict[int, str]], None]] = field(default_factory=list)
+    # Called at the first model call from a place, with its frame, the model, and roles by ids.
+    on_site: list[Callable[[Site, FrameType, Any, dict[int, str]], None]] = field(
+        default_factory=list
+    )
 
 
 @dataclass

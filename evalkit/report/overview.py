@@ -60,7 +60,7 @@ def _footnotes(run: Analysis) -> list[str]:
         notes.append(f"~ marks an estimate from a stack sample every {seconds(SAMPLE_SECONDS)}.")
     if record.trial_seconds is not None and record.trials:
         took, off = seconds(record.trial_seconds), " --no-trials turns them off."
-        notes.append(f"After the run, the trials took {took} of their {TRIAL_SECONDS} s.")
+        notes.append(f"After the run, trials took {took}, from a budget of {TRIAL_SECONDS} s.")
         notes[-1] += off if record.entry != "python" else ""
     if record.lines:
         notes.append("Line timing slows the traced functions, so their phases look longer.")

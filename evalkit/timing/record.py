@@ -23,6 +23,7 @@ SETTINGS = {
     "precision": r"precision$|dtype$|(^|_)([bf][fp]16|half|amp|autocast)($|_)",
     "length": r"(max|seq|pad).*len|block_size|max_tokens",
     "search": r"beam|(^|_)(n|num)_.*(samples|passes|augment|tta)|overlap|top_?[kn]|max_det|nms",
+    "workers": r"workers$",
     "cache": r"(use|kv)_cache",
     "period": r"(val|eval).*_(every|interval|steps|freq|period)",
 }
@@ -176,6 +177,9 @@ class Decoding(Struct, frozen=True):
 
     tokens: Amount  # of a sequence, that a call gets on average: 1 with a cache
     several: bool  # it starts again, on other sequences
+    rows: Count = 0  # of one step, with every beam
+    share: Amount | None = None  # of the calls' time, if each has a whole loop inside
+    is_installed: bool = False  # the loop is a library's
 
 
 class Frozen(Struct, frozen=True):
@@ -231,6 +235,11 @@ class ModelCalls(Struct, frozen=True):
     head: str = ""  # the layer that scores a whole vocabulary at every position
     frozen: Frozen | None = None
 
+    @property
+    def is_a_step(self) -> bool:
+        """Of a decoding loop, and not the whole of one."""
+        return self.decoding is not None and self.decoding.share is None
+
 
 class Trial(Struct, frozen=True):
     """Some model calls, replayed with a change."""
@@ -251,7 +260,7 @@ class Pass(Struct, frozen=True):
     batches: Count
     stack: Stack  # of the model call that begins a batch
     expected: Count | None = None  # the loader's length
-    has_a_batch_size: bool = False  # its loader does
+    batch_size: Count = 0  # of its loader
     collates: bool = False  # with a function of its own, which may pad the samples
 
 

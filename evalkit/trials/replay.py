@@ -35,9 +35,10 @@ class OutOfTime(Exception):
 
 class Replay:
     def __init__(
-        self, calls: Calls, model: torch.nn.Module, call_seconds: float, end: float
+        self, calls: Calls, model: torch.nn.Module, dtype: str, call_seconds: float, end: float
     ) -> None:
-        """No call begins after `end`."""
+        """No call begins that would not be done by `end`."""
+        self._dtype: Any = getattr(torch, dtype, None)
         self._end, self._plain = end, dict[tuple[int, ...], Any]()
         self._calls, self._model, self.rows = calls, model, Rows(calls.kept)
         self._device = device_of(model) or torch.device("cpu")
@@ -82,8 +83,12 @@ class Replay:
         return self.seconds > 3 * _RUN_SECONDS
 
     def _some_of(self, plan: Plan, count: float) -> Plan:
+        """Whose rows are about as wide as those of all."""
         fewest = 2 if len({self.rows.tokens(it) / len(it) for it in plan}) > 1 else 1
-        return spread(sorted(plan, key=self.rows.tokens), max(int(count), fewest))
+        ordered, count = sorted(plan, key=self.rows.tokens), max(int(count), fewest)
+        step, usual = max(len(plan) // count, 1), self.rows.width(plan)
+        choices = (spread(ordered[at::step], count) for at in range(step))
+        return min(choices, key=lambda it: abs(self.rows.width(it) - usual))
 
     def planned(self, change: Change) -> Plan:
         """About as many rows as the plain run has. A short last batch would not be typical."""
@@ -138,8 +143,10 @@ class Replay:
 
     @property
     def _rounding(self) -> float:
-        """Under the autocast that is now on."""
-        return rounding_of(self._model, self._device)
+        """A model's own wrapper may turn autocast on."""
+        is_short = self._dtype in (torch.bfloat16, torch.float16)
+        with autocasting({self._device.type: self._dtype} if is_short else {}):
+            return rounding_of(self._model, self._device)
 
     def _outputs(self, plan: Plan) -> list[Any]:
         return [self._output(batch, ()) for batch in plan]
@@ -153,7 +160,7 @@ class Replay:
 
     def _run(self, batch: list[int], changes: Sequence[Change]) -> tuple[float, Any]:
         """A call's seconds and output. The model may write to its inputs, so they are copied."""
-        if clock.now() > self._end:
+        if clock.now() + self.job.batch_seconds > self._end:
             raise OutOfTime
         inputs = as_given(self.rows.collated(batch).map(copy_array).unpack())
         with applied(changes, self._model, self._device, _call) as call:

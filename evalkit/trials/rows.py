@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from evalkit.batches.packing import Packed
+from evalkit.batches.layout import lists_of_samples, with_arguments
+from evalkit.batches.packing import Packed, pack
 from evalkit.batches.padding import named_tensors, padded_lengths
 from evalkit.data.plans import Plan
 
@@ -14,6 +15,7 @@ from evalkit.data.plans import Plan
 class Row(NamedTuple):
     call: Packed  # of (args, kwargs)
     length: int  # 1 where there are no sequences
+    items: dict[Any, Any]  # its own item of each argument that is a list of samples
     parts: dict[int, torch.Tensor]  # its own part of each leaf that has rows, without padding
 
 
@@ -39,9 +41,10 @@ class Rows(list[Row]):
         finally:
             self._width = width
 
-    def _add(self, call: Packed) -> None:
+    def _add(self, given: Packed) -> None:
+        count, lists = lists_of_samples(arguments := given.unpack())
+        call = pack(with_arguments(arguments, dict.fromkeys(lists))) if lists else given
         tensors, leaves = named_tensors(call.unpack()), call.leaves
-        count = next((len(it) for _, it in tensors if it.ndim), 1)
         found = padded_lengths(tensors)
         found = found if found and len(found.lengths) == count else None
         lengths, width = (found.lengths.tolist(), found.width) if found else ([1] * count, 1)
@@ -52,11 +55,11 @@ class Rows(list[Row]):
             self._on_the_left = bool(found and found.on_the_left)
             self._fills = {at: it[0 if self._on_the_left else -1] for at, it in row.items()}
         self.plan.append(list(range(len(self), len(self) + count)))
-        self._given[tuple(self.plan[-1])] = call, width
+        self._given[tuple(self.plan[-1])] = given, width
         for number, length in enumerate(lengths):
             real = slice(width - length, None) if self._on_the_left else slice(length)
             parts = {at: leaves[at][number][real if at in padded else ...] for at in own}
-            self.append(Row(call, length, parts))
+            self.append(Row(call, length, {k: it[number] for k, it in lists.items()}, parts))
 
     def tokens(self, batch: list[int]) -> int:
         """With their padding."""
@@ -84,7 +87,9 @@ class Rows(list[Row]):
             if at in self._fills:
                 shape[0] = max(shape[0], self._width)
             leaves[at] = torch.stack([self._padded(it, shape, at) for it in parts])
-        return Packed(like.skeleton, leaves)
+        lists = {name: [self[it].items[name] for it in batch] for name in self[batch[0]].items}
+        call = Packed(like.skeleton, leaves)
+        return pack(with_arguments(call.unpack(), lists)) if lists else call
 
     def _padded(self, part: torch.Tensor, shape: list[int], at: int) -> torch.Tensor:
         """Where no call was padded, a mask gets its other value, and all else zeros."""

@@ -67,7 +67,7 @@ class _Schedule:
         if 5 * self._call_seconds > self._left:
             return [Trial("", note="one call takes too long")]
         try:
-            self._replay = Replay(calls, model, self._call_seconds, self._end)
+            self._replay = Replay(calls, model, self._summary.dtype, self._call_seconds, self._end)
             with self._replay.as_it_was_called():
                 self._replay.rehearse()
                 kinds = self._that_apply()
@@ -85,8 +85,10 @@ class _Schedule:
         return sorted(filter(self._ladders, kinds), key=lambda it: it.alters is Alters.PRECISION)
 
     def _ladders(self, kind: type[Change]) -> list[list[Change]]:
-        if kind.alters is Alters.BATCHES and self._summary.decoding:
+        if kind.alters is Alters.BATCHES and self._summary.is_a_step:
             return []  # one step of a sequence is no sample
+        if kind.alters is Alters.PRECISION and self._summary.dtype.endswith("16"):
+            return []
         ladders = [list(_alone(kind, it)) for it in kind.ladders(self._replay.job)]
         return [it for it in ladders if it]
 
@@ -96,7 +98,6 @@ class _Schedule:
         if 2 * replay.seconds > self._left:
             yield Trial(change.finding(replay.job), note=_LATE)
         elif kind.name == "batch_size" and not self._rows_are_samples():
-            # As in graphs, or a list of images.
             yield Trial("small-batches", note="the first axis of its input is not the samples")
         else:
             try:
@@ -108,10 +109,11 @@ class _Schedule:
                 yield Trial(change.finding(replay.job), note=_failure(error), fails=fails)
 
     def _rows_are_samples(self) -> bool:
-        """Or an option sets how many there are, as for the windows of a sample."""
-        rows, run = self._summary.rows / self._summary.calls, self._run
-        has_an_option = run.options.with_value("batch size", self._replay.job.batch_size)
-        return math.isclose(rows, run.batch_size, rel_tol=0.25) or has_an_option is not None
+        """Or each sample has the same few, as a pair of answers does."""
+        (size, _), rows = self._run.size_of(self._summary), self._summary.most_rows
+        sizes = {len(it) for it in self._replay.rows.plan}
+        is_a_multiple = rows % (size or 1) == 0 and len(sizes) <= 2
+        return is_a_multiple or (rows < size and self._run.batch_size <= rows)
 
     def _best_of(self, kind: type[Change], end: float) -> Change:
         """The nearest value that saves about as much as any."""

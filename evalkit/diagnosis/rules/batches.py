@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from evalkit.base.text import megabytes, seconds, shortened
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding, Tier, found, rule
-from evalkit.diagnosis.measured import seconds_of, tried
+from evalkit.diagnosis.measured import Tried, seconds_of, tried
 from evalkit.diagnosis.options import is_for_validation, named
 from evalkit.diagnosis.rules.model_speed import SMALLEST_CALL, large_model, time_in_layer
 from evalkit.timing.record import TRAINING, ModelCalls, Option
@@ -17,25 +17,18 @@ _SHOWS = {
 }
 
 
-def _size_of(run: Analysis, calls: ModelCalls) -> tuple[int, Option | None]:
-    """The batch size, and the option that it came from."""
-    sizes = run.record.batches.rows["samples"].tolist() if run.record.batches else []
-    size = max(sizes, default=0) or calls.most_rows
-    if option := run.options.with_value("batch size", calls.most_rows):
-        return calls.most_rows, option
-    option = run.options.with_value("batch size", size)
-    if option is None and any(it.has_a_batch_size for it in run.record.passes):
-        option = Option("DataLoader", "batch_size", str(size), "named")
-    return size, option
-
-
-def _resized(run: Analysis, option: Option | None, size: int | str) -> tuple[str, str, str]:
+def _resized(run: Analysis, option: Option | None, size: int) -> tuple[str, str, str]:
     """The fix, a clause that gives it, and what else there is to say."""
     fix = run.fixes.setting("batch_size", size) or (f"{option.name}={size}" if option else "")
     more = f"It is now {named(option)}." if option else ""
     if option and run.ledger.seconds.get(TRAINING) and not is_for_validation(option):
         more += " Change it only for validation."
     return fix, f"such as {fix or size}", more
+
+
+def _in_samples(trial: Tried, calls: ModelCalls, size: int) -> int:
+    """A trial counts rows, and a sample may have several."""
+    return -(-int(trial.value or 0) // max(calls.most_rows // (size or 1), 1))
 
 
 def _collates(run: Analysis) -> bool:
@@ -61,10 +54,10 @@ def small_batches(run: Analysis) -> Iterator[Finding]:
     is_overhead = has_small_batches(run)
     if calls is None or not (is_overhead or run.matters(trial.seconds or 0.0)):
         return
-    (size, option), batches = _size_of(run, calls), run.ledger.batches
-    advised = trial.value or (128 if size < 16 else 256)
+    (size, option), batches = run.size_of(calls), run.ledger.batches
+    advised = _in_samples(trial, calls, size) or (128 if size < 16 else 256)
     if is_overhead and trial.replayed < _MOST * loop:
-        trial, advised = trial._replace(seconds=None), max(int(advised), 128)
+        trial, advised = trial._replace(seconds=None), max(advised, 128)
     fix, such_as, more = _resized(run, option, advised)
     if trial.needs_padding and not _collates(run):
         fix, such_as = "", f"{such_as}, and pad the samples of each to one length"
@@ -90,14 +83,16 @@ def large_batches(run: Analysis) -> Iterator[Finding]:
     trial, raced = tried(run, "large-batches"), tried(run, "small-batches").speedup
     if calls is None or trial.rules_out(run) or raced:
         return
-    size, option = _size_of(run, calls)
+    size, option = run.size_of(calls)
     is_large = size >= 16 and calls.seconds / calls.calls > 0.25 and calls.device == "cpu"
     pays_the_system = share > 0.15 and memory is not None and memory.host_peak > 1e9
     if not (
         trial.seconds or (is_large and pays_the_system and run.matters(share * run.model_seconds))
     ):
         return
-    fix, such_as, more = _resized(run, option, advised := trial.value or (8 if size >= 32 else 4))
+    fix, such_as, more = _resized(
+        run, option, advised := _in_samples(trial, calls, size) or (8 if size >= 32 else 4)
+    )
     why, model = "", shortened(calls.model, 60)
     if pays_the_system and memory is not None:
         why = (
@@ -126,7 +121,7 @@ def large_batches(run: Analysis) -> Iterator[Finding]:
 def padding(run: Analysis) -> Iterator[Finding]:
     every, trial = enumerate(run.record.model_calls), tried(run, "padding")
     padded = [(seconds_of(run, [at]), it, it.padding) for at, it in every if it.padding]
-    padded = [it for it in padded if it[2].padded and not it[1].decoding]
+    padded = [it for it in padded if it[2].padded and not it[1].is_a_step]
     if not padded or trial.rules_out(run):
         return
     _, calls, tokens = max(padded, key=lambda it: it[0])
@@ -164,12 +159,16 @@ def padding(run: Analysis) -> Iterator[Finding]:
 @rule("generation")
 def generation(run: Analysis) -> Iterator[Finding]:
     every = list(enumerate(run.record.model_calls))
-    decoding = [(seconds_of(run, [at]), it, it.decoding) for at, it in every if it.decoding]
+    decoding = [
+        (seconds_of(run, [at]) * (it.decoding.share or 1), it, it.decoding)
+        for at, it in every
+        if it.decoding
+    ]
     if not decoding:
         return
     spent, (_, calls, steps) = sum(it[0] for it in decoding), max(decoding, key=lambda it: it[0])
     model, line = shortened(calls.model, 60), run.blame.frame(calls.stack)
-    size, option = _size_of(run, calls)
+    size, option = run.size_of(calls)
     if steps.tokens > 2 and run.matters(stake := spent * (1 - 1 / steps.tokens)):
         cache = run.options.with_value("cache", False)
         yield found(
@@ -182,6 +181,7 @@ def generation(run: Analysis) -> Iterator[Finding]:
             at=line,
             fix=f"{cache.name}=True" if cache else "",
             option=cache,
+            tier=Tier.UNTRIED if steps.is_installed and not cache else Tier.SURE,
             cause="cache",
         )
     if 0 < size <= 2 and steps.several and run.matters(spent):

@@ -7,8 +7,16 @@ from evalkit.diagnosis import call_tree
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding, found, rule
 from evalkit.diagnosis.hotspots import location
+from evalkit.diagnosis.options import named
 from evalkit.diagnosis.rules.batches import has_small_batches
 from evalkit.timing.phases import LOADER_START, Wait
+from evalkit.timing.record import Option
+
+
+def _workers(run: Analysis) -> Option | None:
+    count, has_a_loader = run.record.loader_workers, any(it.expected for it in run.record.passes)
+    plain = Option("DataLoader", "num_workers", str(count), "named") if has_a_loader else None
+    return run.options.with_value("workers", count) or plain
 
 
 @rule("loader-startup")
@@ -16,12 +24,20 @@ def loader_startup(run: Analysis) -> Iterator[Finding]:
     if run.matters(waited := run.ledger.warm_up("data")) and waited > 0.05:
         fix = run.fixes.persistent_workers()
         starts = max(1, sum(entry.calls for entry in run.ledger.entries_in(LOADER_START)))
+        workers, cores = _workers(run), run.record.machine.cores
+        advice = f"Keep the loader between epochs, with {fix} if it has workers."
+        if run.record.loader_workers > cores and starts == 1:
+            fix = run.fixes.loader_workers(cores, workers).fix
+            advice = f"Start no more workers than there are cores, with {fix}."
         yield found(
             waited,
             f"Starting the loader takes {seconds(waited)} in all ({counted(starts, 'start')}).",
-            f"Keep the loader between epochs, with {fix} if it has workers.",
-            "Fewer workers also start faster.",
+            advice,
+            f"Fewer workers start faster, and it has {named(workers)}."
+            if workers and run.record.loader_workers
+            else "",
             fix=fix if run.record.loader_workers else "",
+            option=workers if run.record.loader_workers else None,
             starts=starts,
         )
 
@@ -39,19 +55,23 @@ def starved(run: Analysis) -> Iterator[Finding]:
         line = line if frame.library else frame
         name = f"{shortened(frame.function, 80)} ({location(frame.file, frame.line)})"
         where = f"The loader's workers spend {share:.0%} of their time in {name}."
+    workers, cores = _workers(run), record.machine.cores
     cache = "", "Make loading faster, or cache the prepared samples from one epoch to the next."
     has_a_loader = any(it.expected is not None for it in record.passes) or not record.passes
     if record.loader_workers or record.feeds:
-        (fix, advice), why = cache, "It already loads in the background. More workers may help too."
+        (fix, advice), why = cache, "It already loads in the background."
+        if 0 < record.loader_workers < cores - 1:
+            fix = run.fixes.loader_workers(min(2 * record.loader_workers, cores), workers).fix
+            why = f"{why} More workers may help too."
     elif gain is None:
         (fix, advice), why = run.fixes.prefetch(), "That needs a free core."
     elif run.matters(gain) and gain > waited / 2:
         (fix, advice), why = run.fixes.prefetch(), f"That is forecast to save {seconds(gain)}."
     else:
         (fix, advice), why = cache, f"Prefetching would save about {seconds(max(gain, 0.0))}."
-        if has_a_loader and record.machine.cores > 2:
-            fix, workers = run.fixes.loader_workers(min(record.machine.cores, 8))
-            why = f"{workers} {why}"
+        if has_a_loader and cores > 2:
+            fix, in_workers = run.fixes.loader_workers(min(cores, 8), workers)
+            why = f"{in_workers} {why}"
     control = run.control_of("data")
     yield found(
         waited,
@@ -60,7 +80,7 @@ def starved(run: Analysis) -> Iterator[Finding]:
         why,
         at=line,
         fix=fix,
-        option=control.option,
+        option=workers if "workers=" in fix else control.option,
         prefetch_gain=gain,
     )
 

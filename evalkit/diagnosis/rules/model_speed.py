@@ -181,12 +181,15 @@ def _several_passes(run: Analysis) -> Iterator[Finding]:
     samples = int(record.batches.rows["samples"].sum()) or 1
     generates = any(record.frames[i].function.endswith("generate") for i in calls.stack)
     generates |= calls.decoding is not None
-    if generates:
+    if calls.decoding and not calls.is_a_step:
+        times = calls.decoding.rows / (calls.most_rows or 1)
+    elif generates:
         times = calls.rows / max(calls.calls, 1) / (run.batch_size or 1)
     else:
         same = [it for it in record.model_calls if it.model == calls.model and not it.repeats]
         times = sum(it.rows for it in same) / samples if calls.calls > run.ledger.batches else 0
-    if times >= 1.9 and run.matters(stake := run.model_seconds * (1 - 1 / times)):
+    spent = run.model_seconds * ((calls.decoding and calls.decoding.share) or 1)
+    if times >= 1.9 and run.matters(stake := spent * (1 - 1 / times)):
         bounds = (it for it in run.options.around_the_model("bound") if it.value == f"{times:.0f}")
         option = next(bounds, None) or run.options.with_value("search", round(times))
         name = option.name if option else ""

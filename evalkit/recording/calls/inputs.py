@@ -1,16 +1,21 @@
 """What a model is given: its batch size, its padding and its precision."""
 
 import itertools
+import sys
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
+from torch import nn
 from torch.nn import Module
+from torch.nn.utils.rnn import PackedSequence
 
+from evalkit.base.libraries import is_installed
 from evalkit.batches.layout import Arguments, is_packed, is_time_first, rows_first
 from evalkit.batches.padding import Padded, named_tensors, padded_lengths
-from evalkit.recording.calls.decoding import Steps
-from evalkit.timing.record import Padding
+from evalkit.recording.calls.decoding import Head, InnerSteps, Steps
+from evalkit.timing.record import Decoding, Padding
 
 _MOST_BATCHES = 512  # whose lengths are kept
 _MOST_NODES = 20_000
@@ -28,18 +33,22 @@ class Inputs:
         ]
         largest = max(weights, key=torch.Tensor.numel, default=None)
         self.device = largest.device.type if largest is not None else ""
-        casts = bool(self.device) and torch.amp.is_autocast_available(self.device)
+        self._can_cast = bool(self.device) and torch.amp.is_autocast_available(self.device)
         dtype = largest.dtype if largest is not None else ""
-        if casts := casts and torch.is_autocast_enabled(self.device):
+        if casts := self._can_cast and torch.is_autocast_enabled(self.device):
             dtype = torch.get_autocast_dtype(self.device)
         self.dtype = str(dtype).removeprefix("torch.")
         self.autocast_is_off = not casts and _is_in_an_autocast_block()
         kernels = [it for it in weights if it.ndim == 4 and it.shape[1] > 1 and it.shape[2] > 1]
         self.channels_first = bool(kernels) and all(it.is_contiguous() for it in kernels)
         self.time_first = is_time_first(arguments, batch_size)
-        self.is_packed = is_packed(arguments)  # then its recurrent layers never see the padding
+        self.is_packed = self._comes_packed = is_packed(arguments)
         self.takes_gradients = False
-        self.steps = Steps(module)
+        self.steps, self.inner_steps, self.head = Steps(), InnerSteps(), Head(module)
+        self.first_ns = 0  # of the first call
+        self.is_installed = is_installed(
+            getattr(sys.modules.get(type(module).__module__), "__file__", None) or ""
+        )
         self.most_rows = self.looks = self.repeats = self.repeat_ns = 0
         self.repeated: Any = None  # the id and class of the largest module that ran again
         self._padded: list[Padded] = []
@@ -65,8 +74,22 @@ class Inputs:
             return len(args[0])
         return first.size(0) if first.ndim else 0
 
+    def look_inside(self, module: Module, args: Any, is_first: bool) -> None:
+        """At the call of one of its parts. A wrapper may have turned autocast on by then."""
+        self.is_packed |= bool(args) and isinstance(args[0], PackedSequence)
+        if is_first and self._can_cast and torch.is_autocast_enabled(self.device):
+            self.dtype = str(torch.get_autocast_dtype(self.device)).removeprefix("torch.")
+        if is_first and isinstance(module, nn.Embedding) and args and torch.is_tensor(args[0]):
+            self.inner_steps.note(module, args[0])
+
+    def decoding(self, caller_is_installed: bool) -> Decoding | None:
+        if found := self.steps.decoding():
+            return replace(found, is_installed=caller_is_installed)
+        found = self.inner_steps.decoding(self.first_ns)
+        return found and replace(found, is_installed=self.is_installed)
+
     def turned(self, arguments: Arguments) -> Arguments:
-        is_usual = not (self.time_first or self.is_packed)
+        is_usual = not (self.time_first or self._comes_packed)
         return arguments if is_usual else rows_first(arguments, self.time_first)
 
     def padding(self) -> Padding | None:

@@ -1,8 +1,6 @@
 """Reads the values around the lines that the sampler keeps finding, and around model calls."""
 
-import re
 from collections import Counter
-from collections.abc import Iterator
 from threading import get_ident
 from types import FrameType
 from typing import Any
@@ -12,21 +10,15 @@ from evalkit.diagnosis.ledger import NOT_VALIDATION
 from evalkit.recording.instrument import Draft, Instrument
 from evalkit.recording.loop_log import Site
 from evalkit.recording.options import values
+from evalkit.recording.options.named import Named
 from evalkit.recording.options.tracing import (
     Reading,
     Tracer,
-    attribute,
-    function_name,
-    shown,
 )
-from evalkit.recording.stacks import Function
-from evalkit.timing.labels import printable
-from evalkit.timing.record import SETTINGS, Option, Stack
+from evalkit.timing.record import Option, Stack
 
 _READ_AT = (2, 8, 64)  # samples of a line. A value that changes from one to the next is no option.
 _LEAST_SHARE = 0.03  # of the validation, for a line's source to be looked at
-_MOST_NAMED = 40
-_NAMED = re.compile("|".join(SETTINGS.values()), re.I)
 
 
 class Options(Instrument):
@@ -38,7 +30,7 @@ class Options(Instrument):
         self._samples: Counter[tuple[int, int]] = Counter()
         self._due: set[tuple[int, int]] = set()
         self._readings: dict[tuple[int, int], Reading] = {}
-        self._named: dict[int, tuple[Function, Reading]] = {}  # by the id of a function's code
+        self._named = Named()
         self._variables: dict[Site, dict[str, str]] = {}
         self._is_reading = False
         self.undo.enter_context(visits.visiting(self._visit))
@@ -76,16 +68,15 @@ class Options(Instrument):
             path: it for path, it in before.items() if _is_same(it, now.get(path))
         }
 
-    def _meet(self, site: Site, leaf: FrameType, things: dict[int, str]) -> None:
+    def _meet(self, site: Site, leaf: FrameType, model: Any, things: dict[int, str]) -> None:
         """At the first call from a place. `things` are what a fix may name, by their ids."""
         with self.guarded():
             frames = [it for it in self._stacks.chain(leaf) if self._stacks.function(it).is_telling]
             for frame in frames if self.working else ():
                 if (id(frame.f_code), frame.f_lineno) not in self._readings:
                     self._read(frame)
-                if id(frame.f_code) not in self._named:
-                    found = values.values_called(_NAMED, frame)
-                    self._named[id(frame.f_code)] = self._stacks.function(frame), found
+                self._named.note(id(frame.f_code), frame, self._stacks.function(frame))
+            self._named.note_model(site, model)
             own = [it for it in frames if not self._stacks.function(it).library]
             self._variables[site] = _variables(things, own)
 
@@ -104,30 +95,12 @@ class Options(Instrument):
         for stack in dict.fromkeys(hot):
             if self._stacks.points[stack[-1]].function.is_telling:
                 found += [*tracer.options_at(stack), *tracer.callback_at(stack)]
-        found += list(dict.fromkeys(self._by_name(sites)))[:_MOST_NAMED]
+        found = [self._named.holder_of(it) for it in found]
+        codes = (id(self._stacks.points[at].function.code) for it in sites for at in it.stack)
+        found += self._named.options([*codes, *sites])
         draft.fields["options"] = tuple(dict.fromkeys(found))
         if busiest := max(sites, key=lambda it: it.nanoseconds, default=None):
             draft.fields["variables"] = self._variables.get(busiest, {})
-
-    def _by_name(self, sites: list[Site]) -> Iterator[Option]:
-        """Outermost first, as those are nearest to the user."""
-        points = (self._stacks.points[it] for site in sites for it in site.stack)
-        codes = dict.fromkeys(id(it.function.code) for it in points)
-        for function, reading in (self._named[it] for it in codes if it in self._named):
-            for path, (value, holders) in reading.items():
-                if value is not values.OBJECT and (found := _owned(function, path, holders)):
-                    owner, name = map(printable, found)
-                    yield Option(owner, name, shown(value), "named")
-
-
-def _owned(function: Function, path: values.Path, holders: Any) -> tuple[str, str] | None:
-    if holders:
-        return attribute(path, holders)
-    code = function.code
-    if path[0] in values.parameters_of(code):
-        return None if code.co_name.startswith("_") else (function_name(code), path[0])
-    is_global = path[0] not in (*code.co_varnames, *code.co_cellvars)
-    return ("", path[0]) if is_global and not function.library else None
 
 
 def _is_same(before: values.Value, now: values.Value | None) -> bool:

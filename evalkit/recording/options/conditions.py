@@ -151,7 +151,7 @@ def path_of(node: Any) -> Path | None:
         case (
             ast.Attribute(owner, str(name))
             | ast.Subscript(owner, ast.Constant(str(name)))
-            | ast.Call(ast.Attribute(owner, "get"), [ast.Constant(str(name)), *_])
+            | ast.Call(ast.Attribute(owner, "get" | "pop"), [ast.Constant(str(name)), *_])
             | ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name)), *_])
         ):
             return (*path, name.lstrip("_")) if (path := path_of(owner)) else None

@@ -66,13 +66,23 @@ def attribute(path: Path, holders: tuple[type, ...]) -> tuple[str, str] | None:
         return kind.__name__, name
     for code in constructors:
         for value in assigned_to(("self", name), code):
-            paths = filter(None, map(path_of, ast.walk(value)))
-            given = (it for it in paths if it[0] in code.co_varnames and it[0] != "self")
-            if found := next(given, None):
-                return kind.__name__, found[-1]
-            return None
+            given = (it for it in _stored(value) if it[0] in code.co_varnames and it[0] != "self")
+            return next(((kind.__name__, it[-1]) for it in given), None)
     is_a_default = any(type(vars(it).get(name)) in (bool, int, float) for it in kind.__mro__)
     return (kind.__name__, name) if is_a_default or any(name in it for it in declared) else None
+
+
+def _stored(value: ast.expr) -> Iterator[Path]:
+    """What an assignment keeps as it is, or with a default."""
+    match value:
+        case _ if path := path_of(value):
+            yield path
+        case (
+            ast.BoolOp(ast.Or(), [first, *_])
+            | ast.IfExp(_, first, _)
+            | ast.Call(ast.Name("bool" | "int" | "float" | "str" | "Path"), [first])
+        ):
+            yield from _stored(first)
 
 
 def function_name(code: CodeType) -> str:
@@ -165,21 +175,25 @@ class Tracer:
         if holders:
             is_data = re.search("batch|output|result|sample|log|state|item|data|metric", root)
             return None if is_data else (".".join(path[:-1]), path[-1])
-        callers = [at for at, it in enumerate(stack[:-1]) if _is_a_caller(self._points[it])]
-        own = function_name(code), root
-        if not callers:
-            return own
-        caller = stack[: callers[-1] + 1]
-        position = names.index(root) - (names[0] in ("self", "cls"))
-        given = self._place(caller[-1]).argument(root, position)
-        for outer in self._paths(caller[-1], given) if given else ():
-            if self._plain(caller[-1], outer) == value and (found := self._origin(caller, outer)):
-                return found
-        # A user can only change what their own code passes, or what a library hands on for them.
-        is_handed_on = isinstance(given, ast.Attribute) and not hasattr(given, "lineno")
-        is_fixed = given is None or isinstance(given, ast.Constant)
-        is_own_call = not self._points[caller[-1]].function.library
-        return own if is_handed_on or (is_fixed and is_own_call) else None
+        return self._passed(stack, root, value)
+
+    def _passed(self, stack: Stack, name: str, value: Any) -> tuple[str, str] | None:
+        """A user can only change what their own code passes, or what a library hands on for it."""
+        code = self._points[stack[-1]].function.code
+        names, own = parameters_of(code), (function_name(code), name)
+        position = names.index(name) - (names[0] in ("self", "cls"))
+        for depth in reversed(range(len(stack) - 1)):
+            if not _is_a_caller(point := self._points[index := stack[depth]]):
+                continue
+            given, caller = self._place(index).argument(name, position), stack[: depth + 1]
+            for outer in self._paths(index, given) if given else ():
+                if self._plain(index, outer) == value and (found := self._origin(caller, outer)):
+                    return found
+            if given is None or hasattr(given, "lineno"):  # and it is not in `**options`
+                is_fixed = given is None or isinstance(given, ast.Constant)
+                return own if is_fixed and not point.function.library else None
+            own, position = (function_name(point.function.code), name), -1
+        return own
 
     def callback_at(self, stack: Stack) -> Iterator[Option]:
         """If the last frame was called as one of a collection of callbacks."""
@@ -187,15 +201,15 @@ class Tracer:
         callers = [it for it in stack[:-1] if _is_a_caller(self._points[it])][-1:]
         for index in callers if _is_a_caller(callee) else ():
             for loop in self._place(index).loops[::-1]:
-                if (collection := self._callbacks_in(index, loop)) is not None:
+                if (path := self._callbacks_in(index, loop)) is not None:
                     name = self._class_or_function(stack[-1])
-                    owner = self._class_or_function(index)
+                    owner, collection = self._owner_of(index, path)
                     added = self._mention(name, stack[:-1])
                     how: Any = "callback"
                     yield Option(owner, collection, name, how, "", (index, stack[-1]), added)
                     return
 
-    def _callbacks_in(self, index: int, loop: Loop) -> str | None:
+    def _callbacks_in(self, index: int, loop: Loop) -> Path | None:
         place = self._place(index)
         if loop.target is None or place.call is None:
             return None
@@ -203,8 +217,13 @@ class Tracer:
         if targets.isdisjoint(getattr(it, "id", "") for it in place.parts(place.call.func)):
             return None
         paths = filter(None, map(path_of, place.parts(loop.over)))
-        named = [name for path in paths for name in path if _CALLBACKS.search(name)]
-        return next(iter(named or filter(_CALLBACKS.search, targets)), None)
+        named = (it for it in (*paths, *zip(targets)) if _CALLBACKS.search(it[-1]))
+        return next(named, None)
+
+    def _owner_of(self, index: int, path: Path) -> tuple[str, str]:
+        holders = found.holders if (found := self._reading(index).get(path)) else ()
+        owner = holders[-1].__name__ if holders else self._class_or_function(index)
+        return printable(owner), printable(path[-1])
 
     def _class_or_function(self, index: int) -> str:
         own = (

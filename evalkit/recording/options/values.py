@@ -4,7 +4,6 @@ import functools
 import inspect
 import itertools
 import os
-import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from types import (
@@ -36,7 +35,7 @@ class Value(NamedTuple):
 
 def values_named_in(frame: FrameType) -> dict[Path, Value]:
     """Those that its code, or a method or property that its code uses, may look up."""
-    code, roots = frame.f_code, _roots(frame)
+    code, roots = frame.f_code, roots_of(frame)
     names = _names_in(code)
     for kind in {type(roots[it]) for it in _SELF if it in roots}:
         used = filter(None, (code_of(kind, it) for it in names))
@@ -46,11 +45,9 @@ def values_named_in(frame: FrameType) -> dict[Path, Value]:
     return {path: Value(plain(value), holders) for path, value, holders in found}
 
 
-def values_called(pattern: re.Pattern[str], frame: FrameType) -> dict[Path, Value]:
-    """Those near it whose names match."""
-    found = _walk(_roots(frame), lambda members: members, deepest=3)
-    named = (it for it in found if pattern.search(it[0][-1]))
-    return {path: Value(plain(value), holders) for path, value, holders in named}
+def near(roots: dict[str, Any], seen: set[int]) -> Iterator[tuple[Path, Any, tuple[type, ...]]]:
+    """All within two steps of some variables, but not inside the objects that were `seen`."""
+    return _walk(roots, lambda members: members, deepest=3, seen=seen)
 
 
 def paths_to(things: Mapping[int, str], frame: FrameType) -> dict[str, Path]:
@@ -60,7 +57,7 @@ def paths_to(things: Mapping[int, str], frame: FrameType) -> dict[str, Path]:
     """
     found: dict[str, Path] = {}
     roots = {it: one for it, one in frame.f_globals.copy().items() if id(one) in things}
-    for path, value, holders in _walk(roots | _roots(frame), _public, deepest=2):
+    for path, value, holders in _walk(roots | roots_of(frame), _public, deepest=2):
         is_code = all(it.isidentifier() and it[0] != "_" for it in path)
         role = things.get(id(value)) if not any(issubclass(it, dict) for it in holders) else None
         if role and is_code and (role != "dataset" or holders):
@@ -72,7 +69,7 @@ def _public(members: dict[str, Any]) -> list[str]:
     return [it for it in members if not it.startswith("_")]
 
 
-def _roots(frame: FrameType) -> dict[str, Any]:
+def roots_of(frame: FrameType) -> dict[str, Any]:
     """A module's own variables are those that it names. A notebook has many more."""
     code, shared = frame.f_code, frame.f_globals
     own = variables_of(frame)
@@ -82,7 +79,7 @@ def _roots(frame: FrameType) -> dict[str, Any]:
 
 
 def _walk(
-    roots: dict[str, Any], choose: Any, deepest: int = _DEEPEST
+    roots: dict[str, Any], choose: Any, deepest: int = _DEEPEST, seen: set[int] | None = None
 ) -> Iterator[tuple[Path, Any, tuple[type, ...]]]:
     """Breadth first."""
     todo: deque[tuple[Path, Any, tuple[type, ...]]]
@@ -91,7 +88,10 @@ def _walk(
         yield (found := todo.popleft())
         path, value, holders = found
         kind: type = type(value)
-        if left and len(path) < deepest and _may_hold_options(kind):
+        is_new = seen is None or id(value) not in seen
+        if left and len(path) < deepest and is_new and _may_hold_options(kind):
+            if seen is not None and len(path) == 1:
+                seen.add(id(value))
             members, left = _members(value), left - 1
             inside = (*holders, kind)
             todo += (((*path, it.lstrip("_")), members[it], inside) for it in choose(members))

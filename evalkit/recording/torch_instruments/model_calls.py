@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.nn.utils.rnn import PackedSequence
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from evalkit.base import torch_private
@@ -147,7 +146,7 @@ class ModelWatcher(Instrument):
 
     def _is_repeat(self, site: Site, module: Module, args: Any, kwargs: Any) -> bool:
         try:
-            site.inputs.is_packed |= bool(args) and isinstance(args[0], PackedSequence)
+            site.inputs.look_inside(module, args, is_first=not site.calls)
             if self._depth <= 2 or self._last_inputs.knows(module):
                 return self._last_inputs.is_repeat(module, args, kwargs, site)
         except Exception as error:
@@ -213,7 +212,7 @@ class ModelWatcher(Instrument):
             things = {id(module): "model"}
             things |= {loader.key: "loader", loader.dataset: "dataset"} if loader else {}
             for listener in self.context.on_site if not in_metric else ():
-                listener(site, leaf, things)
+                listener(site, leaf, module, things)
         if not (site.trains or site.in_metric):
             arguments = site.inputs.turned((args, kwargs))
             site.rows = site.inputs.look(arguments, loader and self._log.fetched_at is not None)
@@ -232,6 +231,8 @@ class ModelWatcher(Instrument):
         site.calls += 1
         site.all_rows += site.rows
         site.nanoseconds += ended - began
+        if site.calls == 1:
+            site.inputs.first_ns = ended - began
         if not site.trains and len(log.calls) < 4 * MAX_EVENTS:
             log.calls.extend((began, ended, site.index, site.rows))
         # A step begins at its fetch. Without a loader, each call is a step of its own.
@@ -245,7 +246,7 @@ class ModelWatcher(Instrument):
 
     def _look_at_output(self, site: Site, output: Any) -> None:
         tensors, step = first_tensors(output), self._step
-        site.inputs.steps.note_output(tensors)
+        site.inputs.head.note(tensors)
         site.output_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         graphs = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
         site.with_grad = bool(graphs)
@@ -277,6 +278,8 @@ class ModelWatcher(Instrument):
     def _summary(self, site: Site, frozen: Frozen | None) -> ModelCalls:
         inputs = site.inputs
         scale = site.calls / max(inputs.looks, 1)  # only the first calls are checked for repeats
+        functions = (self._stacks.points[at].function for at in site.stack)
+        callers = [it for it in functions if it.is_telling]
         _, key, kind = inputs.repeated or (0, 0, "")
         return ModelCalls(
             site.stack,
@@ -297,8 +300,8 @@ class ModelWatcher(Instrument):
             repeat_seconds=min(inputs.repeat_ns * scale, site.nanoseconds) / 1e9,
             takes_gradients=inputs.takes_gradients,
             autocast_is_off=inputs.autocast_is_off,
-            decoding=inputs.steps.decoding(),
-            head=printable(inputs.steps.head),
+            decoding=inputs.decoding(not callers or callers[-1].library),
+            head=printable(inputs.head.name),
             frozen=frozen,
         )
 

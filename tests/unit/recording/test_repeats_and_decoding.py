@@ -231,3 +231,22 @@ def test_a_slow_first_call_is_paid_once(through):
     else:
         found = findings(lambda: [metric.update(model(it)) for it, _ in batches]).values()
     assert [(it.kind, it.seconds) for it in found] == [("first-call", approx(2, rel=0.01))]
+
+
+def test_beams_inside_one_call_are_found_with_their_option():
+    class Search(Decoder):
+        def __init__(self, beam_size):
+            super().__init__()
+            self.beam_size = beam_size
+
+        def forward(self, sounds):
+            ids = torch.zeros(len(sounds) * self.beam_size, 1).long()
+            for _ in range(10):
+                work.takes(0.01)
+                ids = self.head(self.table(ids)).argmax(-1)
+
+    model = Search(5)
+    found = findings(lambda: [model(it) for it in DataLoader(torch.ones(16, 3), 4)])
+    assert [(it.option, it.fix) for it in found.values()] == [
+        ("Search.beam_size = 5", "beam_size=1")
+    ]

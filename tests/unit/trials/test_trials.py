@@ -182,7 +182,7 @@ def test_what_is_each_samples_own_is_vouched_for(function):
     assert "with the same outputs" in small_batches(function).message
 
 
-@pytest.mark.parametrize("layout", [torch.t, torch.flatten, list])
+@pytest.mark.parametrize("layout", [lambda it: it.flatten()[:7], lambda it: it.T[:3]])
 def test_there_is_no_trial_where_the_rows_are_not_the_samples(layout):
     finding = small_batches(lambda inputs: inputs[0], layout)
     assert (finding.basis, finding.changes_score) == ("estimated", False)
@@ -346,3 +346,23 @@ def test_of_like_gains_the_one_that_keeps_the_score_comes_first(gain, first, mon
         for inputs in torch.rand(10, 4, 16):
             work.takes(0.012), model(inputs)
     assert profile.findings[0].kind == first and len(profile.findings) == 2
+
+
+def test_arguments_that_are_lists_of_samples_go_with_their_rows():
+    class Named(Large):
+        def forward(self, inputs, names):
+            return super().forward(inputs) * torch.tensor([len(it) for it in names])[:, None]
+
+    model = Named(0.02)
+    with profiling(trials=True) as profile, torch.no_grad():
+        for at, inputs in enumerate(DataLoader(torch.rand(64, 4), 2)):
+            model(inputs, names=["a" * at, "bb"])
+    assert "with the same outputs" in profile.findings[0].message
+
+
+def test_a_sample_may_have_several_rows():
+    model = Large(fits=16)
+    with profiling(trials=True) as profile, torch.no_grad():
+        for pairs in DataLoader(torch.rand(256, 2, 4), 32):
+            model(pairs.flatten(0, 1))
+    assert [it.fix for it in profile.findings] == ["batch_size=8"]

@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, settings
 from evalkit.metrics.kernels import choice
 from evalkit.pool.strategies import choosing
 from evalkit.recording import session, training
+from evalkit.recording.calls import decoding
 from evalkit.recording.instruments import file_reads, memory, sampler
 from evalkit.recording.torch_instruments import gpu_time, loader_fetches, model_calls
 from evalkit.timing import recorder, track
@@ -131,7 +132,7 @@ class Clock:
 # Hot paths import `perf_counter_ns` by name. The prefetcher's is left real, as it times real waits.
 HOT_PATHS = [
     *(track, recorder, session, training, file_reads, memory, sampler),
-    *(gpu_time, loader_fetches, model_calls),
+    *(gpu_time, loader_fetches, model_calls, decoding),
 ]
 
 

@@ -22,7 +22,8 @@ SETTINGS = {
     "batch size": r"batch_?size|(^|_)(bs|bsz|batch)$",
     "precision": r"precision$|dtype$|(^|_)([bf][fp]16|half|amp|autocast)($|_)",
     "length": r"(max|seq|pad).*len|block_size|max_tokens",
-    "search": r"beam|(^|_)(n|num)_.*(samples|passes|augment|tta)|overlap|top_?[kn]|max_det|nms",
+    "passes": r"beam|overlap|(^|_)(tta|augment|mirror|flip)|(^|_)(n|num)_.*(samples|passes)",
+    "search": r"beam|top_?[kn]|max_(det|cand|prop)|nms|per_im|(score|conf).*thr|^conf$",
     "workers": r"workers$",
     "cache": r"(use|kv)_cache",
     "period": r"(val|eval).*_(every|interval|steps|freq|period)",
@@ -196,7 +197,7 @@ class Option(Struct, frozen=True):
     name: str
     value: str  # empty if it may be a secret. For a collection of callbacks, the one that ran.
     # A switch is a test that is known to go the other way with the value `off`.
-    how: Literal["switch", "period", "test", "bound", "callback", "named"]
+    how: Literal["switch", "period", "test", "bound", "limit", "callback", "named"]
     off: str = ""
     frames: Stack = ()  # it controls the samples that have all of these
     added: Stack = ()  # the line that added a callback

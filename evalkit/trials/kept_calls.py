@@ -1,6 +1,7 @@
 """Copies of a few model calls, for the trials to replay after the run."""
 
 import weakref
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,20 +16,20 @@ from evalkit.batches.padding import is_a_cache
 from evalkit.changes.eval_mode import current_autocasts, device_of
 from evalkit.recording.loop_log import Site
 
-FEWEST_CALLS, FEWEST_ROWS = 8, 256  # of each kind, where there are as many
-MOST_BYTES = 256 << 20  # of all kinds together
+FEWEST_CALLS, FEWEST_ROWS = 8, 256  # of each site, where there are as many
+MOST_BYTES = 256 << 20  # of all sites together
 _MOST_HELD = 0.1  # of a device's free memory, for models that the program may have let go of
 
 
 @dataclass
 class Calls:
-    """Of one model, in one mode, with the same names of arguments."""
+    """From one site."""
 
     model: "weakref.ref[Module]"
+    kind: Hashable  # the same for calls of one model, in one mode, with like arguments
     autocasts: dict[str, torch.dtype]
     with_grad: bool
     left_alone: str  # why
-    sites: list[Site] = field(default_factory=list)
     kept: list[Packed] = field(default_factory=list)  # of (args, kwargs)
     rows: int = 0
     nbytes: int = 0
@@ -37,20 +38,19 @@ class Calls:
 
 class KeptCalls:
     def __init__(self) -> None:
-        self.kinds: dict[Any, Calls] = {}
-        self._of_sites: dict[Site, Calls] = {}
-        self._held: dict[Module, int] = {}  # with its bytes
+        self.sites: dict[Site, Calls] = {}
+        self._held: dict[int, tuple[Module, int]] = {}  # with its bytes
 
     def offer(self, site: Site, model: Module, args: Any, kwargs: Any) -> bool:
         """Whether it wants that site's next call too."""
-        calls = self._of_sites.get(site) or self._meet(site, model, args, kwargs)
+        calls = self.sites.get(site) or self._meet(site, model, args, kwargs)
         if any(map(is_a_cache, (*args, *kwargs.values()))):
             calls.left_alone = "it keeps a cache between calls"
         if calls.model() is not model or calls.left_alone or calls.is_full:
             return False
         try:
             call = pack((args, kwargs))
-            held = sum(it.nbytes for it in self.kinds.values())
+            held = sum(it.nbytes for it in self.sites.values())
             if fits := held + call.nbytes <= MOST_BYTES:
                 calls.kept.append(call.map(copy_array))
                 calls.rows, calls.nbytes = (
@@ -67,14 +67,11 @@ class KeptCalls:
     def _meet(self, site: Site, model: Module, args: Any, kwargs: Any) -> Calls:
         autocasts, with_grad = current_autocasts(), torch.is_grad_enabled()
         types = [type(it) for it in args], {name: type(it) for name, it in kwargs.items()}
-        key = id(model), model.training, site.train_mode, with_grad, repr((autocasts, types))
-        if (calls := self.kinds.get(key)) is None or calls.model() is not model:
-            calls = Calls(weakref.ref(model), autocasts, with_grad, _why_not(site, model))
-            self.kinds[key] = calls
-            if not calls.left_alone:
-                self._hold(model)
-        calls.sites.append(site)
-        return self._of_sites.setdefault(site, calls)
+        kind = id(model), with_grad, repr((autocasts, types))
+        calls = Calls(weakref.ref(model), kind, autocasts, with_grad, _why_not(site, model))
+        if not calls.left_alone:
+            self._hold(model)
+        return self.sites.setdefault(site, calls)
 
     def _hold(self, model: Module) -> None:
         """A script's `main` lets go of its model before the trials begin."""
@@ -82,8 +79,8 @@ class KeptCalls:
         nbytes, device = sum(it.numel() * it.element_size() for it in weights), device_of(model)
         on_a_gpu = device is not None and device.type == "cuda"
         free = torch.cuda.mem_get_info(device)[0] if on_a_gpu else psutil.virtual_memory().available
-        if sum(self._held.values()) + nbytes <= _MOST_HELD * free:
-            self._held[model] = nbytes
+        if sum(it for _, it in self._held.values()) + nbytes <= _MOST_HELD * free:
+            self._held[id(model)] = model, nbytes
 
 
 def _why_not(site: Site, model: Module) -> str:

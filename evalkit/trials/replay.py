@@ -18,6 +18,7 @@ from evalkit.changes.eval_mode import autocasting, device_of, on_device, restori
 from evalkit.changes.settings import applied
 from evalkit.changes.state import SavedState
 from evalkit.data.plans import Plan, indices_in, spread
+from evalkit.timing.record import ModelCalls
 from evalkit.trials import effects, reasons
 from evalkit.trials.agreement import OutputChange, each_alone, pooling_change, rounding_of
 from evalkit.trials.kept_calls import Calls
@@ -35,10 +36,15 @@ class OutOfTime(Exception):
 
 class Replay:
     def __init__(
-        self, calls: Calls, model: torch.nn.Module, dtype: str, call_seconds: float, end: float
+        self,
+        calls: Calls,
+        model: torch.nn.Module,
+        summary: ModelCalls,
+        call_seconds: float,
+        end: float,
     ) -> None:
         """No call begins that would not be done by `end`."""
-        self._dtype: Any = getattr(torch, dtype, None)
+        self._dtype: Any = getattr(torch, summary.dtype, None)
         self._end, self._plain = end, dict[tuple[int, ...], Any]()
         self._calls, self._model, self.rows = calls, model, Rows(calls.kept)
         self._device = device_of(model) or torch.device("cpu")
@@ -53,7 +59,7 @@ class Replay:
             samples=len(self.rows),
             length=(lambda row: row.length) if varies else None,
             batch_seconds=call_seconds,
-            with_grad=calls.with_grad and any(it.with_grad for it in calls.sites),
+            with_grad=summary.with_grad,
         )
 
     @contextlib.contextmanager

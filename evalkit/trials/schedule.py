@@ -1,7 +1,7 @@
 """Races every change that applies on the kept calls, within a budget of time."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -28,12 +28,9 @@ _PATIENCE = 3  # values without a gain, before a ladder is left
 
 def trials_for(record: Record, kept: KeptCalls) -> Iterator[Trial]:
     run, end = Analysis(record), clock.now() + TRIAL_SECONDS
-    kinds = [
-        (calls, tuple(it.position for it in calls.sites if it.position is not None))
-        for calls in kept.kinds.values()
-    ]
-    spent = {positions: seconds_of(run, positions) for _, positions in kinds if positions}
-    worth = [it for it in kinds if spent.get(it[1], 0) >= _LEAST_SECONDS]
+    kinds = list(_by_kind(kept))
+    spent = {positions: seconds_of(run, positions) for _, positions in kinds}
+    worth = [it for it in kinds if spent[it[1]] >= _LEAST_SECONDS]
     worth = sorted(worth, key=lambda it: -spent[it[1]])[:_MOST_KINDS]
     worth, chosen = [it for it in worth if run.matters(2 * spent[it[1]])], Options()
     for number, (calls, positions) in enumerate(worth):
@@ -41,6 +38,15 @@ def trials_for(record: Record, kept: KeptCalls) -> Iterator[Trial]:
         until = clock.now() + share * (end - clock.now())
         for trial in _Schedule(run, calls, positions, until, chosen).trials():
             yield replace(trial, calls=positions)
+
+
+def _by_kind(kept: KeptCalls) -> Iterator[tuple[Calls, tuple[int, ...]]]:
+    """The busiest site of each kind stands for all, whose places in the record come with it."""
+    kinds: dict[Hashable, tuple[Calls, list[int]]] = {}
+    for site, calls in sorted(kept.sites.items(), key=lambda it: -it[0].nanoseconds):
+        if site.position is not None:
+            kinds.setdefault(calls.kind, (calls, []))[1].append(site.position)
+    return ((calls, tuple(positions)) for calls, positions in kinds.values())
 
 
 class _Schedule:
@@ -67,7 +73,7 @@ class _Schedule:
         if 5 * self._call_seconds > self._left:
             return [Trial("", note="one call takes too long")]
         try:
-            self._replay = Replay(calls, model, self._summary.dtype, self._call_seconds, self._end)
+            self._replay = Replay(calls, model, self._summary, self._call_seconds, self._end)
             with self._replay.as_it_was_called():
                 self._replay.rehearse()
                 kinds = self._that_apply()

@@ -191,8 +191,14 @@ def _several_passes(run: Analysis) -> Iterator[Finding]:
     spent = run.model_seconds * ((calls.decoding and calls.decoding.share) or 1)
     if times >= 1.9 and run.matters(stake := spent * (1 - 1 / times)):
         bounds = (it for it in run.options.around_the_model("bound") if it.value == f"{times:.0f}")
-        option = next(bounds, None) or run.options.with_value("search", round(times))
+        option = next(bounds, None) or run.options.with_value("passes", round(times))
         name = option.name if option else ""
+        on = (
+            it
+            for it in run.options.all_called("passes")
+            if it.value not in ("", "False", "0", "0.0", "1")
+        )
+        option = option or next(on, None)
         name = "generation_num_beams" if generates and run.fixes.framework == "trainer" else name
         yield found(
             stake,

@@ -4,6 +4,8 @@ import os
 from collections import Counter
 from time import process_time_ns
 
+import psutil
+
 from evalkit.base.system.machine import queued_seconds
 from evalkit.recording.instrument import Draft, Instrument
 from evalkit.timing.labels import LABELS
@@ -21,6 +23,7 @@ class CpuTime(Instrument):
         self._probed: Counter[int] = Counter()
         self._to_skip: Counter[int] = Counter()
         self._queued, self._system = queued_seconds(), 0.0
+        self._of_others = _of_others()
         self.context.probes.add(self)
 
     def begin_span(self, code: int) -> tuple[int, float | None] | None:
@@ -47,4 +50,12 @@ class CpuTime(Instrument):
         in_model = sum(ns for it, ns in list(self._cpu_ns.items()) if LABELS[it].phase == "predict")
         draft.fields["system_share"] = min(1.0, self._system * 1e9 / max(in_model, 1))
         waits = (now - self._queued.get(thread, 0.0) for thread, now in queued_seconds().items())
-        draft.fields["queued"] = max(0.0, sum(waits))
+        # Our own threads also wait for each other.
+        draft.fields["queued"] = max(0.0, min(sum(waits), _of_others() - self._of_others))
+
+
+def _of_others() -> float:
+    """The CPU seconds of all other processes so far, and of other virtual machines."""
+    every, own = psutil.cpu_times(), os.times()
+    busy = sum(getattr(every, it, 0.0) for it in ("user", "nice", "system", "steal"))
+    return busy - own.user - own.system

@@ -14,7 +14,7 @@ from evalkit.timing.labels import printable
 from evalkit.timing.record import SETTINGS, Option
 
 _MOST = 60
-_NAMES = re.compile("|".join(SETTINGS.values()), re.I)
+_NAMES = re.compile("|".join(it for name, it in SETTINGS.items() if name != "search"), re.I)
 
 _Found = tuple[values.Path, values.Value, Function | None]
 

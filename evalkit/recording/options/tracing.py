@@ -28,7 +28,7 @@ from evalkit.recording.options.values import (
 )
 from evalkit.recording.stacks import Point, StackTable
 from evalkit.timing.labels import printable
-from evalkit.timing.record import Option, Stack
+from evalkit.timing.record import SETTINGS, Option, Stack
 
 Reading = dict[Path, Value]
 Readings = Mapping[tuple[int, int], Reading]  # by the id of a function's code, and a line
@@ -38,6 +38,7 @@ _STATE = re.compile(
     r"^(is|has|should|current|global|local|world)_|rank|device|distributed|^(training|epoch|step)$"
 )
 _WORDS = re.compile(r"[a-z_]{1,40}(16|32)?[a-z_]{0,20}|[A-Z_]{1,40}")
+_LIMITS = re.compile(SETTINGS["search"], re.I)
 _CALLBACKS = re.compile("callback|hook|handler|listener|plugin|observer|extension|^cbs?$", re.I)
 
 
@@ -106,6 +107,9 @@ class Tracer:
             for path in self._paths(stack[-1], loop.over):
                 if type(self._plain(stack[-1], path)) is int:
                     yield from self._option(stack, path, "bound")
+        for path, (value, _) in self._reading(stack[-1]).items():
+            if type(value) in (int, float) and _LIMITS.search(path[-1]):
+                yield from self._option(stack, path, "limit")
 
     def _in_a_test(self, stack: Stack, test: Test) -> Iterator[Option]:
         index, place = stack[-1], self._place(stack[-1])
@@ -150,11 +154,12 @@ class Tracer:
         self,
         stack: Stack,
         path: Path,
-        how: Literal["switch", "test", "period", "bound"],
+        how: Literal["switch", "test", "period", "bound", "limit"],
         off: str = "",
     ) -> Iterator[Option]:
         found = self._origin(stack, path)
-        if found and not _STATE.search(path[-1]) and not _STATE.search(found[1]):
+        is_public = found and not found[0].startswith("_")
+        if found and is_public and not any(map(_STATE.search, (path[-1], found[1]))):
             owner, name = map(printable, found)
             yield Option(owner, name, shown(self._plain(stack[-1], path)), how, off, stack[-1:])
 

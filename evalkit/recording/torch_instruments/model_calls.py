@@ -218,7 +218,9 @@ class ModelWatcher(Instrument):
             site.rows = site.inputs.look(arguments, loader and self._log.fetched_at is not None)
             site.inputs.most_rows = max(site.inputs.most_rows, site.rows)
             if (trials := self.context.trials) is not None:
-                self._is_wanted = trials.offer(site, module, *arguments)
+                # A teacher's calls between the steps of training would use up the room.
+                is_a_step = self._log.is_training and loader is not None and len(loader.fetches) > 1
+                self._is_wanted = is_a_step or trials.offer(site, module, *arguments)
             this_pass = len(self._training), loader.number if loader else 0
             self._probed = self._first_calls.begin(site, this_pass)
             if (site.calls < _FIRST_LOOKS or self._probed is not None) and not site.train_mode:

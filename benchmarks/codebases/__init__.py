@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+import evalkit
+
 
 class Case(NamedTuple):
     run: Callable[[], Any]
@@ -19,4 +21,4 @@ FETCH = [(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")]
 
 
 def in_bf16(run):
-    return torch.autocast("cpu", torch.bfloat16)(run)
+    return evalkit.autocast("bf16")(run)

@@ -13,7 +13,7 @@ from evalkit.timing.record import SETTINGS, ModelCalls, Option, Record, Sample, 
 _SENTENCES = {  # the most telling kind first
     "switch": "It runs because of {}.",
     "period": "{} sets how often it runs.",
-    "limit": "{} limits how much it does.",
+    "limit": "{} is the limit of its search.",
     "bound": "{} sets how many times it runs.",
     "callback": "",
     "test": "Whether it runs depends on {}.",

@@ -23,7 +23,7 @@ SETTINGS = {
     "precision": r"precision$|dtype$|(^|_)([bf][fp]16|half|amp|autocast)($|_)",
     "length": r"(max|seq|pad).*len|block_size|max_tokens",
     "passes": r"beam|overlap|(^|_)(tta|augment|mirror|flip)|(^|_)(n|num)_.*(samples|passes)",
-    "search": r"beam|top_?[kn]|max_(det|cand|prop)|nms|per_im|(score|conf).*thr|^conf$",
+    "search": r"beam|top_?[kn]|max_(det|cand|prop)|nms|per_im|(score|conf).*thr|^(conf|k)$",
     "workers": r"workers$",
     "cache": r"(use|kv)_cache",
     "period": r"(val|eval).*_(every|interval|steps|freq|period)",

@@ -59,7 +59,8 @@ def small_batches(run: Analysis) -> Iterator[Finding]:
     if is_overhead and trial.replayed < _MOST * loop:
         trial, advised = trial._replace(seconds=None), max(advised, 128)
     fix, such_as, more = _resized(run, option, advised)
-    if trial.needs_padding and not _collates(run):
+    is_the_users = option is None or option.owner == "DataLoader"  # a library pads by itself
+    if trial.needs_padding and is_the_users and not _collates(run):
         fix, such_as = "", f"{such_as}, and pad the samples of each to one length"
     yield found(
         loop,

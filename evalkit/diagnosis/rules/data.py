@@ -68,7 +68,7 @@ def starved(run: Analysis) -> Iterator[Finding]:
     elif run.matters(gain) and gain > waited / 2:
         (fix, advice), why = run.fixes.prefetch(), f"That is forecast to save {seconds(gain)}."
     else:
-        (fix, advice), why = cache, f"Prefetching would save about {seconds(max(gain, 0.0))}."
+        (fix, advice), why = cache, "Prefetching would save little."
         if has_a_loader and cores > 2:
             fix, in_workers = run.fixes.loader_workers(min(cores, 8), workers)
             why = f"{in_workers} {why}"

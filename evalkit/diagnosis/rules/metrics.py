@@ -80,7 +80,7 @@ def slow_metric(run: Analysis) -> Iterator[Finding]:
     elif large:
         fix, advice = "", "Make that work faster, or do less of it."
         cores = counted(forecaster.cores, "core")
-        more = f"With {cores}, background workers would save about {seconds(max(gain, 0.0))}."
+        more = f"With {cores}, background workers would save little."
         if once_started:
             more = once_started.sentence
             # A script ends with this run. Anything else is likely to validate again.

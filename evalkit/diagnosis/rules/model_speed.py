@@ -1,5 +1,6 @@
 """Ways to make the model itself faster."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator
 
@@ -72,6 +73,8 @@ def precision(run: Analysis) -> Iterator[Finding]:
         return
     options = run.options.all_called("precision")
     in_float32 = [it for it in options if it.value in ("False", "32", "torch.float32")]
+    other = "bf16" if short == "fp16" else "fp16|half"
+    in_float32 = [it for it in in_float32 if not re.search(other, it.name)]
     option = min(in_float32, key=lambda it: short not in it.name, default=None)
     notes = [
         "So compare the scores.",

@@ -60,15 +60,15 @@ def attribute(path: Path, holders: tuple[type, ...]) -> tuple[str, str] | None:
     if is_a_bag(kind):
         at = max((at for at, it in enumerate(holders) if not is_a_bag(it)), default=None)
         owner = path[:-1] if at is None else (holders[at].__name__, *path[at + 1 : -1])
-        return ".".join(owner), name
+        return None if owner == ("kwargs",) else (".".join(owner), name)
     constructors = list(codes_of(kind, "__init__"))
     declared = (vars(it).get("__annotations__", ()) for it in kind.__mro__)
     if any(name in it for it in map(parameters_of, constructors)):
         return kind.__name__, name
-    for code in constructors:
-        for value in assigned_to(("self", name), code):
-            given = (it for it in _stored(value) if it[0] in code.co_varnames and it[0] != "self")
-            return next(((kind.__name__, it[-1]) for it in given), None)
+    if values := [(code, it) for code in constructors for it in assigned_to(("self", name), code)]:
+        stored = ((code, it) for code, value in values for it in _stored(value))
+        given = (it for code, it in stored if it[0] in parameters_of(code)[1:] or "kw" in it[0])
+        return next(((kind.__name__, it[-1]) for it in given), None)
     is_a_default = any(type(vars(it).get(name)) in (bool, int, float) for it in kind.__mro__)
     return (kind.__name__, name) if is_a_default or any(name in it for it in declared) else None
 
@@ -108,7 +108,7 @@ class Tracer:
                 if type(self._plain(stack[-1], path)) is int:
                     yield from self._option(stack, path, "bound")
         for path, (value, _) in self._reading(stack[-1]).items():
-            if type(value) in (int, float) and _LIMITS.search(path[-1]):
+            if (value is None or type(value) in (int, float)) and _LIMITS.search(path[-1]):
                 yield from self._option(stack, path, "limit")
 
     def _in_a_test(self, stack: Stack, test: Test) -> Iterator[Option]:

@@ -31,6 +31,7 @@ NAMES = [
     "background",
     "trainer",
     "parts",
+    "advice",
     "tuning",
     "corpus",
     "drop_ins",

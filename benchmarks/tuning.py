@@ -1,4 +1,4 @@
-"""`tune` against a whole grid, and what it and `trials=True` predict against the real run.
+"""`tune` against a whole grid, and what it predicts against the real run.
 
 It downloads DistilBERT and T5-small. `python benchmarks/tuning.py generator` runs one job.
 """
@@ -15,7 +15,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import evalkit
-from evalkit.diagnosis.finding import change_in
 from evalkit.metrics import Classification, Mean
 from evalkit.workloads import text
 from evalkit.workloads.workload import Workload
@@ -96,35 +95,6 @@ def against_the_grid(build):
         report("DistilBERT's gain without a tolerance", gain, least=3.5, detail=padding)
 
 
-def trials():
-    """Each finding's saving, against the loop with that change."""
-    changes = {
-        "padding": {"sort_by": length},
-        "precision": {"precision": "bf16"},
-        "memory-format": {"channels_last": True},
-    }
-    for job in (text.load(96, 16), image_model()[0]):
-        job.model.eval()
-        with evalkit.profiling(trials=True) as profile, torch.no_grad():
-            for batch in job.batches:
-                job.options["predict"](job.model, batch)
-        for finding in (it for it in profile.findings if it.basis == "measured"):
-            options = changes.get(finding.kind) or {"batch_size": change_in(finding)[1]}
-            changed = functools.partial(job.run, settings=evalkit.Settings(**options))
-            times = race({"before": job.run, "after": changed}, repeats=2)
-            predicted, measured = (
-                1 - finding.seconds / profile.wall,
-                times["after"] / times["before"],
-            )
-            report(
-                f"Error of a trial: {finding.kind}, {type(job.model).__name__}",
-                100 * abs(predicted / measured - 1),
-                "%",
-                most=15,
-                detail=f"{predicted:.2f} of the time predicted, {measured:.2f} measured",
-            )
-
-
 def at_its_best():
     """Each batch is one large matrix product, so another size can gain little."""
     model = nn.Sequential(nn.Linear(1024, 2048), nn.ReLU(), nn.Linear(2048, 10))
@@ -149,6 +119,5 @@ if __name__ == "__main__":
     for build in (classifier, generator, image_model, recommender):
         if not wanted or build.__name__ in wanted:
             against_the_grid(build)
-    for check in (trials, at_its_best):
-        if not wanted or check.__name__ in wanted:
-            check()
+    if not wanted or at_its_best.__name__ in wanted:
+        at_its_best()

@@ -203,3 +203,9 @@ def is_compiled(module: Module) -> bool:
     own = vars(module)
     wraps = "_orig_mod" in own.get("_modules", ()) or own.get("_compiled_call_impl") is not None
     return wraps or compiled_from(own.get("forward")) is not None
+
+
+@_guarded
+def is_transforming() -> bool:
+    """Under `torch.vmap` and the like, where a tensor's values cannot be read."""
+    return torch._C._functorch.maybe_current_level() is not None

@@ -12,6 +12,7 @@ from torch.nn import Module
 from torch.nn.utils.rnn import PackedSequence
 
 from evalkit.base.libraries import is_installed
+from evalkit.base.torch_private import is_transforming
 from evalkit.batches.layout import Arguments, is_packed, is_time_first, rows_first
 from evalkit.batches.padding import Padded, named_tensors, padded_lengths
 from evalkit.recording.calls.decoding import Head, InnerSteps, Steps
@@ -41,7 +42,7 @@ class Inputs:
         self.autocast_is_off = not casts and _is_in_an_autocast_block()
         kernels = [it for it in weights if it.ndim == 4 and it.shape[1] > 1 and it.shape[2] > 1]
         self.channels_first = bool(kernels) and all(it.is_contiguous() for it in kernels)
-        self.time_first = is_time_first(arguments, batch_size)
+        self.time_first = not is_transforming() and is_time_first(arguments, batch_size)
         self.is_packed = self._comes_packed = is_packed(arguments)
         self.takes_gradients = False
         self.steps, self.inner_steps, self.head = Steps(), InnerSteps(), Head(module)
@@ -63,6 +64,8 @@ class Inputs:
         first = tensors[0][1]
         if first.ndim == 4 and not first.is_contiguous():
             self.channels_first = False
+        if is_transforming():
+            return first.size(0) if first.ndim else 0
         self.steps.note(arguments, tensors, is_a_new_batch)
         self._seen += 1
         if self._seen % self._stride == 0 and (padded := padded_lengths(tensors)) is not None:

@@ -120,7 +120,7 @@ class ModelWatcher(Instrument):
         """Time a module that has just been run on the same input from another site."""
         site, self._depth = self._checking, self._depth + 1
         try:
-            if site is None:
+            if site is None or torch_private.is_transforming():
                 return run(*args, **kwargs)
             probed = self._probe(module, args, kwargs)
             if is_repeat := self._is_repeat(site, module, args, kwargs):

@@ -64,4 +64,4 @@ def test_validation_code_in_site_packages_is_still_blamed(tmp_path):
     """
     script(site, source, "their_package.py")
     done = python("-m", "evalkit.profile", "-m", "their_package", PYTHONPATH=str(site))
-    assert "their_package.py:6 `scorer" in done.stdout
+    assert "their_package.py:6 `scorer" in " ".join(done.stdout.split())

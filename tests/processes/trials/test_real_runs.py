@@ -141,19 +141,21 @@ def test_the_text_demo_loads_a_model_from_a_folder(tmp_path):
     assert job.run().samples == 70
 
 
-def test_trials_from_the_command_line(tmp_path):
+@pytest.mark.parametrize("options", [[], ["--trials"], ["--no-trials"]])
+def test_trials_from_the_command_line(tmp_path, options):
     source = """
         import time, torch
         class Net(torch.nn.Linear):
             def forward(self, inputs):
-                time.sleep(0.02 * (1 + torch.is_grad_enabled()))
+                time.sleep(0.02 * len(inputs) * (1 + torch.is_grad_enabled()))
                 return super().forward(inputs)
         net = Net(2, 2)
         for inputs in torch.ones(6, 1, 2):
             net(inputs)
     """
-    run = python("-m", "evalkit.profile", "--trials", script(tmp_path, source))
-    assert "Call the model under `with torch.no_grad():`. By a trial, that saves" in run.stdout
+    run = python("-m", "evalkit.profile", *options, script(tmp_path, source))
+    is_measured = "Call the model under `with torch.no_grad():`. By a trial" in run.stdout
+    assert is_measured == ("from a budget of 30 s" in run.stdout) == (options != ["--no-trials"])
 
 
 class OpensOnFirstUse(Dataset):

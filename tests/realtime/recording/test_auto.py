@@ -43,7 +43,7 @@ def test_every_phase_is_recognised_and_the_constructing_line_is_blamed(tmp_path)
         __file__,
     )
     assert top.below == "Scorer.__init__ > parse"
-    assert kinds(profile)[:2] == ["setup", "repeated-read"]
-    setup, read = profile.findings[:2]
+    assert kinds(profile)[:2] == ["repeated-read", "setup"]
+    read, setup = profile.findings[:2]
     assert (setup.file, setup.line) == (read.file, read.line) == (top.file, top.line)
     assert read.evidence == {"opens": 8, "repeats": 7, "example": str(path)}

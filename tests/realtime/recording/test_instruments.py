@@ -16,7 +16,7 @@ def broken(*_, **__):
         "instruments.cpu_time.CpuTime.begin_span",
         "instruments.cpu_time.CpuTime.end_span",
         "torch_instruments.model_calls.ModelWatcher._look",
-        "torch_instruments.model_calls.ModelWatcher._watch_for_backward",
+        "torch_instruments.model_calls.ModelWatcher._look_at_output",
     ],
 )
 def test_a_hook_that_fails_gives_one_warning(monkeypatch, hook):

@@ -14,7 +14,7 @@ METRIC_LIBRARIES = (
 )
 
 DRAWING = (
-    *("matplotlib", "seaborn", "plotly", "PIL.ImageDraw"),
+    *("matplotlib", "seaborn", "plotly"),
     "torchvision.utils",
 )
 _DRAWS = re.compile(

@@ -1,5 +1,7 @@
 """Where the samples are in a model's arguments, if they are not the rows of every tensor."""
 
+import itertools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from evalkit.batches.padding import first_tensors
+from evalkit.batches.walking import leaves
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -65,6 +68,12 @@ def lists_of_samples(arguments: Arguments) -> tuple[int, dict[Any, list[Any]]]:
         count = len(args[0])
     named = (*enumerate(args), *arguments[1].items())
     return count, {name: it for name, it in named if type(it) is list and len(it) == count}
+
+
+def fields_of(batch: Any) -> Counter[Any]:
+    """How many tensors it has of each rank and dtype, and how many other things."""
+    first = (leaf for _, leaf in itertools.islice(leaves(batch, width=12), 64))
+    return Counter((it.ndim, it.dtype) if torch.is_tensor(it) else None for it in first)
 
 
 def with_arguments(arguments: Arguments, changes: dict[Any, Any]) -> Arguments:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import traceback
 from collections.abc import Iterator
 from types import MethodType
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch.nn import Module
 
 from evalkit.base import torch_private
+from evalkit.base.libraries import METRIC_LIBRARIES, within
 from evalkit.base.patches import wrapped
 from evalkit.changes.catalog.precision import Precision
 from evalkit.changes.eval_mode import device_of
@@ -17,7 +19,7 @@ from evalkit.changes.eval_mode import device_of
 
 @contextlib.contextmanager
 def autocast(precision: str) -> Iterator[None]:
-    """Run this thread's model calls that record no gradients in "bf16", "fp16" or "tf32".
+    """Run this thread's model calls under `no_grad` in "bf16", "fp16" or "tf32".
 
     Unlike `torch.autocast`, it leaves training and the metrics alone, gives float32 outputs, and
     holds where the caller turns autocast off. It changes the outputs slightly.
@@ -31,8 +33,8 @@ def autocast(precision: str) -> Iterator[None]:
             run = (outer and outer.__get__(module)) or plain_call(module)
             running.append(module)
             try:
-                learning = [it.requires_grad for it in module.parameters()]
-                if not learning or (torch.is_grad_enabled() and any(learning)):
+                has_weights = next(module.parameters(), None) is not None
+                if torch.is_grad_enabled() or not has_weights or _is_for_a_metric(module):
                     return run(*args, **kwargs)
                 device = device_of(module) or torch.device("cpu")
                 return change.around(lambda *_: run(*args, **kwargs), device)(module, None)
@@ -52,3 +54,10 @@ def autocast(precision: str) -> Iterator[None]:
 
     with wrapped(owner, name, wrap):
         yield
+
+
+def _is_for_a_metric(module: Module) -> bool:
+    """As the network inside FID is."""
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    names = (*callers, *(it.__module__ for it in type(module).__mro__))
+    return any(within(str(it), METRIC_LIBRARIES) for it in names)

@@ -15,8 +15,12 @@ from evalkit.report.profile import Profile
 SAVE_EVERY = 10.0  # seconds, or longer if saving would take over 1% of the time
 
 
+class Terminated(BaseException):
+    """Ends the trials, so that the report follows as usual."""
+
+
 @contextlib.contextmanager
-def before_sigterm(report: Callable[[], None]) -> Iterator[None]:
+def before_sigterm(report: Callable[[], None], has_ended: Callable[[], bool]) -> Iterator[None]:
     """Run `report` on SIGTERM, and then the script's own handler, or else the default action.
 
     The script sets and gets its handler as usual, and does not see ours.
@@ -25,6 +29,8 @@ def before_sigterm(report: Callable[[], None]) -> Iterator[None]:
     theirs: Any = signal.getsignal(signal.SIGTERM)
 
     def handle(number: int, frame: FrameType | None) -> None:
+        if os.getpid() == owner and has_ended():
+            raise Terminated
         try:
             if os.getpid() == owner and theirs != signal.SIG_IGN:
                 report()

@@ -5,6 +5,7 @@ import contextlib
 import importlib.machinery
 import importlib.util
 import os
+import signal
 import sys
 import types
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from msgspec.structs import replace
 from evalkit.base.errors import InputError
 from evalkit.base.system.files import is_stream
 from evalkit.cli.line_targets import mark
-from evalkit.cli.saving import before_sigterm, saving_regularly
+from evalkit.cli.saving import Terminated, before_sigterm, saving_regularly
 from evalkit.recording.loop_log import TimeIsUp
 from evalkit.recording.session import Session
 from evalkit.report.profile import Profile
@@ -89,12 +90,14 @@ def run(
         sys.modules["__main__"] = main  # for good: exit handlers and pickles look there
         try:
             with session as profile:
-                undo.enter_context(before_sigterm(report_so_far))
+                undo.enter_context(before_sigterm(report_so_far, lambda: session.has_ended))
                 if save_to is not None and not is_stream(save_to):
                     undo.enter_context(saving).enter_context(saving_regularly(profile, save_to))
                 exec(compile(tree, file, "exec", dont_inherit=True), vars(main))
         except TimeIsUp:
             pass
+        except Terminated:
+            return profile, 128 + signal.SIGTERM
         except BaseException as error:
             below_us = error.__traceback__ and error.__traceback__.tb_next
             return None if terminated else profile, _exit_code(error.with_traceback(below_us))

@@ -8,11 +8,12 @@ import numpy as np
 
 from evalkit.base.libraries import draws, within
 from evalkit.diagnosis.ledger import NOT_VALIDATION, Ledger
-from evalkit.timing.record import Frame, Sample
+from evalkit.timing.record import Frame, Option, Sample
 
 _COMPILERS = ("numba", "torch", "triton", "jax")
 _COMPILES = re.compile(r"(.*[._])?compile")
 _NATIVE_DRAWING = re.compile(r"\bcv2\.(imwrite|rectangle|putText|polylines|drawContours)\(")
+_PICTURES = re.compile("plot|vis|draw|image|img|picture|fig|show|display|render", re.I)
 _OF_EACH_BATCH = ("predict", "truth", "accumulate")
 
 
@@ -44,6 +45,12 @@ class Causes:
         """The outermost frame that draws."""
         return self._frames[next(at for at in sample.stack if at in self._drawing)]
 
+    def only_draws(self, option: Option) -> bool:
+        """Whether a switch is all about pictures, and turns off no score or checkpoint."""
+        stacks = (it.stack for it in self.pictures if option.frames[0] in it.stack)
+        callees = {at for it in stacks for at in it[it.index(option.frames[0]) + 1 :][:1]}
+        return bool(_PICTURES.search(option.name)) or (option.alone and callees <= self._drawing)
+
     @cached_property
     def compiling(self) -> list[Sample]:
         own = ((at, it) for at, it in enumerate(self._frames) if within(it.module, _COMPILERS))
@@ -57,7 +64,13 @@ class Causes:
 
     @cached_property
     def _first_batches(self) -> dict[str, float]:
-        batches, found = self._ledger.record.batches, {}
+        batches, found, calls = (
+            self._ledger.record.batches,
+            dict[str, float](),
+            self._ledger.busiest,
+        )
+        if calls and calls.first_is_largest:  # as when the samples are sorted
+            return found
         for phase in _OF_EACH_BATCH if batches and len(batches.rows) >= 3 else ():
             rows, spans = batches.rows, self._ledger.spans_of(phase)  # type: ignore[union-attr]
             numbers = np.searchsorted(rows["start"], (spans["start"] + spans["end"]) // 2) - 1

@@ -17,7 +17,6 @@ class Tried(NamedTuple):
     sentence: str = ""
     value: int | str = ""
     replayed: float = 0.0  # the seconds of the calls that it stands for
-    needs_padding: bool = False
     fails: bool = False
 
     @property
@@ -32,7 +31,9 @@ def seconds_of(run: Analysis, positions: Iterable[int]) -> float:
     """The time of some of `Record.model_calls`, without their first call's own cost."""
     calls, ledger = run.record.model_calls, run.ledger
     own = sum(calls[at].seconds for at in positions)
-    once = run.causes.once("predict") * own / (sum(it.seconds for it in calls) or 1)
+    every = sum(it.seconds for it in calls) or 1
+    own *= min(1.0, ledger.seconds["predict"] / every) or 1  # some may have been in training
+    once = run.causes.once("predict") * own / every
     on_the_device = run.model_seconds / (ledger.seconds["predict"] or 1) if ledger.devices else 1.0
     return max(own - once, 0.0) * on_the_device
 
@@ -57,7 +58,6 @@ def tried(run: Analysis, kind: str) -> Tried:
         f"{sentence} {visible(worst.note)}".rstrip(),
         raced[0][0].value,
         before,
-        any(it.needs_padding for it in faster),
     )
 
 

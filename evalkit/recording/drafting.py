@@ -145,7 +145,9 @@ def _timed_batches(spans: Rows) -> Rows:
 def _summary(found: FoundPass) -> Pass:
     loader = found.loader or LoaderPass(0)
     size = loader.batch_size if type(loader.batch_size) is int else 0
-    return Pass(len(found.starts), found.site, loader.length, size, loader.collates)
+    return Pass(
+        len(found.starts), found.site, loader.length, size, loader.collates, loader.drops_last
+    )
 
 
 def _costs(context: Context) -> Costs | None:

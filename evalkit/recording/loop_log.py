@@ -2,6 +2,7 @@
 
 import threading
 from array import array
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
@@ -44,6 +45,8 @@ class LoaderPass:
     workers: int = 0
     key: int = 0  # the same for each pass of one loader
     collates: bool = False  # in a way of its own
+    drops_last: bool = False
+    fields: Counter[Any] = field(default_factory=Counter)  # of its first batch
     dataset: int = 0  # its id
     number: int = 0  # of that loader's passes before this one
     stack: Stack = ()  # of a fetch

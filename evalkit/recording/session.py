@@ -102,9 +102,13 @@ class Session:
             except Exception as failure:
                 warn_of_failure("its trials", failure)
 
+    @property
+    def has_ended(self) -> bool:
+        return self._context.log.thread is None
+
     def snapshot(self) -> Record:
         with self._snapshots:
-            if self._context.log.thread is None:  # it ended while this thread was waiting
+            if self.has_ended:  # it did so while this thread was waiting
                 return record_of(self._profile)
             return self._record(perf_counter_ns(), final=False, error=None)
 

@@ -16,7 +16,6 @@ from evalkit.timing.record import IMPORTS, PROFILER, Frame, Label, Stack
 MAX_DEPTH = 256  # the outermost frames are kept, since blame falls on them
 _PROFILER = (
     "evalkit.recording",
-    "evalkit.base.system.visits",
     "evalkit.trials.profiling",
     "evalkit.timing.track",
     "evalkit.timing.assemble",

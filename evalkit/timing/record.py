@@ -201,6 +201,7 @@ class Option(Struct, frozen=True):
     off: str = ""
     frames: Stack = ()  # it controls the samples that have all of these
     added: Stack = ()  # the line that added a callback
+    alone: bool = False  # a switch guards one call, whose result is not used
 
     def __str__(self) -> str:
         name = f"{self.owner}.{self.name}" if self.owner else self.name
@@ -235,6 +236,10 @@ class ModelCalls(Struct, frozen=True):
     decoding: Decoding | None = None
     head: str = ""  # the layer that scores a whole vocabulary at every position
     frozen: Frozen | None = None
+    carries_state: bool = False  # a call is given what the last one gave
+    is_ragged: bool = False  # the rows of different calls have different shapes
+    first_is_largest: bool = False
+    lacks_targets: bool = False  # its loader's batches have only its inputs
 
     @property
     def is_a_step(self) -> bool:
@@ -252,7 +257,6 @@ class Trial(Struct, frozen=True):
     value: int | str = ""  # of the change, if it has one to choose
     calls: tuple[Count, ...] = ()  # which of `Record.model_calls` it stands for; else the busiest
     fails: bool = False  # the model raises an error with the change
-    needs_padding: bool = False  # the rows of its batches had different shapes
 
 
 class Pass(Struct, frozen=True):
@@ -263,6 +267,7 @@ class Pass(Struct, frozen=True):
     expected: Count | None = None  # the loader's length
     batch_size: Count = 0  # of its loader
     collates: bool = False  # with a function of its own, which may pad the samples
+    drops_last: bool = False
 
 
 class Growth(Struct, frozen=True):

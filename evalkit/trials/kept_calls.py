@@ -29,11 +29,16 @@ class Calls:
     kind: Hashable  # the same for calls of one model, in one mode, with like arguments
     autocasts: dict[str, torch.dtype]
     with_grad: bool
+    outline: Hashable  # of the model
     left_alone: str  # why
     kept: list[Packed] = field(default_factory=list)  # of (args, kwargs)
     rows: int = 0
     nbytes: int = 0
     is_full: bool = False
+
+    def why_not_now(self, model: Module) -> str:
+        is_the_same = _outline(model) == self.outline
+        return _why_not(model) if is_the_same else "it was changed after it was validated"
 
 
 class KeptCalls:
@@ -68,7 +73,8 @@ class KeptCalls:
         autocasts, with_grad = current_autocasts(), torch.is_grad_enabled()
         types = [type(it) for it in args], {name: type(it) for name, it in kwargs.items()}
         kind = id(model), with_grad, repr((autocasts, types))
-        calls = Calls(weakref.ref(model), kind, autocasts, with_grad, _why_not(site, model))
+        why = "it is in train mode" if site.train_mode else _why_not(model)
+        calls = Calls(weakref.ref(model), kind, autocasts, with_grad, _outline(model), why)
         if not calls.left_alone:
             self._hold(model)
         return self.sites.setdefault(site, calls)
@@ -83,12 +89,15 @@ class KeptCalls:
             self._held[id(model)] = model, nbytes
 
 
-def _why_not(site: Site, model: Module) -> str:
+def _outline(model: Module) -> Hashable:
+    weights = frozenset((it.dtype, it.device) for it in model.parameters())
+    return tuple(map(id, model.modules())), weights
+
+
+def _why_not(model: Module) -> str:
     ranks = torch.distributed
     if ranks.is_available() and ranks.is_initialized():
         return "it runs on ranks, and could wait for another"
-    if site.train_mode:
-        return "it is in train mode"
     if any(map(is_compiled, model.modules())):
         return "it is compiled, and would be compiled again"
     hooks = (hook for module in model.modules() for hook in forward_hooks(module))

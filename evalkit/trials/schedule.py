@@ -70,6 +70,8 @@ class _Schedule:
             return [Trial("", note=calls.left_alone or "its inputs are too large to keep")]
         if model is None:
             return [Trial("", note="the program had freed it")]
+        if reason := calls.why_not_now(model):
+            return [Trial("", note=reason)]
         if 5 * self._call_seconds > self._left:
             return [Trial("", note="one call takes too long")]
         try:
@@ -80,7 +82,7 @@ class _Schedule:
                 for number, kind in enumerate(kinds):
                     found += self._trial(kind, self._left / (len(kinds) - number))
         except HasEffects:
-            return [Trial("", note="its calls write to a file or to the network")]
+            return [Trial("", note="its calls write to a file, or reach outside in another way")]
         except Exception as error:
             found.append(Trial("", note=_failure(error)))
         return found
@@ -91,9 +93,13 @@ class _Schedule:
         return sorted(filter(self._ladders, kinds), key=lambda it: it.alters is Alters.PRECISION)
 
     def _ladders(self, kind: type[Change]) -> list[list[Change]]:
-        if kind.alters is Alters.BATCHES and self._summary.is_a_step:
+        if kind.alters is Alters.BATCHES and (
+            self._summary.is_a_step or self._summary.carries_state
+        ):
             return []  # one step of a sequence is no sample
-        if kind.alters is Alters.PRECISION and self._summary.dtype.endswith("16"):
+        if kind.alters is Alters.PRECISION and (
+            self._calls.with_grad or "16" in self._summary.dtype
+        ):
             return []
         ladders = [list(_alone(kind, it)) for it in kind.ladders(self._replay.job)]
         return [it for it in ladders if it]
@@ -172,7 +178,6 @@ class _Schedule:
             None if math.isnan(moved) else moved,
             note,
             value=change.value if type(change.value) in (int, str) else "",
-            needs_padding=replay.job.batch_size == 1 and any(map(replay.rows.is_padded, plan)),
         )
 
 

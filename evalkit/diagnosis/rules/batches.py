@@ -23,12 +23,18 @@ def _resized(run: Analysis, option: Option | None, size: int) -> tuple[str, str,
     more = f"It is now {named(option)}." if option else ""
     if option and run.ledger.seconds.get(TRAINING) and not is_for_validation(option):
         more += " Change it only for validation."
+    if _drops_samples(run):
+        more += " Set drop_last=False too, or the score is of other samples."
     return fix, f"such as {fix or size}", more
 
 
 def _in_samples(trial: Tried, calls: ModelCalls, size: int) -> int:
     """A trial counts rows, and a sample may have several."""
     return -(-int(trial.value or 0) // max(calls.most_rows // (size or 1), 1))
+
+
+def _drops_samples(run: Analysis) -> bool:
+    return any(it.drops_last for it in run.record.passes)
 
 
 def _collates(run: Analysis) -> bool:
@@ -39,7 +45,7 @@ def has_small_batches(run: Analysis) -> bool:
     """Whether the loop is mostly the fixed cost of each batch."""
     batches, loop = run.ledger.batches, _loop(run)
     small = 0 < run.batch_size <= 32 and batches >= 100 and loop / batches < SMALLEST_CALL
-    decodes = any(it.decoding for it in run.record.model_calls)
+    decodes = any(it.decoding or it.carries_state for it in run.record.model_calls)
     is_no_faster = (tried(run, "small-batches").speedup or 2) <= 1
     return small and run.matters(loop) and loop > 0.1 and not (decodes or is_no_faster)
 
@@ -60,7 +66,9 @@ def small_batches(run: Analysis) -> Iterator[Finding]:
         trial, advised = trial._replace(seconds=None), max(advised, 128)
     fix, such_as, more = _resized(run, option, advised)
     is_the_users = option is None or option.owner == "DataLoader"  # a library pads by itself
-    if trial.needs_padding and is_the_users and not _collates(run):
+    if size == 1 and is_the_users:
+        more += " Check that the loop does not count on one sample, as .item() does."
+    if size == 1 and calls.is_ragged and is_the_users and not _collates(run):
         fix, such_as = "", f"{such_as}, and pad the samples of each to one length"
     yield found(
         loop,
@@ -70,6 +78,7 @@ def small_batches(run: Analysis) -> Iterator[Finding]:
         at=run.blame.frame(calls.stack),
         fix=fix,
         option=option,
+        changes_score=_drops_samples(run),
         tried=trial,
         batches=batches,
         batch_size=size,
@@ -82,7 +91,7 @@ def large_batches(run: Analysis) -> Iterator[Finding]:
     """The allocator keeps small blocks for reuse, and asks the system afresh for each large one."""
     calls, share, memory = large_model(run), run.record.system_share, run.record.memory
     trial, raced = tried(run, "large-batches"), tried(run, "small-batches").speedup
-    if calls is None or trial.rules_out(run) or raced:
+    if calls is None or calls.carries_state or trial.rules_out(run) or raced:
         return
     size, option = run.size_of(calls)
     is_large = size >= 16 and calls.seconds / calls.calls > 0.25 and calls.device == "cpu"
@@ -111,6 +120,7 @@ def large_batches(run: Analysis) -> Iterator[Finding]:
         at=run.blame.frame(calls.stack),
         fix=fix,
         option=option,
+        changes_score=_drops_samples(run),
         tried=trial,
         system_share=share,
         batch_size=size,
@@ -122,7 +132,7 @@ def large_batches(run: Analysis) -> Iterator[Finding]:
 def padding(run: Analysis) -> Iterator[Finding]:
     every, trial = enumerate(run.record.model_calls), tried(run, "padding")
     padded = [(seconds_of(run, [at]), it, it.padding) for at, it in every if it.padding]
-    padded = [it for it in padded if it[2].padded and not it[1].is_a_step]
+    padded = [it for it in padded if it[2].padded and not (it[1].is_a_step or it[1].carries_state)]
     if not padded or trial.rules_out(run):
         return
     _, calls, tokens = max(padded, key=lambda it: it[0])
@@ -131,9 +141,15 @@ def padding(run: Analysis) -> Iterator[Finding]:
     if not trial.seconds and (left > 0.8 or tokens.is_packed or not run.matters(stake)):
         return
     fixed = tokens.to_longest < 0.9 * tokens.padded
-    come_padded = fixed or (tokens.width and not _collates(run))
+    stacks = any(it.batch_size and not it.collates for it in run.record.passes)
+    come_padded = fixed or (tokens.width and stacks)
     option = run.options.with_value("length", tokens.width) if come_padded else None
     shows = "" if trial.seconds else _SHOWS.get(tokens.shows, "")
+    if calls.lacks_targets or _drops_samples(run):
+        why = (
+            "the batches have no targets to go with it" if calls.lacks_targets else "drop_last=True"
+        )
+        shows = shows or f"The new order may change the score, as {why}."
     advice = "Sort the samples by length, so that each batch has similar lengths."
     if come_padded:
         advice = "Pad each batch only to its longest sequence, and sort the samples by length."
@@ -171,11 +187,13 @@ def generation(run: Analysis) -> Iterator[Finding]:
     model, line = shortened(calls.model, 60), run.blame.frame(calls.stack)
     size, option = run.size_of(calls)
     if steps.tokens > 2 and run.matters(stake := spent * (1 - 1 / steps.tokens)):
-        cache = run.options.with_value("cache", False)
+        off = [it for it in run.options.all_called("cache") if it.value == "False"]
+        # What a model's own configuration says may have been copied when it was built.
+        cache = min(off, key=lambda it: "generat" not in it.owner.lower(), default=None)
         yield found(
             stake,
             f"{model} decodes without a cache, and reads {steps.tokens:.0f} tokens at each step.",
-            f"Turn the cache on, with {cache.name}=True."
+            f"Turn the cache on, with {cache.name}=True where you generate."
             if cache
             else "Keep its keys and values from step to step, and give it only the newest token.",
             f"It is now {named(cache)}." if cache else "",
@@ -196,6 +214,7 @@ def generation(run: Analysis) -> Iterator[Finding]:
             fix=fix,
             option=option,
             tier=Tier.OPEN if steps.tokens > 2 else Tier.SURE,  # a step is not so small then
+            changes_score=_drops_samples(run),
             cause="batch size",
         )
     heads = {it.head for _, it in every if it.head and it.model == calls.model}

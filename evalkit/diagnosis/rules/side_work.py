@@ -18,12 +18,12 @@ def pictures(run: Analysis) -> Iterator[Finding]:
     drawer = run.causes.drawer(max(samples, key=lambda it: it.seconds))
     function = drawer.function.rpartition("<locals>.")[2]
     fix, advice = "", "Draw fewer of them, or only after the last epoch."
-    if option and option.how == "switch":
+    if option and option.how == "switch" and run.causes.only_draws(option):
         fix = f"{option.name}={option.off}"
         advice = f"Turn them off while you train, with {fix}."
     elif option and option.how == "callback":
         advice = f"Leave {shortened(option.value, 60)} out, or have it draw fewer of them."
-    elif option and option.how != "test":
+    elif option and option.how in ("period", "bound"):
         verb = "Raise" if option.how == "period" else "Lower"
         advice = f"{verb} {named(option)}, to draw fewer of them."
     yield found(

@@ -2,6 +2,9 @@
 
 import itertools
 import sys
+import weakref
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,9 +16,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from evalkit.base.libraries import is_installed
 from evalkit.base.torch_private import is_transforming
-from evalkit.batches.layout import Arguments, is_packed, is_time_first, rows_first
+from evalkit.batches.layout import Arguments, fields_of, is_packed, is_time_first, rows_first
 from evalkit.batches.padding import Padded, named_tensors, padded_lengths
+from evalkit.batches.walking import Path
 from evalkit.recording.calls.decoding import Head, InnerSteps, Steps
+from evalkit.recording.loop_log import LoaderPass
 from evalkit.timing.record import Decoding, Padding
 
 _MOST_BATCHES = 512  # whose lengths are kept
@@ -25,8 +30,12 @@ _MOST_NODES = 20_000
 class Inputs:
     """Of the calls from one site. Nothing here makes the host wait for a device until the end."""
 
-    def __init__(self, module: Module, arguments: Arguments, batch_size: int | None) -> None:
-        self.model = type(module).__name__
+    def __init__(self, module: Module, arguments: Arguments, loader: LoaderPass | None) -> None:
+        self.model, size = type(module).__name__, loader.batch_size if loader else None
+        self.lacks_targets = loader is not None and _is_all_for_the_model(loader.fields, arguments)
+        self.carries_state = self.is_ragged = self.first_is_largest = False
+        self._first_shape: torch.Size | None = None
+        self._outputs: list[weakref.ref[Any]] = []  # the storages of the last call's
         weights = [
             it
             for it in itertools.islice(module.parameters(), 200)
@@ -42,7 +51,7 @@ class Inputs:
         self.autocast_is_off = not casts and _is_in_an_autocast_block()
         kernels = [it for it in weights if it.ndim == 4 and it.shape[1] > 1 and it.shape[2] > 1]
         self.channels_first = bool(kernels) and all(it.is_contiguous() for it in kernels)
-        self.time_first = not is_transforming() and is_time_first(arguments, batch_size)
+        self.time_first = not is_transforming() and is_time_first(arguments, size)
         self.is_packed = self._comes_packed = is_packed(arguments)
         self.takes_gradients = False
         self.steps, self.inner_steps, self.head = Steps(), InnerSteps(), Head(module)
@@ -66,6 +75,7 @@ class Inputs:
             self.channels_first = False
         if is_transforming():
             return first.size(0) if first.ndim else 0
+        self._compare(first, tensors)
         self.steps.note(arguments, tensors, is_a_new_batch)
         self._seen += 1
         if self._seen % self._stride == 0 and (padded := padded_lengths(tensors)) is not None:
@@ -76,6 +86,23 @@ class Inputs:
         if args and isinstance(args[0], list | tuple) and first.ndim == 3:  # a detector's images
             return len(args[0])
         return first.size(0) if first.ndim else 0
+
+    def _compare(self, first: torch.Tensor, tensors: list[tuple[Path, torch.Tensor]]) -> None:
+        """With the first call, and with the last one's output."""
+        outputs, self._outputs = [id(it()) for it in self._outputs], []
+        self.carries_state |= any(id(it) in outputs for it in _storages(it for _, it in tensors))
+        if first.is_nested:
+            return
+        if self._first_shape is None:
+            self._first_shape, self.first_is_largest = first.shape, True
+        else:
+            self.is_ragged |= first.shape[1:] != self._first_shape[1:]
+            self.first_is_largest &= first.numel() < self._first_shape.numel()
+
+    def look_at_output(self, tensors: list[torch.Tensor]) -> None:
+        if not is_transforming():
+            self.head.note(tensors)
+            self._outputs = list(map(weakref.ref, _storages(tensors)))
 
     def look_inside(self, module: Module, args: Any, is_first: bool) -> None:
         """At the call of one of its parts. A wrapper may have turned autocast on by then."""
@@ -112,6 +139,17 @@ class Inputs:
             shows="no mask" if not padded[0].is_declared else "no positions" if moves else "",
             is_packed=self.is_packed,
         )
+
+
+def _storages(tensors: Iterable[torch.Tensor]) -> list[Any]:
+    plain = (it for it in tensors if type(it) is torch.Tensor and it.layout == torch.strided)
+    return [it.untyped_storage() for it in plain if not it.is_nested]
+
+
+def _is_all_for_the_model(fields: Counter[Any], arguments: Arguments) -> bool:
+    """Whether a batch has nothing else, so that the program must keep its targets elsewhere."""
+    has_labels = any("label" in it or "target" in it for it in arguments[1])
+    return bool(fields) and fields <= fields_of(arguments) and not has_labels
 
 
 def _is_in_an_autocast_block() -> bool:

@@ -83,8 +83,11 @@ class FirstCalls:
     def begin(self, site: object, this_pass: Hashable) -> list[Probed] | None:
         """A list to fill, if this is such a call."""
         passes = self._calls[site]
-        is_due = this_pass not in passes and len(passes) < _MOST_PASSES
-        return passes.setdefault(this_pass, []) if is_due else None
+        if this_pass in passes:
+            return None
+        if len(passes) == _MOST_PASSES:  # the first and the latest stay, as a layer may be unfrozen
+            del passes[list(passes)[1]]
+        return passes.setdefault(this_pass, [])
 
     @staticmethod
     def add(to: list[Probed], module: Module, args: Any, kwargs: Any, depth: int) -> Probed | None:
@@ -110,8 +113,9 @@ class FirstCalls:
                 outcomes = list(_gave_the_same(it, twins))
                 learns |= not all(outcomes)
                 if it.depth <= inside:
-                    inside = it.depth if any(outcomes) else 2**31
-                    same += [it] if any(outcomes) else []
+                    is_frozen = bool(outcomes) and all(outcomes)
+                    inside = it.depth if is_frozen else 2**31
+                    same += [it] if is_frozen else []
             if same and probed[0].nanoseconds:
                 share = sum(it.nanoseconds for it in same) / probed[0].nanoseconds
                 found[site] = max(same, key=lambda it: it.nanoseconds), min(share, 1.0)

@@ -5,11 +5,10 @@ from threading import get_ident
 from types import FrameType
 from typing import Any
 
-from evalkit.base.system import visits
 from evalkit.diagnosis.ledger import NOT_VALIDATION
 from evalkit.recording.instrument import Draft, Instrument
 from evalkit.recording.loop_log import Site
-from evalkit.recording.options import values
+from evalkit.recording.options import values, visits
 from evalkit.recording.options.named import Named
 from evalkit.recording.options.tracing import (
     Reading,

@@ -5,7 +5,7 @@ import functools
 import itertools
 import linecache
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ _DEEPEST = 4  # of variables that are made from others
 class Test(NamedTuple):
     expression: ast.expr
     holds: bool  # or else the place is reached where it does not
+    alone: bool  # it guards one statement, which only makes a call
 
 
 class Loop(NamedTuple):
@@ -53,10 +54,12 @@ class Place:
             self.call = node
         elif isinstance(node, ast.If | ast.IfExp) and inside not in (None, node.test):
             body = node.body if isinstance(node.body, list) else [node.body]
-            self.tests.append(Test(node.test, inside in body))
+            self.tests.append(Test(node.test, inside in body, _is_one_call(body)))
         elif isinstance(node, ast.BoolOp) and inside is not None:
             earlier = node.values[: node.values.index(inside)]
-            self.tests += [Test(it, isinstance(node.op, ast.And)) for it in earlier]
+            self.tests += [
+                Test(it, isinstance(node.op, ast.And), inside is node.values[-1]) for it in earlier
+            ]
         elif isinstance(node, ast.For) and inside in node.body:
             self.loops.append(Loop(node.target, node.iter))
         elif isinstance(node, ast.While) and inside in node.body:
@@ -66,7 +69,8 @@ class Place:
         for _, block in ast.iter_fields(node):
             if isinstance(block, list) and inside in block:
                 branches = (it for it in block[: block.index(inside)] if isinstance(it, ast.If))
-                self.tests += [Test(it.test, False) for it in branches if _leaves(it)]
+                rests = ((it, block[block.index(it) + 1 :]) for it in branches if _leaves(it))
+                self.tests += [Test(it.test, False, _is_one_call(rest)) for it, rest in rests]
 
     def origin(self, name: str) -> ast.expr | None:
         """What was last assigned to a variable, above this place."""
@@ -112,6 +116,10 @@ class Place:
 
     def _may_vary(self, origin: ast.expr, look_up: Callable[[Path], Any]) -> bool:
         return any(look_up(it) is not OBJECT for it in filter(None, map(path_of, ast.walk(origin))))
+
+
+def _is_one_call(block: Sequence[ast.AST]) -> bool:
+    return len(block) == 1 and isinstance(block[0], ast.Expr)
 
 
 def _leaves(branch: ast.If) -> bool:

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from evalkit.base.text import is_short_number
 from evalkit.recording.options.conditions import (
     Loop,
@@ -130,7 +132,8 @@ class Tracer:
                 if outcome is OBJECT and path not in periods:
                     yield from self._option(stack, path, "test")
                 elif outcome is not OBJECT and bool(outcome) != test.holds:
-                    yield from self._option(stack, path, "switch", repr(other))
+                    for it in self._option(stack, path, "switch", repr(other)):
+                        yield replace(it, alone=test.alone)
 
     def _parts(self, index: int, expression: ast.expr) -> Iterator[ast.AST]:
         """Also those of the methods and properties of `self` that it uses."""

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from evalkit.base import torch_private
 from evalkit.base.patches import wrapped
+from evalkit.batches.layout import fields_of
 from evalkit.data.loaders import length_of
 from evalkit.recording.instrument import Draft, Instrument
 from evalkit.recording.loop_log import MAX_EVENTS, LoaderPass
@@ -64,6 +65,7 @@ class LoaderFetches(Instrument):
             )
             this.key, this.number = id(loader), self._starts[id(loader)]
             this.dataset, self._starts[this.key] = id(loader.dataset), this.number + 1
+            this.drops_last = bool(getattr(loader.batch_sampler, "drop_last", False))
             this.collates = not getattr(loader.collate_fn, "__name__", "").startswith("default")
             self._passes[iterator], self._latest = this, (id(iterator), this)
             self.context.log.loaders.append(this)
@@ -78,6 +80,10 @@ class LoaderFetches(Instrument):
     def _note_stack(self, this: LoaderPass) -> None:
         with self.guarded():
             this.stack = self.context.stacks.walk(sys._getframe(2)).stack
+
+    def _note_fields(self, this: LoaderPass, batch: Any) -> None:
+        with self.guarded():
+            this.fields = fields_of(batch)
 
     def _wrap_fetch(self, original: Any) -> Any:
         log, track = self.context.log, self.context.recorder.caller
@@ -100,7 +106,7 @@ class LoaderFetches(Instrument):
                 log.busy = log.in_loader = True
                 if spanned:
                     track.enter(_FETCH)
-                return original(iterator)
+                batch = original(iterator)
             except StopIteration:
                 log.in_loader, log.fetched_at, this.ended = False, None, perf_counter_ns()
                 raise
@@ -110,6 +116,9 @@ class LoaderFetches(Instrument):
                     track.exit(_FETCH)
                 if not log.in_loader and log.last_site is not None and log.last_site.trains:
                     self.context.training.extend()
+            if not count:
+                self._note_fields(this, batch)
+            return batch
 
         return fetch
 

@@ -120,7 +120,7 @@ class ModelWatcher(Instrument):
         """Time a module that has just been run on the same input from another site."""
         site, self._depth = self._checking, self._depth + 1
         try:
-            if site is None or torch_private.is_transforming():
+            if site is None:
                 return run(*args, **kwargs)
             probed = self._probe(module, args, kwargs)
             if is_repeat := self._is_repeat(site, module, args, kwargs):
@@ -137,7 +137,8 @@ class ModelWatcher(Instrument):
     def _probe(self, module: Module, args: Any, kwargs: Any) -> Probed | None:
         if self._probed is not None and self._depth <= 3:
             with self.guarded():
-                return FirstCalls.add(self._probed, module, args, kwargs, self._depth)
+                if not torch_private.is_transforming():
+                    return FirstCalls.add(self._probed, module, args, kwargs, self._depth)
         return None
 
     def _note_probed(self, probed: Probed, output: Any, began: int) -> None:
@@ -146,6 +147,8 @@ class ModelWatcher(Instrument):
 
     def _is_repeat(self, site: Site, module: Module, args: Any, kwargs: Any) -> bool:
         try:
+            if torch_private.is_transforming():
+                return False
             site.inputs.look_inside(module, args, is_first=not site.calls)
             if self._depth <= 2 or self._last_inputs.knows(module):
                 return self._last_inputs.is_repeat(module, args, kwargs, site)
@@ -203,7 +206,7 @@ class ModelWatcher(Instrument):
             parts = [part for part in module.modules() if _minds_the_mode(part)]
             train_mode = any(getattr(part, "training", False) for part in parts)
             stack, index = self._stacks.walk(leaf).stack, len(self._log.sites)
-            inputs = Inputs(module, (args, kwargs), loader.batch_size if loader else None)
+            inputs = Inputs(module, (args, kwargs), loader)
             site = Site(index, stack, in_metric, modes[0], train_mode, inputs)
             self._log.sites.append(self._sites.setdefault(key, site))
             for name, part in module.named_modules():  # a larger model's names win
@@ -248,7 +251,7 @@ class ModelWatcher(Instrument):
 
     def _look_at_output(self, site: Site, output: Any) -> None:
         tensors, step = first_tensors(output), self._step
-        site.inputs.head.note(tensors)
+        site.inputs.look_at_output(tensors)
         site.output_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         graphs = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
         site.with_grad = bool(graphs)
@@ -270,8 +273,9 @@ class ModelWatcher(Instrument):
         validating = {index for found in draft.passes for index in set(found.calls[:, 2].tolist())}
         sites = [site for site in self._log.sites[:] if site.index in validating]
         frozen = {
-            site: Frozen(printable(self._stacks.module_names.get(it.module) or it.kind), share)
+            site: Frozen(printable(f"{name} ({it.kind})" if name else it.kind), share)
             for site, (it, share) in self._first_calls.frozen().items()
+            for name in [self._stacks.module_names.get(it.module)]
         }
         draft.fields["model_calls"] = tuple(self._summary(it, frozen.get(it)) for it in sites)
         for position, site in enumerate(sites):
@@ -305,6 +309,10 @@ class ModelWatcher(Instrument):
             decoding=inputs.decoding(not callers or callers[-1].library),
             head=printable(inputs.head.name),
             frozen=frozen,
+            carries_state=inputs.carries_state,
+            is_ragged=inputs.is_ragged,
+            first_is_largest=inputs.first_is_largest,
+            lacks_targets=inputs.lacks_targets,
         )
 
 

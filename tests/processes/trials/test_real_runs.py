@@ -206,3 +206,21 @@ def test_showing_a_result_for_the_first_time_draws_no_random_number(tmp_path):
     """
     run = python(script(tmp_path, source))
     assert run.returncode == 0, run.stderr
+
+
+def test_sigterm_during_the_trials_loses_nothing(tmp_path):
+    source = """
+        import os, signal, time, torch
+        class Net(torch.nn.Linear):
+            def forward(self, inputs):
+                if has_ended:
+                    os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(0.05)
+                return super().forward(inputs)
+        net, has_ended = Net(2, 2), False
+        list(map(net, torch.ones(6, 1, 2)))
+        has_ended = True
+    """
+    run = python("-m", "evalkit.profile", "--json", tmp_path / "p.json", script(tmp_path, source))
+    assert run.returncode == 143 and "SIGTERM" not in run.stdout
+    assert evalkit.Profile.load(tmp_path / "p.json").seconds["predict"] >= 0.3

@@ -114,6 +114,7 @@ def test_autocast_leaves_training_and_the_metrics_alone():
     plain = model(inputs)
     with evalkit.autocast("bf16"):
         assert torch.equal(model(inputs), plain)
+        assert nn.Linear(64, 2).requires_grad_(False)(plain).requires_grad
         with torch.no_grad():
             short = model(inputs)
             assert (inputs @ inputs.T).dtype == short.dtype == torch.float32

@@ -2,7 +2,9 @@
 
 import dataclasses
 import importlib
+import select
 import signal
+import socket
 import sys
 import textwrap
 import types
@@ -97,6 +99,7 @@ GUARDS = {
     "for _ in range(self.count): plot(output)": ("Runner.count = 3", ""),
     "[plot(output) for _ in range(self.count)]": ("Runner.count = 3", ""),
     "if self.folder is not None: plot(output)": ("Runner.folder", "folder=None"),
+    "if self.every > 0: plot(output); self.score = 1": ("Runner.every = 2", ""),
     "plot(output)": (None, ""),
     "if self.started: plot(output)": (None, ""),
     "if self.plots or self.started: plot(output)": (None, ""),
@@ -167,6 +170,16 @@ def test_a_program_keeps_its_own_use_of_the_signal(request):
     request.addfinalizer(lambda: signal.signal(signal.SIGURG, before))
     profiled(lambda: [model(it) for it in torch.ones(30, 2, 4)])
     assert calls == []
+
+
+def test_a_program_that_listens_for_signals_hears_none():
+    model, (ours, theirs) = Net(), socket.socketpair()
+    with ours, theirs, profiling(), torch.no_grad():
+        theirs.setblocking(False)
+        before = signal.set_wakeup_fd(theirs.fileno())
+        [model(it) for it in torch.ones(30, 2, 4)]
+        signal.set_wakeup_fd(before)
+        assert select.select([ours], [], [], 0)[0] == []
 
 
 def test_a_callback_is_named_with_the_line_that_added_it(install):

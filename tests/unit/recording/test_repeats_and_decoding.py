@@ -250,3 +250,27 @@ def test_beams_inside_one_call_are_found_with_their_option():
     assert [(it.option, it.fix) for it in found.values()] == [
         ("Search.beam_size = 5", "beam_size=1")
     ]
+
+
+def test_a_layer_that_is_unfrozen_later_is_not_frozen():
+    def validate():
+        [model(it) for it in loader]
+        epochs.append(model[0].weight.data.add_(0.01 * (len(epochs) > 4)))
+
+    model, epochs = nn.Sequential(Linear().requires_grad_(False), Linear()), []
+    loader = DataLoader(torch.rand(10, 4), 2)
+    assert repeated(trained(model, validate, epochs=8)) == []
+
+
+def test_the_longest_batch_is_no_first_call():
+    model = Encoder()
+    assert not findings(lambda: [model(torch.ones(2, it).long()) for it in (9000, 900, 800, 700)])
+
+
+@pytest.mark.parametrize("has_targets", [False, True])
+def test_sorting_is_not_harmless_where_the_targets_are_kept_elsewhere(has_targets):
+    mask = (torch.arange(120) < torch.tensor([120] + [15] * 7).repeat(8)[:, None]).long()
+    data = list(zip(mask, mask, *[mask[:, 0]] * has_targets, strict=True))
+    model = Encoder()
+    found = findings(lambda: [model(it[0], attention_mask=it[1]) for it in DataLoader(data, 8)])
+    assert found["padding"].changes_score != has_targets

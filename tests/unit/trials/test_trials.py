@@ -1,6 +1,8 @@
 """`trials=True` replays a few calls. Time is on a fake clock, so the true gains are known."""
 
+import csv
 import gc
+import threading
 
 import pytest
 import torch
@@ -269,7 +271,7 @@ def test_the_trials_keep_to_their_budget(seconds):
     assert record.trials and record.trial_seconds <= 1.2 * TRIAL_SECONDS
 
 
-@pytest.mark.parametrize("how", ["opens", "writes", "saves", "prints"])
+@pytest.mark.parametrize("how", ["opens", "writes", "saves", "prints", "rows", "waits"])
 def test_a_trial_writes_nothing(how, tmp_path, capsys):
     class Writes(Large):
         def forward(self, inputs):
@@ -277,7 +279,9 @@ def test_a_trial_writes_nothing(how, tmp_path, capsys):
                 "opens": lambda: (tmp_path / "a").write_text(str(inputs)),
                 "writes": lambda: log.write("a call\n"),
                 "saves": lambda: torch.save(inputs, tmp_path / "a"),
-                "prints": lambda: print("a call"),
+                "prints": lambda: print("a call", file=log),
+                "rows": lambda: csv.writer(log).writerow("ab"),
+                "waits": lambda: threading.Event().wait(0),
             }[how]()
             return super().forward(inputs)
 
@@ -366,3 +370,36 @@ def test_a_sample_may_have_several_rows():
         for pairs in DataLoader(torch.rand(256, 2, 4), 32):
             model(pairs.flatten(0, 1))
     assert [it.fix for it in profile.findings] == ["batch_size=8"]
+
+
+@pytest.mark.parametrize("how", ["hook", "layer", "dtype"])
+def test_a_model_that_is_changed_after_it_was_validated_is_left_alone(how):
+    model, hooked = nn.Sequential(Large(0.02)), []
+    with profiling(trials=True) as profile, torch.no_grad():
+        list(map(model, torch.rand(16, 1, 4)))
+        {
+            "hook": lambda: model.register_forward_hook(lambda *_: hooked.append(1)),
+            "layer": lambda: model.append(nn.ReLU()),
+            "dtype": model.double,
+        }[how]()
+    assert [it.speedup for it in record_of(profile).trials] == [None] and not hooked
+
+
+def test_other_batches_are_not_harmless_where_the_last_is_dropped():
+    model = Large(0.02)
+    with profiling(trials=True) as profile, torch.no_grad():
+        [model(it) for it in DataLoader(torch.rand(100, 4), 2, drop_last=True)]
+    assert profile.findings[0].changes_score and "drop_last=False" in profile.findings[0].message
+
+
+@pytest.mark.parametrize("carries", [False, True])
+def test_other_batches_are_not_advised_where_a_call_gets_the_last_ones_state(carries):
+    class Stateful(Large):
+        def forward(self, inputs, state):
+            return super().forward(inputs) + state
+
+    model, state = Stateful(0.001), torch.zeros(1, 4)
+    with profiling(trials=True) as profile, torch.no_grad():
+        for inputs in DataLoader(torch.rand(200, 4)):
+            state = model(inputs, state).detach() * 0 if not carries else model(inputs, state)
+    assert ("small-batches" in [it.kind for it in profile.findings]) != carries

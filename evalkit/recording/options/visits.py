@@ -11,7 +11,10 @@ import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+from evalkit.base.patches import instead
+
 _SIGNAL = getattr(signal, "SIGURG", None)  # which a process ignores unless it asks for it
+_wakeup = [-1]  # a descriptor on which the program would hear of the signal
 _visitors: list[Callable[[FrameType], None]] = []
 
 
@@ -30,7 +33,9 @@ def visiting(visitor: Callable[[FrameType], None]) -> Iterator[None]:
     _visitors.append(visitor)
     try:
         signal.signal(_SIGNAL, visit)
-        yield
+        with instead(signal, "set_wakeup_fd", _noted):
+            signal.set_wakeup_fd(signal.set_wakeup_fd(-1))  # the only way to read it
+            yield
     finally:
         _visitors.remove(visitor)
         if not _visitors and signal.getsignal(_SIGNAL) is visit:
@@ -38,6 +43,12 @@ def visiting(visitor: Callable[[FrameType], None]) -> Iterator[None]:
                 signal.signal(_SIGNAL, signal.SIG_DFL)
 
 
+def _noted(original: Callable[..., int], descriptor: int, **options: bool) -> int:
+    before = original(descriptor, **options)
+    _wakeup[0] = descriptor
+    return before
+
+
 def ask_for_a_visit() -> None:
-    if _SIGNAL and signal.getsignal(_SIGNAL) is visit:
+    if _SIGNAL and _wakeup[0] == -1 and signal.getsignal(_SIGNAL) is visit:
         _thread.interrupt_main(_SIGNAL)

@@ -28,7 +28,8 @@ def tagger():
         ids = pad_sequence(samples, batch_first=True)
         return {"input_ids": ids, "attention_mask": (ids > 0).long()}
 
-    model = hf.BertModel(hf.BertConfig(2000, 256, 4, 4, 1024))
+    sizes = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
+    model = hf.BertModel(hf.BertConfig(vocab_size=2000, intermediate_size=1024, **sizes))
     return model, [torch.randint(1, 2000, (it,)) for it in lengths(512)], 32, padded
 
 

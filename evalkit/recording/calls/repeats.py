@@ -152,11 +152,12 @@ def _probe(tensors: list[torch.Tensor], most: int = 1024) -> Probe | None:
     if any(it.layout != torch.strided or it.is_nested or it.is_meta for it in tensors):
         return None
     try:
-        flat = [it.detach().as_subclass(torch.Tensor).reshape(-1) for it in tensors]
-        return [
-            it[:: len(it) // most | 1].clone(memory_format=torch.contiguous_format) for it in flat
-        ]
-    except (RuntimeError, TypeError):  # under vmap, or quantised
+        plain = [it.detach().as_subclass(torch.Tensor) for it in tensors]
+        places = (
+            torch.arange(0, it.numel(), it.numel() // most | 1, device=it.device) for it in plain
+        )
+        return list(map(torch.take, plain, places))  # `reshape` could copy all of it
+    except (RuntimeError, TypeError):  # quantised
         return None
 
 

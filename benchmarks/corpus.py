@@ -111,7 +111,7 @@ def gain_errors(profile, gains):
 def measure(build):
     case = built(build)
     variants = {"plain": case.run, "profiled": lambda: profiled(case.run)}
-    times = race({**variants, **case.fixes}, repeats=3)
+    times = race({**variants, **case.fixes}, repeats=2)
     gains = {kind: times["plain"] / times[kind] for kind in case.fixes}
     profile = profiled(case.run, trials=True)
     first = next((it.kind for it in profile.findings), "none")

@@ -159,7 +159,7 @@ def main():
     share_of(
         "A measured gain is within 25%", [abs(e) <= 25 for it in of["errors"] for e in it], 100
     )
-    report("Findings whose fix does not help", sum(map(len, of["useless"])), most=0)
+    report("Findings whose fix does not help", sum(map(len, of["useless"])), "", most=0)
     report("Largest `unaccounted`", max(of["unaccounted"]), "%", most=5)
     report("Largest error of a phase's share", max(of["error"]), " points", most=5)
     spread = f"from {min(of['slowdown']):.2f}x to {max(of['slowdown']):.2f}x"

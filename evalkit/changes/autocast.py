@@ -31,10 +31,11 @@ def autocast(precision: str) -> Iterator[None]:
     def wrap(outer: Any) -> Any:
         def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
             run = (outer and outer.__get__(module)) or plain_call(module)
+            if next(module.parameters(), None) is None:  # it may only pass the call on to a model
+                return run(*args, **kwargs)
             running.append(module)
             try:
-                has_weights = next(module.parameters(), None) is not None
-                if torch.is_grad_enabled() or not has_weights or _is_for_a_metric(module):
+                if torch.is_grad_enabled() or _is_for_a_metric(module):
                     return run(*args, **kwargs)
                 device = device_of(module) or torch.device("cpu")
                 return change.around(lambda *_: run(*args, **kwargs), device)(module, None)

@@ -126,3 +126,14 @@ def test_autocast_leaves_training_and_the_metrics_alone():
 def test_sorting_by_a_length_that_cannot_be_found_says_what_to_pass():
     with pytest.raises(evalkit.InputError, match="pass a function"):
         list(evalkit.Settings(sort_by="length").rebuild(IMAGES))
+
+
+def test_autocast_reaches_a_model_that_its_wrapper_does_not_register():
+    class Backend(nn.Module):
+        def forward(self, inputs):
+            return model(inputs)
+
+    model, inputs = nn.Linear(64, 64), torch.rand(8, 64)
+    with torch.no_grad(), evalkit.autocast("bf16"):
+        assert torch.equal(Backend()(inputs), short := model(inputs))
+    assert not torch.equal(short, model(inputs))

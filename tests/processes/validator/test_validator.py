@@ -379,9 +379,8 @@ def test_the_finding_and_then_the_lane():
     profile = run(lambda _: evaluate(model, loader, LOSS))
     (finding,) = (it for it in profile.findings if it.kind == "training-waits")
     assert finding.evidence["forecast"] == approx(1.4 + 0.3, rel=0.15)
-    names = {"model": model, "loader": loader, "metrics": LOSS}
-    exec(finding.fix, names)
-    with names["validator"] as validator:
+    assert "Use evalkit.BackgroundValidator." in finding.message
+    with evalkit.BackgroundValidator(model, loader, LOSS) as validator:
         profile = run(validator.submit, validator.wait)
     lane = profile.spans().query("lane == 'validator' and phase == 'predict'")
     assert len(lane) == 24 and "training-waits" not in [it.kind for it in profile.findings]

@@ -64,15 +64,14 @@ class Causes:
 
     @cached_property
     def _first_batches(self) -> dict[str, float]:
-        batches, found, calls = (
-            self._ledger.record.batches,
-            dict[str, float](),
-            self._ledger.busiest,
-        )
+        batches, calls = self._ledger.record.batches, self._ledger.busiest
+        if batches is None or len(batches.rows) < 3:
+            return {}
         if calls and calls.first_is_largest:  # as when the samples are sorted
-            return found
-        for phase in _OF_EACH_BATCH if batches and len(batches.rows) >= 3 else ():
-            rows, spans = batches.rows, self._ledger.spans_of(phase)  # type: ignore[union-attr]
+            return {}
+        rows, found = batches.rows, {}
+        for phase in _OF_EACH_BATCH:
+            spans = self._ledger.spans_of(phase)
             numbers = np.searchsorted(rows["start"], (spans["start"] + spans["end"]) // 2) - 1
             first, *rest = np.bincount(numbers.clip(0), spans["own"], len(rows)) / 1e9
             found[phase] = float(first - max(rest)) if first > 3 * max(rest) else 0.0

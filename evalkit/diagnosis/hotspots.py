@@ -115,12 +115,9 @@ class Blame:
 
     def phases_at(self, frame: Frame) -> dict[str, float]:
         """A line's seconds by phase. Less than a twentieth of them may be a stray sample."""
-        spent: defaultdict[str, float] = defaultdict(float)
-        for it in (
-            it for it in self.hotspots if it.frame == frame and it.phase not in _ON_ANY_LINE
-        ):
-            spent[it.phase] += it.seconds
-        return {phase: it for phase, it in spent.items() if it >= sum(spent.values()) / 20}
+        own = [it for it in self.hotspots if it.frame == frame and it.phase not in _ON_ANY_LINE]
+        least = sum(it.seconds for it in own) / 20
+        return {it.phase: it.seconds for it in own if it.seconds >= least}
 
 
 _OURS = ("Phase.", "Track.", "TorchWatcher", "ReadWatcher", "CallerProbe")  # in older profiles too

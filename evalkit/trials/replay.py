@@ -98,9 +98,9 @@ class Replay:
 
     def planned(self, change: Change) -> Plan:
         """About as many rows as the plain run has. A short last batch would not be typical."""
-        whole = change.on_plan(self.rows.plan, self.rows)
         if change.alters is not Alters.BATCHES:
             return self.plan
+        whole = change.on_plan(self.rows.plan, self.rows)
         whole = [it for it in whole if len(it) == len(whole[0])] or whole
         return self._some_of(whole, len(whole) * len(self.plan) / len(self.rows.plan))
 

@@ -213,8 +213,7 @@ class Tracer:
                     name = self._class_or_function(stack[-1])
                     owner, collection = self._owner_of(index, path)
                     added = self._mention(name, stack[:-1])
-                    how: Any = "callback"
-                    yield Option(owner, collection, name, how, "", (index, stack[-1]), added)
+                    yield Option(owner, collection, name, "callback", "", (index, stack[-1]), added)
                     return
 
     def _callbacks_in(self, index: int, loop: Loop) -> Path | None:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from evalkit.report.profile import Profile
     from evalkit.timing.phases import timed
     from evalkit.trials.comparison import compare, compare_strategies
+    from evalkit.trials.faster.run import faster
     from evalkit.trials.profiling import profiling
     from evalkit.trials.scaling import scaling
     from evalkit.trials.tuning.tuner import tune
@@ -48,6 +49,7 @@ __all__ = [
     "compare",
     "compare_strategies",
     "evaluate",
+    "faster",
     "launch",
     "metrics",
     "prefetch",
@@ -77,6 +79,7 @@ _HOMES = {
     "compare": "trials.comparison",
     "compare_strategies": "trials.comparison",
     "evaluate": "evaluation.evaluate",
+    "faster": "trials.faster.run",
     "launch": "distributed.launcher",
     "load_ipython_extension": "cli.ipython",
     "prefetch": "data.prefetcher",

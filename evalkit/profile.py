@@ -19,6 +19,7 @@ _EXAMPLES = """\
 examples:
   python -m evalkit.profile                          the MRI demo
   python -m evalkit.profile validate.py --epochs 1   your script, unedited
+  python -m evalkit.profile --faster train.py        the same scores, sooner
   python -m evalkit.profile --lines validate --html report.html -m package.cli
   python -m evalkit.profile --diff old.json new.json --threshold 10
 
@@ -53,9 +54,11 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--lines", action="append", default=[], metavar="FUNCTION", help="also time it line by line"
     )
+    faster = "speed its validation up, with checks; a .json file has the settings of tune()"
+    add("--faster", nargs="?", metavar="FILE.json", help=faster)
     add("--stop-after", type=_seconds, metavar="SECONDS", help="end it after this much validation")
     trials = f"then replay model calls for about {TRIAL_SECONDS} s at most, to measure the advice"
-    add("--trials", action=argparse.BooleanOptionalAction, help=f"{trials} (on by default)")
+    add("--trials", action=argparse.BooleanOptionalAction, help=f"{trials} (on, but for --faster)")
     add = parser.add_argument_group("demos").add_argument
     add("--demo", choices=DEMOS, help="run a demo (default: mri)")
     add("--devices", nargs="+", metavar="DEVICE", help="run it on ranks: all, or cuda:0,cuda:1")
@@ -69,6 +72,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--diff", nargs=2, metavar=("BEFORE", "AFTER"), help="compare two saved profiles")
     add("--threshold", type=_percent, metavar="PERCENT", help="fail if a phase grew by more")
     return parser
+
+
+def _words(parser: argparse.ArgumentParser) -> list[str]:
+    """`--faster` takes a file only if that ends in .json, and so never takes the script."""
+    given = sys.argv[1:]
+    if "--faster" not in given or "".join(
+        given[(at := given.index("--faster")) + 1 :][:1]
+    ).endswith(".json"):
+        return given
+    words = [*given[:at], "--faster=", *given[at + 1 :]]
+    return given if parser.parse_known_args(words)[0].faster is None else words
 
 
 def _check_no_script_is_an_output(args: argparse.Namespace) -> None:
@@ -95,6 +109,7 @@ def _check(args: argparse.Namespace) -> None:
         (args.module == [], "-m needs the name of a module."),
         (args.lines and not code, "--lines needs a script or -m."),
         (args.stop_after and not code, "--stop-after needs a script or -m."),
+        (args.faster is not None and not code, "--faster needs a script or -m."),
         (args.trials and not code, "--trials needs a script or -m."),
         (args.threshold is not None and not args.diff, "--threshold needs --diff."),
         (
@@ -189,7 +204,8 @@ def _run(args: argparse.Namespace) -> int:
             bool(args.module),
             lines=args.lines,
             stop_after=args.stop_after,
-            trials=args.trials is not False,
+            trials=args.faster is None if args.trials is None else args.trials,
+            faster=args.faster,
             report=lambda so_far: report(so_far, so_far),
             save_to=outputs.get("save"),
         )
@@ -214,8 +230,8 @@ def main() -> int:
     parser = _parser()
     try:
         # First, since that script's own options would be refused as unknown.
-        _check_no_script_is_an_output(parser.parse_known_args()[0])
-        _check(args := parser.parse_args())
+        _check_no_script_is_an_output(parser.parse_known_args(words := _words(parser))[0])
+        _check(args := parser.parse_args(words))
         return _run(args)
     except EvalkitError as error:
         print(f"evalkit: {error}", file=sys.stderr)

@@ -209,3 +209,27 @@ def is_compiled(module: Module) -> bool:
 def is_transforming() -> bool:
     """Under `torch.vmap` and the like, where a tensor's values cannot be read."""
     return torch._C._functorch.maybe_current_level() is not None
+
+
+# For faster().
+
+
+@_guarded
+def is_being_watched() -> bool:
+    """Whether a compiler, a tracer or a mode, such as a counter of FLOPs, sees each operation."""
+    is_tracing, is_capturing = capture_checks()
+    is_recorded = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return bool(is_tracing() or is_capturing() or is_transforming() or is_recorded)
+
+
+@_guarded
+def compiler_check() -> Callable[[], Any]:
+    """A quick test of whether the caller is inside a compiled function."""
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+@_guarded
+def tables_of(module: Module) -> tuple[dict[Any, Any], ...]:
+    """Where it keeps its weights, its buffers, its parts and the hooks around its calls."""
+    hooks = module._forward_pre_hooks, module._forward_hooks
+    return module._parameters, module._buffers, module._modules, *hooks

@@ -1,22 +1,24 @@
 """Short hashes of values, which are equal in every process for equal values.
 
 A pickle would not do, because equal values need not pickle alike. Large values are read at evenly
-spaced points, so a fingerprint is quick, and can miss a small difference. A `checksum` reads all.
+spaced points, so a fingerprint is quick, and can miss a small difference. A `checksum` reads all,
+and a `digest` is long enough to stand for the value.
 """
 
 import itertools
 import os
 import zlib
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from numbers import Number
 from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 
-from evalkit.batches.packing import dense
+from evalkit.batches.packing import dense, is_array, is_plain
 from evalkit.batches.walking import children, leaves
 
 # The most elements to read from one array.
@@ -119,6 +121,48 @@ def checksum(array: Any) -> tuple[str, tuple[int, ...], int]:
         data = flat.view(torch.uint8).numpy()
         return str(tensor.dtype), tuple(tensor.shape), zlib.crc32(data.data)
     return str(tensor.dtype), (), zlib.crc32(ascii(parts).encode())
+
+
+def digest(parts: Iterable[Any]) -> bytes:
+    """Of arrays, bytes and texts, by all of their content. Other things count by identity."""
+    hashed = xxhash.xxh3_128()
+    for part in parts:
+        if is_array(part):
+            hashed.update(_layout_of(part).encode())
+            hashed.update(_content_of(part))
+        else:
+            hashed.update(part if type(part) is bytes else ascii(_name_of(part)).encode())
+    return hashed.digest()
+
+
+def _name_of(part: Any) -> object:
+    return part if type(part) is str else id(part)
+
+
+def _layout_of(array: Any) -> str:
+    if isinstance(array, np.ndarray):
+        return repr((array.dtype, array.shape, array.strides))
+    return repr(
+        (array.dtype, array.device, (array.shape, array.stride()) if is_plain(array) else 0)
+    )
+
+
+def _content_of(array: Any) -> Any:
+    if isinstance(array, np.ndarray):
+        return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    if not (is_plain(array) and array.numel()):
+        return repr(checksum(array)).encode()
+    in_memory = array.permute(array.dim_order()) if not array.is_contiguous() else array
+    flat = dense(in_memory).as_strided((array.numel(),), (1,)).view(torch.uint8)
+    return (flat if flat.is_cpu else margins_of(flat).cpu()).numpy().data
+
+
+def margins_of(data: torch.Tensor, width: int = 4096) -> torch.Tensor:
+    """The exact sums of the rows and columns of some bytes, so that few have to leave a GPU."""
+    whole = len(data) // width * width
+    blocks = (it.view(-1, width) for it in data[:whole].split(width * 4096))
+    sums = [it.sum(axis, dtype=torch.int32) for it in blocks for axis in (0, 1)]
+    return torch.cat([*sums, data[whole:].int()])
 
 
 def field_fingerprints(value: Any, *, read_devices: bool = True) -> dict[str, int | None]:

@@ -24,7 +24,7 @@ def dropping_caches(call: Call, model: Any) -> Iterator[Call]:
     is one only if the first call makes it and later calls leave it alone.
     """
     seen: dict[int, Any] = {}
-    used = _used_by_forward(model, seen)
+    used = used_by_forward(model, seen)
     caches = Caches([it for it in used if not looks_like_a_metric(it.module)])
     own = [Entries(vars(model), but=_INTERNAL)] if _is_plain(model) else []
     others = (it.thing for root in (*own, call) for it in reachable(root, seen, only_caches=True))
@@ -45,13 +45,14 @@ def dropping_caches(call: Call, model: Any) -> Iterator[Call]:
             once.drop()
 
 
-def _used_by_forward(model: Any, seen: dict[int, Any]) -> Iterator[Found]:
+def used_by_forward(model: Any, seen: dict[int, Any], method: str = "forward") -> Iterator[Found]:
     """Its submodules, and those of its own attributes that `forward` or a helper names."""
     if not _is_plain(model):
         yield from reachable(model, seen, only_caches=True)
         return
-    seen[id(model)], names = model, _names_from(model, "forward", set()) - _INTERNAL - {BUFFERS}
-    places = Names(vars(model), names), Names(vars(model)[BUFFERS], names)
+    names = _names_from(model, method, _names_from(model, "forward", set()))
+    seen[id(model)], names = model, names - _INTERNAL - {BUFFERS}
+    places = [Names(it, sorted(names)) for it in (vars(model), vars(model)[BUFFERS])]
     for root in (*places, *model.children(), type(model)):
         yield from reachable(root, seen, only_caches=True, module=model)
 

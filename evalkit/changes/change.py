@@ -44,6 +44,21 @@ class Job:
     with_grad: bool = False
 
 
+class Seen(NamedTuple):
+    """What a change is told of one live call."""
+
+    model: Any
+    device: "torch.device"
+    inputs: Any  # (args, kwargs)
+    output: Any
+    seconds: float
+    seconds_left: float  # in calls like it, as far as is known
+
+
+class DoesNotFit(Exception):
+    """A change cannot be made to this call. The message says why."""
+
+
 class Code(NamedTuple):
     """For a loop of one's own, which has `model` and `loader`."""
 
@@ -67,6 +82,8 @@ class Change:
     is_usual: ClassVar[bool] = True  # or else `tune` tries it only when it is named
     starts_slowly: ClassVar[bool] = False  # the first time in a process
     kind_of_finding: ClassVar[str] = ""  # that advises it, if that has another name
+    separates_rows: ClassVar[bool] = False  # so the model must not mix its samples
+    method: ClassVar[str] = "__call__"  # of the model, that `faster` makes it to
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "value", self.checked(self.value))
@@ -95,6 +112,15 @@ class Change:
     def ladders(cls, job: Job) -> Iterable[Iterable[Options]]:
         """Series of trials. Each is followed only while it gets better."""
         return ([{cls.name: value}] for value in cls.values(job))
+
+    @classmethod
+    def for_a_call(cls, seen: Seen) -> Iterable["Change"]:
+        """Those that `faster` may try on live calls like this one."""
+        return ()
+
+    def is_promising(self, seen: Seen) -> bool:
+        """Whether it is so likely to win that it is tried at once, whatever that costs."""
+        return False
 
     @classmethod
     def can_be_replayed(cls) -> bool:
@@ -126,6 +152,10 @@ class Change:
     def code(self, device: str) -> Code:
         """It does what was measured. A change to the loader needs none, as `rebuild` makes it."""
         return Code()
+
+    def for_good(self, device: str) -> str:
+        """How to have it without `faster`."""
+        return f"Validate on evalkit.Settings({self.name}={self.value!r}).rebuild(loader)."
 
     def argument(self, framework: str, device: str) -> str:
         """For Lightning's `Trainer` or for `TrainingArguments`, if it has one that does this."""

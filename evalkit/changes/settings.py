@@ -3,14 +3,29 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
+import msgspec
 import torch
 
 from evalkit.base.errors import InputError
+from evalkit.base.system.files import StrPath, check_replaceable, read_text, write_atomically
 from evalkit.changes.change import Call, Change, catalog, changes_for
 from evalkit.data.plans import Plan
 from evalkit.data.rebuilding import with_loader
+
+
+class Loop(NamedTuple):
+    function: str
+    loader: str = ""  # in words, if it has one
+
+
+class _Saved(msgspec.Struct):
+    format: Literal["evalkit-settings"]
+    version: Literal[1]
+    settings: dict[str, bool | int | str | None]
+    checked_in: tuple[Loop, ...] = ()
+
 
 _Fields: Any = dataclasses.make_dataclass(
     "_Fields",
@@ -23,7 +38,10 @@ _Fields: Any = dataclasses.make_dataclass(
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Settings(_Fields):
-    """Changes for one `evaluate`. The model and the loader themselves stay as they are."""
+    """Changes for `evaluate` or `faster`. The model and the loader themselves stay as they are."""
+
+    # The loops in which `tune` checked them. If there are any, `faster` keeps to those.
+    checked_in: tuple[Loop, ...] = dataclasses.field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         for change in changes_in(self):
@@ -35,6 +53,29 @@ class Settings(_Fields):
     def rebuild(self, loader: Any) -> Any:
         """A copy of the loader, of its own class, that gives the batches that `evaluate` would."""
         return rebuilt(loader, self, on_ranks=False)
+
+    def save(self, path: StrPath) -> None:
+        """Write JSON, for `load` and for `--faster=FILE`."""
+        values = {it.name: it.value for it in changes_in(self)}
+        if callable(values.get("sort_by")):
+            raise InputError("A function cannot be saved. Use sort_by='length' in its place.")
+        check_replaceable(path, "settings file")
+        saved = _Saved("evalkit-settings", 1, values, self.checked_in)
+        write_atomically(path, msgspec.json.format(msgspec.json.encode(saved)) + b"\n")
+
+    @classmethod
+    def load(cls, path: StrPath) -> "Settings":
+        """Read what `save` wrote."""
+        try:
+            saved = msgspec.json.decode(read_text(path, 1 << 20), type=_Saved)
+            return cls(**saved.settings, checked_in=saved.checked_in)
+        except (msgspec.DecodeError, TypeError, RecursionError) as error:
+            if isinstance(error, InputError):
+                raise
+            raise InputError(
+                f"{path} has no settings that this evalkit can read ({error}). Write it with "
+                "tuned.settings.save()."
+            ) from None
 
 
 Settings.__doc__ = f"{Settings.__doc__}\n\n    Args:" + "".join(

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import sys
 from argparse import BooleanOptionalAction
 from typing import Any
 
@@ -11,6 +12,7 @@ from IPython.display import display
 
 from evalkit.base.checks import duration
 from evalkit.base.errors import EvalkitError
+from evalkit.cli.faster import settings_in, speeding_up
 from evalkit.cli.line_targets import mark
 from evalkit.recording.loop_log import TimeIsUp
 from evalkit.recording.session import Session
@@ -22,7 +24,8 @@ def load_ipython_extension(shell: Any) -> None:
     @argument("name", nargs="?", default="last_profile", help="the variable that gets the Profile")
     @argument("--lines", action="append", default=[], metavar="FUNCTION", help="time it by line")
     @argument("--stop-after", type=float, metavar="SECONDS", help="of validation, and report")
-    @argument("--trials", action=BooleanOptionalAction, default=True, help="measure the advice")
+    @argument("--trials", action=BooleanOptionalAction, help="measure the advice")
+    @argument("--faster", nargs="?", const="", metavar="SETTINGS", help="speed validation up")
     def evalkit(line: str, cell: str) -> Any:
         """Profile this cell, unedited, and show where its time went."""
         arguments = parse_argstring(evalkit, line)
@@ -34,7 +37,13 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def _profile_cell(
-    shell: Any, cell: str, name: str, lines: list[str], stop_after: float | None, trials: bool
+    shell: Any,
+    cell: str,
+    name: str,
+    lines: list[str],
+    stop_after: float | None,
+    trials: bool | None,
+    faster: str | None,
 ) -> Any:
     # The magic's own line and any blank ones count, so that line numbers match the editor's.
     source = "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + shell.transform_cell(cell)
@@ -48,6 +57,8 @@ def _profile_cell(
                 mark(tree, lines, shell.user_ns, undo),
                 duration("--stop-after", stop_after),
             )
+            settings = _settings(faster or "", shell)
+            trials = faster is None if trials is None else trials
             session = Session(
                 tracer=tracer, entry="cell", stop_after=seconds, trials=Trials() if trials else None
             )
@@ -56,7 +67,8 @@ def _profile_cell(
         statements = shell.compile(tree, file, "exec")
         expression = last and shell.compile(ast.Expression(last.value), file, "eval")
         try:
-            with session as profile:
+            speed = speeding_up(settings, sys._getframe())
+            with contextlib.nullcontext() if faster is None else speed, session as profile:
                 exec(statements, shell.user_global_ns, shell.user_ns)
                 if expression is not None:
                     value = eval(expression, shell.user_global_ns, shell.user_ns)
@@ -66,3 +78,18 @@ def _profile_cell(
             shell.user_ns[name] = profile
             display(profile)
     return None if shell.displayhook.semicolon_at_end_of_expression(source) else value
+
+
+def _settings(given: str, shell: Any) -> Any:
+    """From a file, or from an expression such as `tuned.settings`."""
+    if not given or given.endswith(".json"):
+        return settings_in(given)
+    from evalkit.changes.settings import checked_settings
+
+    try:
+        return checked_settings(shell.ev(given))
+    except (NameError, AttributeError, SyntaxError) as error:
+        raise UsageError(
+            f"--faster takes settings, such as tuned.settings ({error}). Put the name of the "
+            "profile's variable before it."
+        ) from None

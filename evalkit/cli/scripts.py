@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from evalkit.base.errors import InputError
 from evalkit.base.system.files import is_stream
+from evalkit.cli.faster import settings_in, speeding_up
 from evalkit.cli.line_targets import mark
 from evalkit.cli.saving import Terminated, before_sigterm, saving_regularly
 from evalkit.recording.loop_log import TimeIsUp
@@ -55,13 +56,16 @@ def run(
     lines: list[str],
     stop_after: float | None,
     trials: bool,
+    faster: str | None,
     report: Callable[[Profile], None],
     save_to: Path | None,
 ) -> tuple[Profile | None, int]:
     """The profile, unless the code does not compile, and the exit code that Python would give.
 
     On SIGTERM, `report` gets the profile so far. If the script then exits, there is no other.
+    `faster` is a file of settings, or empty for none.
     """
+    settings = settings_in(faster or "")
     main = _module(command[0]) if is_module else _script(command[0])
     file = main.__file__ or ""
     sys.argv[:] = [file if is_module else command[0], *command[1:]]
@@ -89,7 +93,9 @@ def run(
         )
         sys.modules["__main__"] = main  # for good: exit handlers and pickles look there
         try:
-            with session as profile:
+            # It goes first, so that the profile sees each model call once.
+            speed = speeding_up(settings, sys._getframe())
+            with contextlib.nullcontext() if faster is None else speed, session as profile:
                 undo.enter_context(before_sigterm(report_so_far, lambda: session.has_ended))
                 if save_to is not None and not is_stream(save_to):
                     undo.enter_context(saving).enter_context(saving_regularly(profile, save_to))

@@ -27,7 +27,11 @@ def _explains(cause: Finding, general: Finding) -> bool:
 
 def findings_of(run: Analysis) -> list[Finding]:
     rules = all_rules().items()
-    findings = [replace(it, kind=kind) for kind, check in rules for it in check(run)]
+    changes = run.record.faster.changes if run.record.faster else ()
+    done = {it.kind for it in changes if it.status == "kept"}
+    findings = [
+        replace(it, kind=kind) for kind, check in rules if kind not in done for it in check(run)
+    ]
     ordered = _in_order([it for it in findings if not _is_explained(it, findings)])
     urgent = "memory-growth" if run.record.out_of_memory else None
     return sorted(ordered, key=lambda it: it.kind != urgent)

@@ -74,6 +74,7 @@ def record_so_far(
         frames=context.stacks.frames(*positions.drivers_and_models()),
         repeats=tuple(draft.repeats),
         feeds=tuple(recorder.feeds),
+        faster=recorder.faster() if recorder.faster else None,
         scoring=recorder.scoring,
         costs=_costs(context),
         scores=recorder.scores,

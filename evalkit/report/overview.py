@@ -5,7 +5,7 @@ from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding
 from evalkit.diagnosis.ranking import findings_of
 from evalkit.diagnosis.verdict import verdict_of, what_would_not_help
-from evalkit.report import breakdown
+from evalkit.report import breakdown, faster
 from evalkit.report.table import Page
 from evalkit.timing.record import IMPORTS, SAMPLE_SECONDS, START_UP, TRIAL_SECONDS, Machine, Record
 
@@ -18,7 +18,10 @@ def page_of(record: Record) -> Page:
 def page_with(run: Analysis, findings: list[Finding]) -> Page:
     advice = [(gain_in_words(it), _with_fix(it)) for it in findings]
     tables, remark = breakdown.tables(run.ledger, run.blame), what_would_not_help(run, findings)
-    return Page(verdict_of(run, findings), tables, advice, remark, _footnotes(run))
+    verdict = verdict_of(run, findings)
+    if done := run.record.faster:
+        verdict, tables = f"{faster.verdict_of(done)} {verdict}", [*tables, *faster.tables(done)]
+    return Page(verdict, tables, advice, remark, _footnotes(run))
 
 
 def gain_in_words(finding: Finding) -> str:

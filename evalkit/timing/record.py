@@ -259,6 +259,30 @@ class Trial(Struct, frozen=True):
     fails: bool = False  # the model raises an error with the change
 
 
+class Applied(Struct, frozen=True):
+    """What `faster` did with one change, for one model or loader."""
+
+    change: str
+    target: str
+    status: Literal["kept", "dropped", "left alone"]
+    calls: Count = 0  # or batches, that the loop got from it
+    seconds: Amount = 0.0  # that it saved
+    checks: Count = 0
+    difference: Amount = 0.0  # the largest in a check, as a share of the largest output
+    note: str = ""  # how to have it for good, or why it is not used
+    kind: str = ""  # of the finding that would advise it
+
+
+class Faster(Struct, frozen=True):
+    changes: tuple[Applied, ...]
+    seconds: Amount  # of the model calls and the loading that it watched, with the checks
+    cost: Amount  # of the checks and the trials
+
+    @property
+    def saved(self) -> float:
+        return sum(it.seconds for it in self.changes) - self.cost
+
+
 class Pass(Struct, frozen=True):
     """One validation pass."""
 
@@ -354,6 +378,7 @@ class Record(Struct, frozen=True, kw_only=True):
     model_calls: tuple[ModelCalls, ...] = ()
     trials: tuple[Trial, ...] = ()
     trial_seconds: Amount | None = None  # that they took, if they were on
+    faster: Faster | None = None
     repeats: tuple[Repeats, ...] = ()
     lines: tuple[LineTime, ...] = ()
     feeds: tuple[Feed, ...] = ()

@@ -3,13 +3,13 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from evalkit.base.system.interrupts import Lock
 from evalkit.timing.labels import LABELS, code_of, printable
-from evalkit.timing.record import CALLER, Feed, Label, Lane, LaneKind, Record, Rows, Scoring
+from evalkit.timing.record import CALLER, Faster, Feed, Label, Lane, LaneKind, Record, Rows, Scoring
 from evalkit.timing.track import Probes, Track
 
 if TYPE_CHECKING:
@@ -109,6 +109,7 @@ class Recorder:
         self.scoring: Scoring | None = None
         self.scores: dict[str, float] = {}
         self.feeds: list[Feed] = []
+        self.faster: Callable[[], Faster] | None = None  # what it has done during this run
         self.ranks: list[tuple[int, Record]] = []
         self.tracer: LineTracer | None = None
 

@@ -154,7 +154,7 @@ def _compare(
             mine.profiles.append(outcome.profile)
             scores = mine.scores = outcome.metrics
         else:
-            mine.scores, scores = outcome, _scores(name, outcome, named, timings)
+            mine.scores, scores = outcome, scores_in(repr(name), outcome, named, timings)
         if reference is None:  # copied, in case later runs return the same object with new values
             reference, allowed = pack(scores).map(copy_array).unpack(), tolerances(outcome)
         difference = worst_difference(reference, scores, allowed)
@@ -178,16 +178,16 @@ def _compare(
     return Comparison(tuple(rows), best, profiles, all_scores, tuple(sorted(timings)))
 
 
-def _scores(name: str, outcome: Any, named: Collection[str], timings: set[str]) -> Any:
+def scores_in(name: str, outcome: Any, named: Collection[str], timings: set[str]) -> Any:
     scores = _without_timings(outcome, named, timings)
     values = list(_values_in(scores))
     if all(it is None for it in values):
         raise InputError(
-            f"{name!r} returned {shortened(repr(outcome), 80)}, which has no score. Return its "
+            f"{name} returned {shortened(repr(outcome), 80)}, which has no score. Return its "
             "scores, so they can be checked."
         )
     if any(looks_like_a_metric(it) and not parts_of(it) for it in values):
-        raise InputError(f"{name!r} returned a metric. Return what its compute() gives.")
+        raise InputError(f"{name} returned a metric. Return what its compute() gives.")
     return scores
 
 

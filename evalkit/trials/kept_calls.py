@@ -9,12 +9,11 @@ import psutil
 import torch
 from torch.nn import Module
 
-from evalkit.base.libraries import is_installed
-from evalkit.base.torch_private import forward_hooks, is_compiled
 from evalkit.batches.packing import Packed, copy_array, pack
 from evalkit.batches.padding import is_a_cache
 from evalkit.changes.eval_mode import current_autocasts, device_of
 from evalkit.recording.loop_log import Site
+from evalkit.trials.effects import why_only_once
 
 FEWEST_CALLS, FEWEST_ROWS = 8, 256  # of each site, where there are as many
 MOST_BYTES = 256 << 20  # of all sites together
@@ -98,10 +97,4 @@ def _why_not(model: Module) -> str:
     ranks = torch.distributed
     if ranks.is_available() and ranks.is_initialized():
         return "it runs on ranks, and could wait for another"
-    if any(map(is_compiled, model.modules())):
-        return "it is compiled, and would be compiled again"
-    hooks = (hook for module in model.modules() for hook in forward_hooks(module))
-    functions = (getattr(hook, "func", hook) for hook in hooks)
-    codes = (getattr(it, "__code__", None) or type(it).__call__.__code__ for it in functions)
-    is_hooked = not all(is_installed(code.co_filename) for code in codes)
-    return "it has hooks, which would be called again" if is_hooked else ""
+    return why_only_once(model)

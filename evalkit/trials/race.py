@@ -39,6 +39,9 @@ class Gain(NamedTuple):
         """Whether it is worth a change, and stands out from the noise."""
         return self.ratio >= LEAST_GAIN and self.low > 1.03
 
+    def is_hopeless(self, rounds: int) -> bool:
+        return self.high < LEAST_GAIN or (self.ratio < 1 and rounds > 1)
+
 
 def in_turns(*ways: Callable[[], T]) -> Iterator[list[T]]:
     """What each gives, round after round. Every other round goes backwards."""
@@ -55,9 +58,8 @@ def race(
     for times in in_turns(changed, plain):
         rounds.append(times)
         gain = Gain.of([it for _, it in rounds], [it for it, _ in rounds])
-        is_hopeless = gain.high < LEAST_GAIN or (gain.ratio < 1 and len(rounds) > 1)
         is_late = (clock.now() - began) * (1 + 1 / len(rounds)) > seconds
         is_won = gain.is_clear and len(rounds) >= rounds_to_win
-        if is_won or is_hopeless or is_late or len(rounds) == MOST_ROUNDS:
+        if is_won or gain.is_hopeless(len(rounds)) or is_late or len(rounds) == MOST_ROUNDS:
             break
     return gain

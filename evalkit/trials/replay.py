@@ -66,7 +66,7 @@ class Replay:
     def as_it_was_called(self) -> Iterator[None]:
         """Afterwards the model and the process are as they were."""
         with contextlib.ExitStack() as modes:
-            modes.enter_context(SavedState(self._model))
+            modes.enter_context(SavedState(self._model, *effects.state_of_hooks(self._model)))
             modes.enter_context(on_device(self._device))
             modes.enter_context(restoring(self._model, self._device))
             modes.enter_context(torch.set_grad_enabled(self._calls.with_grad))

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from evalkit.report.profile import Profile
+from evalkit.report.profile import Profile, record_of
 
 
 class Timings:
@@ -31,6 +31,8 @@ class Timings:
     def of(self, profile: Profile, prefix: str = "") -> dict[str, float]:
         """One validation's seconds, in all and by phase, and the share of training so far."""
         numbers = {"total": profile.wall, **profile.seconds}
+        if faster := record_of(profile).faster:
+            numbers["saved_by_faster"] = faster.saved
         if self._began is not None:
             numbers["share_of_training"] = self._paused / (time.perf_counter() - self._began)
         return {prefix + name: value for name, value in numbers.items()}

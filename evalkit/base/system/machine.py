@@ -23,14 +23,33 @@ def local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
 
-def _quotas() -> Iterator[float]:
-    folders = {CGROUP_ROOT, CGROUP_ROOT / "cpu"}
+def _groups(controller: str) -> set[Path]:
+    """The folders of our cgroups, and of those above them."""
+    folders = {CGROUP_ROOT, CGROUP_ROOT / controller}
     with contextlib.suppress(OSError):
         for entry in OWN_CGROUPS.read_text().splitlines():
             own = Path(entry.split(":", 2)[-1].lstrip("/"))
             for group in (own, *own.parents):
-                folders |= {CGROUP_ROOT / group, CGROUP_ROOT / "cpu" / group}
-    for folder in folders:
+                folders |= {CGROUP_ROOT / group, CGROUP_ROOT / controller / group}
+    return folders
+
+
+def free_memory() -> int:
+    """The bytes that this rank may still take, within its container's limit."""
+    import psutil
+
+    free = psutil.virtual_memory().available
+    for folder in _groups("memory"):
+        for limit, used in (("max", "anon"), ("limit_in_bytes", "total_rss")):  # v2, v1
+            with contextlib.suppress(OSError, ValueError, KeyError):  # there is no limit
+                most = int((folder / f"memory.{limit}").read_text())
+                facts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                free = min(free, most - int(facts[used]) - int(facts.get("shmem", 0)))
+    return max(free, 0) // local_ranks()
+
+
+def _quotas() -> Iterator[float]:
+    for folder in _groups("cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # v2, v1
             with contextlib.suppress(OSError, ValueError):  # no such file, or a quota of "max"
                 text = " ".join((folder / name).read_text() for name in names)

@@ -8,6 +8,7 @@ _PAGE = rb"<!doctype html>\s*<html lang=.en.>(\s*<meta [^>]*>)*\s*<title>evalkit
 _BEGINNINGS = {
     "profile": rb'\{\s*"format":\s*"evalkit-profile"',
     "result": rb'\{\s*"format":\s*"evalkit-result"',
+    "settings file": rb'\{\s*"format":\s*"evalkit-settings"',
     "profile's page": _PAGE % b"profile",
     "result's page": _PAGE % b"result",
     "trace": rb'\{"displayTimeUnit":"ms","traceEvents":\[\{"ph":"M","pid":1,"tid":1,',

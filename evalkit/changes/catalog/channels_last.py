@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from evalkit.batches.packing import with_tensors
-from evalkit.changes.change import Alters, Call, Change, Code, Job
+from evalkit.changes.change import Alters, Call, Change, Code, Job, Seen
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -26,6 +26,10 @@ class ChannelsLast(Change):
     def values(cls, job: Job) -> Iterable[bool]:
         return [True] if _channels_first_weights(job.model) else []
 
+    @classmethod
+    def for_a_call(cls, seen: Seen) -> Iterable[Change]:
+        return [cls(True)] if _channels_first_weights(seen.model) else []
+
     @contextlib.contextmanager
     def on_call(self, call: Call, model: Any, device: torch.device) -> Iterator[Call]:
         """A convolution follows its weight's format, so the inputs can stay as they are.
@@ -43,9 +47,13 @@ class ChannelsLast(Change):
 
         with contextlib.ExitStack() as undo:
             for weight in _channels_first_weights(model):
-                undo.callback(setattr, weight, "data", weight.data)
-                weight.data = weight.data.contiguous(memory_format=_FORMATS[weight.ndim])
+                with torch.inference_mode(weight.is_inference()):
+                    undo.callback(setattr, weight, "data", weight.data)
+                    weight.data = weight.data.contiguous(memory_format=_FORMATS[weight.ndim])
             yield changed
+
+    def for_good(self, device: str) -> str:
+        return "Validate a copy of the model after .to(memory_format=torch.channels_last)."
 
     def code(self, device: str) -> Code:
         return Code(_CODE, "...\n# Give the metrics output.contiguous().")

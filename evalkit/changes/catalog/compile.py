@@ -5,7 +5,9 @@ from typing import Any
 import torch
 
 from evalkit.base.errors import InputError
-from evalkit.changes.change import Alters, Call, Change, Code, Job
+from evalkit.changes.change import Alters, Call, Change, Code, Job, Seen
+
+_REPAYS = 300.0  # seconds of model calls. Compiling takes about a minute.
 
 
 class Compile(Change):
@@ -17,6 +19,10 @@ class Compile(Change):
     @classmethod
     def values(cls, job: Job) -> Iterable[bool]:
         return [True]
+
+    @classmethod
+    def for_a_call(cls, seen: Seen) -> Iterable[Change]:
+        return [cls(True)] if seen.device.type == "cuda" and seen.seconds_left > _REPAYS else []
 
     @contextlib.contextmanager
     def on_call(self, call: Call, model: Any, device: torch.device) -> Iterator[Call]:
@@ -41,6 +47,9 @@ class Compile(Change):
             "import unittest.mock\ncompiled_forward = torch.compile(model.forward)",
             "with unittest.mock.patch.object(model, 'forward', compiled_forward):\n    ...",
         )
+
+    def for_good(self, device: str) -> str:
+        return "Validate with torch.compile(model)."
 
     def argument(self, framework: str, device: str) -> str:
         return "torch_compile=True" if framework == "trainer" else ""

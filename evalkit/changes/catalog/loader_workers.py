@@ -40,7 +40,7 @@ class LoaderWorkers(Change):
         """Workers that are not needed cost their start, and a core."""
         most = default_workers(usable_cores())
         counts = dict.fromkeys([most, max(1, most // 2), 0])
-        return [it for it in counts if it != job.loader.num_workers]
+        return [it for it in counts if it != getattr(job.loader, "num_workers", None)]
 
     def on_loader(self, loader: Any) -> Any:
         options: dict[str, Any] = {"num_workers": self.value, "prefetch_factor": None, "timeout": 0}

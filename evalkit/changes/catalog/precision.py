@@ -91,6 +91,9 @@ class Precision(Change):
         block = f"with torch.autocast({device!r}, {_SHORT_FLOATS[self.value]}):"
         return Code(around=f"{block}\n    ...\n# Give the metrics output.float().")
 
+    def for_good(self, device: str) -> str:
+        return f"Validate inside `with evalkit.autocast({self.value!r}):`."
+
     def argument(self, framework: str, device: str) -> str:
         if framework == "lightning" and self.value in _SHORT_FLOATS:
             return f"precision='{self.value.removeprefix('fp')}-mixed'"

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
+
 from evalkit.base import clock
 from evalkit.base.checks import duration, one_of
 from evalkit.base.errors import InputError
@@ -20,6 +22,7 @@ from evalkit.pool.evaluator import AsyncEvaluator
 from evalkit.pool.metric_set import Metrics
 from evalkit.pool.strategies.strategy import checked_strategy
 from evalkit.trials.tolerance import Tolerance, checked_tolerance
+from evalkit.trials.tuning.function import USUAL, FunctionTuner
 from evalkit.trials.tuning.outcome import Outcome
 from evalkit.trials.tuning.runs import OutOfTime, Runner, Trial
 from evalkit.trials.tuning.samples import Samples
@@ -34,8 +37,8 @@ _MARGIN = 1.25  # on the time that is set aside for all of the data
 
 def tune(
     model: Any,
-    loader: Iterable[Any],
-    metrics: Metrics,
+    loader: Iterable[Any] | None = None,
+    metrics: Metrics | None = None,
     *,
     vary: Iterable[str] | Mapping[str, Iterable[Any] | None] | None = None,
     tolerance: Tolerance = None,
@@ -48,6 +51,9 @@ def tune(
 ) -> Tuning:
     """Find faster options for `evaluate` on a few batches, and check them on all of the data.
 
+    `tune(validate)` takes a function without arguments that returns scores. It calls that several
+    times, and finds `settings` for `faster` that keep the scores.
+
     Args:
         vary: What may change: fields of `Settings`, "prefetch" and "strategy". By default it is
             whatever the profile makes promising, other than "compile". A dict gives the values.
@@ -58,6 +64,10 @@ def tune(
         length: `sample -> length`, to sort by. Tensors, lists and mappings of them need none.
         predict, truth, count: As for `evaluate`.
     """
+    if loader is None or metrics is None:
+        _check_function(model, [loader, metrics, length, predict, truth, count], seconds)
+        wanted = _checked_vary(USUAL if vary is None else vary, None)
+        return FunctionTuner(model, wanted, checked_tolerance(tolerance), seconds).tuning(progress)
     check_job(model, loader, predict)
     _check(loader, metrics, seconds, length)
     tolerances, steps = checked_tolerance(tolerance), Steps(predict, truth, count)
@@ -126,6 +136,25 @@ class _Schedule:
                 self._end = max(self._end, began + _SEARCH_SECONDS / 2) + clock.now() - began
 
 
+def _check_function(validate: Any, others: list[Any], seconds: Any) -> None:
+    if (
+        not callable(validate)
+        or isinstance(validate, torch.nn.Module)
+        or any(it is not None for it in others)
+    ):
+        raise InputError(
+            "Call tune(model, loader, metrics), or tune(validate) with a function that takes no "
+            "arguments and returns scores. Pass the function without calling it."
+        )
+    ranks = torch.distributed
+    if ranks.is_available() and ranks.is_initialized() and ranks.get_world_size() > 1:
+        raise InputError(
+            "Each rank would call the function a different number of times. Tune in one process, "
+            "and hand tuned.settings to the ranks."
+        )
+    _check(None, None, seconds, None)
+
+
 def _check(loader: Any, metrics: Any, seconds: Any, length: Any) -> None:
     if isinstance(loader, Iterator):
         raise InputError(
@@ -141,7 +170,11 @@ def _check(loader: Any, metrics: Any, seconds: Any, length: Any) -> None:
 
 
 def _checked_vary(vary: Any, loader: Any) -> Vary:
-    kinds = {name: it for name, it in catalog().items() if it.can_be_tuned}
+    """Without a loader, it is for a function."""
+    every = catalog().items()
+    kinds = {
+        name: it for name, it in every if (it.is_setting if loader is None else it.can_be_tuned)
+    }
     if vary is None:
         return {name: None for name, kind in kinds.items() if kind.is_usual}
     if not isinstance(vary, Iterable):
@@ -150,7 +183,8 @@ def _checked_vary(vary: Any, loader: Any) -> Vary:
     for name in [vary] if isinstance(vary, str) else vary:
         kind = kinds[one_of("Each name in vary", name, kinds)]
         regroups = kind.alters is Alters.BATCHES
-        if reason := why_no_plan(loader) if regroups else kind.why_not(loader):
+        reason = why_no_plan(loader) if regroups else kind.why_not(loader)
+        if reason and loader is not None:
             raise InputError(f"{name} cannot be tuned. {reason}")
         values = vary[name] if isinstance(vary, Mapping) else None
         checked[name] = None if values is None else _checked_values(name, values)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from evalkit.base import text
+from evalkit.changes.settings import Settings
 from evalkit.report.dataframes import frame
 from evalkit.report.pictures import plots
 from evalkit.report.pictures.palette import colour
@@ -59,6 +60,11 @@ class Tuning(Shown):
     _footnotes: tuple[str, ...]
 
     @property
+    def settings(self) -> Settings:
+        """For `faster`, or for `evaluate`."""
+        return self.options.get("settings", Settings())
+
+    @property
     def table(self) -> "DataFrame":
         """A row for each trial, in the order that they were made."""
         return frame(self._rows, Row._fields)
@@ -72,7 +78,7 @@ class Tuning(Shown):
                 Bar(row.seconds / slowest, row.colour) if row.ran else "",
                 f"{row.speedup:.2f}x" if row.ran else "",
                 _score_change(row),
-                text.megabytes(row.memory) if row.ran else "",
+                text.megabytes(row.memory) if row.ran and row.memory >= 0 else "",
                 "yes" if row.kept else "",
                 text.shortened(row.note, 240),
             ]

@@ -1,0 +1,164 @@
+"""Stands in for starting a DataLoader and for fetching its batches."""
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
+
+from evalkit.base import clock, torch_private
+from evalkit.base.module_calls import Gate
+from evalkit.base.patches import wrapped
+from evalkit.changes.change import Change
+from evalkit.trials.faster.keep_batches import Keeper
+from evalkit.trials.faster.ledger import Ledger
+from evalkit.trials.faster.pinning import Pinning
+from evalkit.trials.faster.scene import Pass, Role, Scene
+
+_MOST_DATASETS = 16
+_WORTH_KEEPING = 0.05  # seconds of loading in a pass
+
+
+class Loaders:
+    def __init__(
+        self, scene: Scene, ledger: Ledger, gate: Gate, asked: Sequence[Change], searches: bool
+    ) -> None:
+        self._scene, self._ledger, self._gate = scene, ledger, gate
+        self._asked, self._searches = asked, searches
+        self._passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
+        self._last: dict[int, Pass] = {}  # by the id of its dataset
+        self._keepers: dict[int, Keeper] = {}
+        self._pinnings: dict[int, Pinning] = {}
+        self.on_a_pass: Callable[[], None] = lambda: None  # as one begins or ends
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        gate = self._gate
+
+        def wrap_start(original: Any) -> Any:
+            def start(loader: Any) -> Any:
+                is_ours = gate.is_open and gate.is_here
+                return self._start(loader, original) if is_ours else original(loader)
+
+            return start
+
+        def wrap_fetch(original: Any) -> Any:
+            def fetch(iterator: Any) -> Any:
+                if not (gate.is_open and gate.is_here):
+                    return original(iterator)
+                return self._fetch(iterator, functools.partial(original, iterator))
+
+            return fetch
+
+        with (
+            wrapped(DataLoader, "__iter__", wrap_start),
+            wrapped(torch_private.loader_iterator_class(), "__next__", wrap_fetch),
+        ):
+            try:
+                yield
+            finally:
+                for keeper in self._keepers.values():
+                    keeper.clear()
+                self._keepers.clear()
+
+    def _start(self, loader: Any, original: Callable[[Any], Any]) -> Any:
+        self.on_a_pass()
+        this = self._scene.begin(loader, sys._getframe(2))
+        last, self._last[this.dataset] = self._last.get(this.dataset), this
+        self._gate.is_open, began = False, clock.now()
+        try:
+            if this.takes_settings and self._asked:
+                loader = self._with_settings(loader, original, this)
+            iterator = self._iterator(loader, original, this, last)
+        finally:
+            self._gate.is_open = True
+        this.iterator, this.seconds = weakref.ref(iterator), clock.now() - began
+        self._passes[iterator] = this
+        return iterator
+
+    def _with_settings(self, loader: Any, original: Callable[[Any], Any], this: Pass) -> Any:
+        changed, name = loader, type(loader.dataset).__name__
+        for change in reversed(self._asked):
+            entry = self._ledger.entry(name, name, type(change))
+            if why := _why_no_copy(loader) or change.why_not(loader):
+                entry.refuse(why)
+                continue
+            changed = change.on_loader(changed)
+            entry.keep(change, "cpu")
+            entry.calls += 1
+        if changed is not loader:
+            this.is_regrouped, this.left = True, len(changed) if this.left else 0
+            if loader.persistent_workers:  # it draws a seed only when they start
+                original(loader)
+                changed.generator = torch.Generator()
+        return changed
+
+    def _iterator(
+        self, loader: Any, start: Callable[[Any], Any], this: Pass, last: Pass | None
+    ) -> Any:
+        has_validated = last is not None and last.device is not None and last.role > Role.TRAINING
+        will_repeat = self._scene.trains and (
+            this.role is Role.VALIDATION or not torch.is_grad_enabled()
+        )
+        is_plain = not isinstance(loader.dataset, IterableDataset) and this.role > Role.TRAINING
+        if not (self._searches and is_plain and (has_validated or will_repeat)):
+            return start(loader)
+        is_quick = last is not None and last.seconds < _WORTH_KEEPING
+        if (
+            this.dataset not in self._keepers
+            and not is_quick
+            and len(self._keepers) < _MOST_DATASETS
+        ):
+            self._keepers[this.dataset] = Keeper(loader.dataset, self._ledger)
+        if keeper := self._keepers.get(this.dataset):
+            if replay := keeper.replay(loader, start):
+                replay.on_fetch = self._fetch
+                return replay
+            if not keeper.is_off:
+                this.watcher = keeper.recorder(loader)
+                return start(loader)
+        if last and last.device and last.device.type == "cuda" and Pinning.suits(loader):
+            if this.dataset not in self._pinnings:
+                self._pinnings[this.dataset] = Pinning(loader.dataset, self._ledger)
+            if not (pinning := self._pinnings[this.dataset]).is_off:
+                loader, this.watcher = pinning.begin(loader)
+        return start(loader)
+
+    def _fetch(self, iterator: Any, load: Callable[[], Any]) -> Any:
+        scene = self._scene
+        if (
+            (this := scene.current) is None
+            or this.iterator is None
+            or this.iterator() is not iterator
+        ):
+            unknown = Pass(Role.UNSURE, weakref.ref(iterator), id(iterator))  # it began elsewhere
+            this = scene.current = self._passes.setdefault(iterator, unknown)
+        this.fetched, this.left = this.fetched + 1, max(this.left - 1, 0)
+        began, cost = clock.now(), self._ledger.cost
+        self._gate.is_open = False
+        try:
+            is_watched = this.watcher is not None and this.role > Role.TRAINING
+            return this.watcher(load) if is_watched else load()
+        except StopIteration:
+            scene.current, this.watcher = None, None
+            self.on_a_pass()
+            raise
+        finally:
+            self._gate.is_open = True
+            took = clock.now() - began
+            this.seconds += took
+            if this.device is not None and this.role > Role.TRAINING:
+                self._ledger.seconds += took - (self._ledger.cost - cost)
+
+
+def _why_no_copy(loader: Any) -> str:
+    ranks = torch.distributed
+    if ranks.is_available() and ranks.is_initialized() and ranks.get_world_size() > 1:
+        return "On ranks, other batches could add or skip a collective."
+    if loader.persistent_workers and not isinstance(loader.sampler, SequentialSampler):
+        return "Its workers persist, and its order may be random."
+    return ""

@@ -1,0 +1,204 @@
+"""Stands in for the validation calls of one model.
+
+The loop gets a changed output only if a call of the same kind, with the model as it is now, has
+agreed with the plain one. The budget decides how soon that is checked, and never whether.
+"""
+
+import traceback
+from collections.abc import Collection
+from typing import Any
+
+from torch.nn import Module
+
+from evalkit.base.errors import is_out_of_memory
+from evalkit.base.text import percent
+from evalkit.base.torch_private import global_forward_hooks
+from evalkit.changes.change import Change
+from evalkit.trials.agreement import FLOAT32
+from evalkit.trials.effects import why_only_once
+from evalkit.trials.faster import outputs
+from evalkit.trials.faster.calls import Live
+from evalkit.trials.faster.contest import Contest, Schedule
+from evalkit.trials.faster.ledger import Entry, Ledger
+from evalkit.trials.faster.rescue import rescued
+from evalkit.trials.faster.reuse import Kept, Reuse, Store
+from evalkit.trials.faster.snapshot import Snapshot
+
+_PATIENCE = 3  # calls with effects. The first may only fill a cache, or log a warning.
+
+
+class Model:
+    """It keeps the module alive only through `snapshot`, which may be dropped at any time."""
+
+    def __init__(
+        self, module: Module, ledger: Ledger, offered: Collection[str], method: str
+    ) -> None:
+        self._name, self._ledger, self._method = type(module).__name__, ledger, method
+        self._offered = frozenset(offered)
+        self._contest = Contest(ledger, self._entry, offered)
+        self._store = Store(ledger, self._entry(Reuse))
+        self._store.is_off = Reuse.name not in offered
+        self._reuses = Schedule()
+        self.snapshot: Snapshot | None = None
+        self._identity: object = None
+        self._left_alone, self._strikes = "", 0
+        self._is_watched = False  # a call has been, and had no effects
+        self._wants_a_trial = method != "__call__"
+        self._calls, self._next_look = 0, 1
+        self._rate = 0.0  # of the last plain call: seconds for an element of its inputs
+        self.seconds = 0.0  # of the last plain call
+        self.is_frozen = False  # in a program that trains, so it will be called again
+
+    def _entry(self, change: type[Change] | None) -> Entry:
+        return self._ledger.entry(self._name if change is None else id(self), self._name, change)
+
+    @property
+    def for_its_parts(self) -> frozenset[str]:
+        """The changes that do not fit it, and that its submodules may try."""
+        if self._left_alone:
+            return self._offered
+        if self._contest.winners:
+            return frozenset()
+        learns = {Reuse.name} if self._store.is_off and not self._store.entry.note else set()
+        return self._offered & (self._contest.passed_on | learns)
+
+    def begin_a_pass(self) -> None:
+        """Hooks may have gone, and more time may be left."""
+        self._next_look, self._left_alone = self._calls, ""
+
+    def learns(self) -> None:
+        self.is_frozen = False
+        self._store.turn_off("")
+
+    def close(self) -> None:
+        self.snapshot = None
+        self._store.clear()
+
+    def call(self, live: Live) -> Any:
+        self._calls += 1
+        try:
+            return live.plain() if self._left_alone else self._call(live)
+        except Exception as error:
+            if not is_out_of_memory(error) or self._left_alone or self._strikes:
+                raise
+            traceback.clear_frames(error.__traceback__)  # they hold what did not fit
+            if (snapshot := self._current(live)) and (
+                found := rescued(live, snapshot, self._entry)
+            ):
+                return found[0]
+            raise
+
+    def _call(self, live: Live) -> Any:
+        contest, store = self._contest, self._store
+        if not store.is_off:
+            store.meet(live)
+        reuses = not store.is_off and (self.is_frozen or store.has_repeats)
+        reuses = reuses and (not self.seconds or self._ledger.can_spend(0, self._left(live)))
+        uses = bool(contest.winners) and self._may_use(live)
+        tries = self._wants_a_trial or (bool(live.asked) and self._calls == 1)
+        if not (reuses or uses or tries) or (snapshot := self._current(live)) is None:
+            return self._after_a_plain_call(live, live.plain(), None)
+        key = store.key(live, snapshot, self.seconds) if reuses else None
+        kept = store.get(key) if key and self._is_watched else None
+        if kept and not self._reuses.is_due(live.kind):
+            return self._reused(live, kept)
+        is_due = contest.schedule.is_due(live.kind)
+        if uses and self._is_watched and not (is_due or tries or kept):
+            if found := contest.use(live, snapshot):
+                if key:
+                    store.put(key, found[0], live.seconds)
+                return found[0]
+            output = live.plain()
+            contest.drop_all("It failed on a later call, which then ran without it.")
+            return output
+        is_first, rate = not self._is_watched, self._rate
+        output, effect = live.guarded(snapshot, is_watched=is_first)
+        if effect:
+            self._strike(effect)
+            return output
+        self._is_watched, self._strikes = True, 0
+        if is_first and rate:  # watching made it slow
+            live.seconds = min(live.seconds, rate * _size(live))
+        if kept:
+            self._check_reuse(live, kept, output)
+        elif key:
+            store.put(key, output, live.seconds)
+        if uses and is_due and (live.asked or self._ledger.can_spend(0, self._left(live))):
+            contest.check(live, snapshot, output)
+            self._wants_a_trial = False
+        return self._after_a_plain_call(live, output, snapshot)
+
+    def _may_use(self, live: Live) -> bool:
+        """One that the settings asked for may give another output for the padding."""
+        contest = self._contest
+        return contest.asked <= {*live.asked} and (
+            live.may_round or contest.asked == {*contest.winners}
+        )
+
+    def _after_a_plain_call(self, live: Live, output: Any, snapshot: Snapshot | None) -> Any:
+        """With a snapshot, the call has been seen to have no effects."""
+        contest, self.seconds = self._contest, live.seconds
+        is_time = self._wants_a_trial or self._calls >= self._next_look or snapshot is not None
+        if not (contest.is_open and is_time) or self._left_alone:
+            return output
+        self._rate, self._next_look = live.seconds / _size(live), 2 * self._calls
+        change = contest.candidate(live, output)
+        if change and snapshot:
+            contest.try_out(change, live, snapshot, output)
+            change = contest.candidate(live, output)
+        self._wants_a_trial = change is not None
+        return output
+
+    def _left(self, live: Live) -> float:
+        return self.seconds * live.calls_left
+
+    def _current(self, live: Live) -> Snapshot | None:
+        """None if the call has to be left alone."""
+        snapshot, why = self.snapshot, live.why_not()
+        if any(global_forward_hooks().values()):
+            why = "There are global hooks, which would be called again."
+        if not why and (snapshot is None or snapshot.has_changed()):
+            if reason := why_only_once(live.model):
+                why = f"{reason[0].upper()}{reason[1:]}."
+            else:
+                snapshot = self.snapshot = Snapshot.of_a_model(live.model, self._method)
+                if self._identity is None or snapshot.signature != self._identity[0]:  # type: ignore[index]
+                    self._is_watched = False
+                if snapshot.identity != self._identity:
+                    self._identity, self._reuses = snapshot.identity, Schedule()
+                    self._contest.start_again()
+        if why:
+            self._leave_alone(why)
+        return None if why else snapshot
+
+    def _strike(self, effect: str) -> None:
+        self._is_watched, self._strikes = False, self._strikes + 1
+        self._entry(None).refuse(effect)
+        if self._strikes >= _PATIENCE:
+            self._leave_alone(effect)
+
+    def _leave_alone(self, why: str) -> None:
+        self._left_alone, self.snapshot = why, None
+        self._entry(None).refuse(why)
+
+    def _reused(self, live: Live, kept: Kept) -> Any:
+        entry = self._store.entry
+        entry.calls, entry.seconds = entry.calls + 1, entry.seconds + kept.seconds
+        self._reuses.note_a_use(live.kind)
+        return kept.copy()
+
+    def _check_reuse(self, live: Live, kept: Kept, plain: Any) -> None:
+        entry, size = self._store.entry, outputs.difference(plain, kept.copy())
+        entry.checks, entry.difference = entry.checks + 1, max(entry.difference, size)
+        why = f"For the same inputs and weights, the output changed by {percent(size)}."
+        if size <= (FLOAT32 if live.may_round else 0.0):
+            entry.keep(Reuse(True), live.device.type)
+            self._reuses.note_a_check(live.kind)
+        elif entry.calls:
+            self._ledger.stop(entry, why)
+        else:
+            self._store.turn_off(why)
+
+
+def _size(live: Live) -> int:
+    return live.packed.nbytes

@@ -1,0 +1,97 @@
+"""Gives a frozen model's output again, when it is called with the same inputs."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from evalkit.base import clock
+from evalkit.batches.fingerprints import digest
+from evalkit.batches.packing import Packed, copy_array, pack
+from evalkit.changes.change import Alters, Change
+from evalkit.trials.faster.calls import Live
+from evalkit.trials.faster.ledger import Entry, Ledger
+from evalkit.trials.faster.snapshot import Snapshot
+
+_MOST_SEEN = 200_000
+_DEAREST = 0.3  # of a call, for reading the weights
+
+
+class Reuse(Change):
+    name, alters, kind_of_finding = "reuse", Alters.TIMING, "repeated-call"
+
+    def for_good(self, device: str) -> str:
+        return "Compute this model's outputs once, and keep them."
+
+
+class Kept(NamedTuple):
+    output: Packed  # on the host
+    devices: list[Any]
+    seconds: float
+
+    def copy(self) -> Any:
+        """The caller may write to it."""
+        devices = iter(self.devices)
+
+        def copied(array: Any) -> Any:
+            device = next(devices)
+            return array.to(device, copy=True) if torch.is_tensor(array) else array.copy(order="K")
+
+        return self.output.map(copied).unpack()[0]
+
+
+class Store:
+    """Every look-up reads all the weights, as they may have been written through `.data`."""
+
+    def __init__(self, ledger: Ledger, entry: Entry) -> None:
+        self._ledger, self.entry = ledger, entry
+        self._seen: set[bytes] = set()
+        self._kept: dict[bytes, Kept] = {}
+        self._state = b""
+        self._in_vain = 0  # times that the state has changed since an output was given again
+        self.has_repeats = self.is_off = False
+
+    def meet(self, live: Live) -> None:
+        self.has_repeats |= live.content in self._seen
+        if len(self._seen) < _MOST_SEEN:
+            self._seen.add(live.content)
+
+    def key(self, live: Live, snapshot: Snapshot, usual_seconds: float) -> bytes | None:
+        began, state = clock.now(), snapshot.signature + snapshot.contents()
+        if usual_seconds and clock.now() - began > _DEAREST * usual_seconds and not self._kept:
+            return None
+        if state != self._state:
+            self._in_vain += bool(self._kept)
+            self._state = state
+            self.clear()
+            if self._in_vain > 1:
+                self.turn_off("")
+        return None if self.is_off else digest([live.content, live.modes, repr(live.may_round)])
+
+    def get(self, key: bytes) -> Kept | None:
+        if kept := self._kept.get(key):
+            self._in_vain = 0
+        return kept
+
+    def put(self, key: bytes, output: Any, seconds: float) -> None:
+        packed = pack([output])
+        if packed.nbytes <= self._ledger.room:
+            self._ledger.room -= packed.nbytes
+            devices = [getattr(it, "device", None) for it in packed.arrays]
+            self._kept[key] = Kept(packed.map(_on_the_host), devices, seconds)
+        elif not self.entry.note:
+            self.entry.refuse("Its outputs do not fit in a tenth of the free memory.")
+
+    def turn_off(self, why: str) -> None:
+        self.is_off = True
+        self._seen.clear()
+        self.clear()
+        if why:
+            self.entry.refuse(why)
+
+    def clear(self) -> None:
+        self._ledger.room += sum(it.output.nbytes for it in self._kept.values())
+        self._kept.clear()
+
+
+def _on_the_host(array: Any) -> Any:
+    return copy_array(array) if getattr(array, "is_cpu", True) else array.cpu()

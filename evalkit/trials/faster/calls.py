@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,7 @@ class Live:
     may_round: bool
     asked: Sequence[Change]  # by the settings
     calls_left: int  # in this pass, as far as is known
+    opening: Callable[[], AbstractContextManager[Any]]  # in which its parts may be changed
     seconds: float = 0.0  # of the run whose output the loop gets
 
     def timed(self, changes: Sequence[Change] = (), inputs: Any = None) -> tuple[Any, float]:
@@ -40,7 +42,8 @@ class Live:
         return output, self.now() - began
 
     def plain(self) -> Any:
-        output, self.seconds = self.timed()
+        with self.opening():
+            output, self.seconds = self.timed()
         return output
 
     def copied(self) -> Arguments:

@@ -43,7 +43,8 @@ class Contest:
         self, ledger: Ledger, entry: Callable[[Any], Entry], offered: Collection[str]
     ) -> None:
         self._ledger, self._entry = ledger, entry
-        self._open = [it for it in catalog().values() if it.name in offered]
+        kinds = (it for it in catalog().values() if it.name in offered)
+        self._open = sorted(kinds, key=lambda it: it.separates_rows)
         self.passed_on: set[str] = set()  # they do not fit this model, but may fit a part of it
         self.winners: dict[Change, float] = {}  # with the gain of all, up to each
         self.asked: set[Change] = set()  # the winners that the settings named

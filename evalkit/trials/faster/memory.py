@@ -12,7 +12,7 @@ from evalkit.changes.catalog.keep_memory import Heap, KeepMemory
 from evalkit.trials.faster.ledger import Ledger
 
 _LONG = 1.0  # seconds. A first call that takes longer is mostly warm.
-_DEAR = 0.02  # of the calls' time
+_DEAR = 0.04  # of the calls' time
 _ENOUGH = 0.05  # seconds of calls, to judge by
 
 

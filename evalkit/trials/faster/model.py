@@ -93,12 +93,12 @@ class Model:
         if not store.is_off:
             store.meet(live)
         reuses = not store.is_off and (self.is_frozen or store.has_repeats)
-        reuses = reuses and (not self.seconds or self._ledger.can_spend(0, self._left(live)))
+        reuses = reuses and store.is_cheap(self.seconds)
         uses = bool(contest.winners) and self._may_use(live)
         tries = self._wants_a_trial or (bool(live.asked) and self._calls == 1)
         if not (reuses or uses or tries) or (snapshot := self._current(live)) is None:
             return self._after_a_plain_call(live, live.plain(), None)
-        key = store.key(live, snapshot, self.seconds) if reuses else None
+        key = store.key(live, snapshot) if reuses else None
         kept = store.get(key) if key and self._is_watched else None
         if kept and not self._reuses.is_due(live.kind):
             return self._reused(live, kept)

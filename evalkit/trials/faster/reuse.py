@@ -1,5 +1,6 @@
 """Gives a frozen model's output again, when it is called with the same inputs."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from evalkit.trials.faster.ledger import Entry, Ledger
 from evalkit.trials.faster.snapshot import Snapshot
 
 _MOST_SEEN = 200_000
-_DEAREST = 0.3  # of a call, for reading the weights
+_DEAREST, _ON_SPEC = 0.5, 0.04  # of a call, for reading the weights: with repeats, and before any
 
 
 class Reuse(Change):
@@ -46,7 +47,7 @@ class Store:
         self._ledger, self.entry = ledger, entry
         self._seen: set[bytes] = set()
         self._kept: dict[bytes, Kept] = {}
-        self._state = b""
+        self._state, self._reading = b"", 0.0  # of the model, and the seconds to read it
         self._in_vain = 0  # times that the state has changed since an output was given again
         self.has_repeats = self.is_off = False
 
@@ -55,10 +56,12 @@ class Store:
         if len(self._seen) < _MOST_SEEN:
             self._seen.add(live.content)
 
-    def key(self, live: Live, snapshot: Snapshot, usual_seconds: float) -> bytes | None:
+    def is_cheap(self, call_seconds: float) -> bool:
+        return self._reading <= (_DEAREST if self.has_repeats else _ON_SPEC) * call_seconds
+
+    def key(self, live: Live, snapshot: Snapshot) -> bytes | None:
         began, state = clock.now(), snapshot.signature + snapshot.contents()
-        if usual_seconds and clock.now() - began > _DEAREST * usual_seconds and not self._kept:
-            return None
+        self._reading = min(clock.now() - began, self._reading or math.inf)
         if state != self._state:
             self._in_vain += bool(self._kept)
             self._state = state

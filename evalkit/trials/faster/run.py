@@ -6,7 +6,7 @@ import functools
 import gc
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -185,23 +185,19 @@ class Run(Shown):
         self._tell_profiles()
         device = device_of(module) or torch.device("cpu")
         model = self._model_for(module, known, method)
-        parts = model.for_its_parts
+        parts = model.for_its_parts if known.seconds > 4 * _QUICK else frozenset()
+        opening = functools.partial(self._offering, parts, known.seconds)
 
         def call(module: Module, arguments: Any) -> Any:
-            if parts and arguments is inputs and known.seconds > 4 * _QUICK:
-                self._gate.is_open, self._inside = True, (parts, known.seconds)
-            try:
-                own = vars(module).get(torch_private.module_call_hook()[1])  # a change's
-                return (own if own and method == "__call__" else run)(*arguments[0], **arguments[1])
-            finally:
-                self._gate.is_open, self._inside = False, inside
+            own = vars(module).get(torch_private.module_call_hook()[1])  # a change's
+            return (own if own and method == "__call__" else run)(*arguments[0], **arguments[1])
 
         if self._precision and takes_settings and inside is None and not is_for_a_metric(module):
             call = self._in_a_lower_precision(self._precision, call, module, device)  # type: ignore[assignment]
         asked = self._for_calls if takes_settings else ()
         left = now.left * max(known.in_a_row // max(now.fetched, 1), 1) if now else 0
-        live = Live(module, device, call, inputs, role is Role.VALIDATION, asked, left)
-        if role is Role.UNSURE and inside is None and known.seconds > 4 * _QUICK:
+        live = Live(module, device, call, inputs, role is Role.VALIDATION, asked, left, opening)
+        if role is Role.UNSURE and inside is None and known.in_a_row > 4:
             self._note(module, _UNSURE)
         if inside is None and device.type == "cpu" and self._memory:
             output = self._memory.run(lambda: model.call(live), lambda: clock.now() - began)
@@ -218,6 +214,16 @@ class Run(Shown):
         if known.seconds < _QUICK and not asked:
             known.model = None
         return output
+
+    @contextlib.contextmanager
+    def _offering(self, changes: frozenset[str], seconds: float) -> Iterator[None]:
+        """To the submodules of a model whose call takes that long."""
+        before = self._inside
+        try:
+            self._gate.is_open, self._inside = bool(changes), (changes, seconds)
+            yield
+        finally:
+            self._gate.is_open, self._inside = False, before
 
     def _meet(self, module: Module, method: str) -> _Known:
         key = id(module), method

@@ -25,7 +25,7 @@ def settings(kind, **options):
     return kind(tempfile.gettempdir(), disable_tqdm=True, report_to=[], use_cpu=True, **options)
 
 
-def trainer_tagging():
+def trainer_tagging(sentences=160):
     import transformers as hf
     from seqeval.metrics import f1_score
 
@@ -38,7 +38,7 @@ def trainer_tagging():
         intermediate_size=1024,
         num_labels=3,
     )
-    lengths = [min(400, 4 + int(random.lognormvariate(3, 0.9))) for _ in range(160)]
+    lengths = [min(400, 4 + int(random.lognormvariate(3, 0.9))) for _ in range(sentences)]
     data = [{**tokens(n), "labels": torch.randint(3, (n,))} for n in lengths]
 
     def score(result):

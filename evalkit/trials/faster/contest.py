@@ -55,11 +55,7 @@ class Contest:
         self._is_probed = False
 
     @property
-    def is_open(self) -> bool:
-        return bool(self._open)
-
-    @property
-    def _gain(self) -> float:
+    def gain(self) -> float:
         return max(self.winners.values(), default=1.0)
 
     def start_again(self) -> None:
@@ -80,7 +76,7 @@ class Contest:
                 self.passed_on.add(kind.name)
                 continue
             for change in changes:
-                if change.is_promising(seen) or self._ledger.can_spend(seconds / self._gain, left):
+                if change.is_promising(seen) or self._ledger.can_spend(seconds / self.gain, left):
                     return self._candidate if type(self._candidate) is kind else change
                 self._entry(kind).refuse(_TOO_SHORT)
         return None
@@ -95,13 +91,13 @@ class Contest:
         took, why, _ = self._compared(changes, live, snapshot, plain, [entry])
         if change.starts_slowly and not why and not self._rounds:
             took, why, _ = self._compared(changes, live, snapshot, plain, [entry])
-        self._rounds.append((live.seconds / self._gain, took))
+        self._rounds.append((live.seconds / self.gain, took))
         gain = Gain.of(*zip(*self._rounds, strict=True))
         if not why and (gain.is_clear or change in live.asked):
             if not (why := self._probed(changes, live, snapshot)):
                 self._open.remove(type(change))
                 self.asked |= {change} & {*live.asked}
-                self.winners[change] = self._gain * max(gain.ratio, 1.0)
+                self.winners[change] = self.gain * max(gain.ratio, 1.0)
                 self.schedule = Schedule()
                 self.schedule.note_a_check(live.kind)
                 entry.keep(change, live.device.type)
@@ -120,7 +116,7 @@ class Contest:
             self.drop_all(f"A later check failed. {why}")
         else:
             self.schedule.note_a_check(live.kind)
-            scale = (live.seconds / took / self._gain) ** 0.3  # a running mean of the gain
+            scale = (live.seconds / took / self.gain) ** 0.3  # a running mean of the gain
             self.winners = {it: max(gain * scale, 1.0) for it, gain in self.winners.items()}
 
     def use(self, live: Live, snapshot: Snapshot) -> tuple[Any] | None:
@@ -132,7 +128,7 @@ class Contest:
         except (Exception, HasEffects):
             return None
         self.schedule.note_a_use(live.kind)
-        before, plain = 1.0, live.seconds * self._gain
+        before, plain = 1.0, live.seconds * self.gain
         for change, gain in self.winners.items():
             entry = self._entry(type(change))
             entry.calls, entry.seconds = (

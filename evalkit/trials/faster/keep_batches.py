@@ -41,7 +41,7 @@ class Keeper:
 
     def __init__(self, dataset: Any, ledger: Ledger) -> None:
         self.dataset, self._ledger = dataset, ledger  # so that its id stays its own
-        self._entry: Entry = ledger.entry(id(self), type(dataset).__name__, KeepBatches)
+        self._entry: Entry = ledger.entry(object(), type(dataset).__name__, KeepBatches)
         self._batches: list[Packed] = []
         self._state, self._is_ready, self._is_whole = b"", False, False
         self._waiting = 0.0  # seconds, in a plain pass

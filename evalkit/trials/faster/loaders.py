@@ -14,12 +14,12 @@ from evalkit.base import clock, torch_private
 from evalkit.base.module_calls import Gate
 from evalkit.base.patches import wrapped
 from evalkit.changes.change import Change
-from evalkit.trials.faster.keep_batches import Keeper
+from evalkit.trials.faster.keep_batches import Keeper, Replay
 from evalkit.trials.faster.ledger import Ledger
 from evalkit.trials.faster.pinning import Pinning
 from evalkit.trials.faster.scene import Pass, Role, Scene
 
-_MOST_DATASETS = 16
+_MOST_DATASETS, _FIRST_BATCHES, _QUICK_BATCH = 16, 8, 0.002
 _WORTH_KEEPING = 0.05  # seconds of loading in a pass
 
 
@@ -33,6 +33,8 @@ class Loaders:
         self._last: dict[int, Pass] = {}  # by the id of its dataset
         self._keepers: dict[int, Keeper] = {}
         self._pinnings: dict[int, Pinning] = {}
+        self._resting: weakref.ref[Any] | None = None  # in this iterator's pass, nothing is watched
+        self.may_rest = True
         self.on_a_pass: Callable[[], None] = lambda: None  # as one begins or ends
 
     @contextlib.contextmanager
@@ -41,6 +43,8 @@ class Loaders:
 
         def wrap_start(original: Any) -> Any:
             def start(loader: Any) -> Any:
+                if self._resting and gate.is_here:
+                    self.wake()
                 is_ours = gate.is_open and gate.is_here
                 return self._start(loader, original) if is_ours else original(loader)
 
@@ -48,9 +52,15 @@ class Loaders:
 
         def wrap_fetch(original: Any) -> Any:
             def fetch(iterator: Any) -> Any:
-                if not (gate.is_open and gate.is_here):
+                if gate.is_open and gate.is_here:
+                    return self._fetch(iterator, functools.partial(original, iterator))
+                try:
                     return original(iterator)
-                return self._fetch(iterator, functools.partial(original, iterator))
+                except StopIteration:
+                    if self._resting and self._resting() is iterator:
+                        self.wake()
+                        self._scene.current = None
+                    raise
 
             return fetch
 
@@ -64,6 +74,10 @@ class Loaders:
                 for keeper in self._keepers.values():
                     keeper.clear()
                 self._keepers.clear()
+
+    def wake(self, *_: object) -> None:
+        if self._resting:
+            self._resting, self._gate.is_open = None, True
 
     def _start(self, loader: Any, original: Callable[[Any], Any]) -> Any:
         self.on_a_pass()
@@ -142,7 +156,7 @@ class Loaders:
         self._gate.is_open = False
         try:
             is_watched = this.watcher is not None and this.role > Role.TRAINING
-            return this.watcher(load) if is_watched else load()
+            batch = this.watcher(load) if is_watched else load()
         except StopIteration:
             scene.current, this.watcher = None, None
             self.on_a_pass()
@@ -153,6 +167,19 @@ class Loaders:
             this.seconds += took
             if this.device is not None and this.role > Role.TRAINING:
                 self._ledger.seconds += took - (self._ledger.cost - cost)
+        if this.fetched == _FIRST_BATCHES:
+            this.began = began
+        elif this.fetched == 2 * _FIRST_BATCHES and self._is_too_quick(this, began):
+            self._resting, self._gate.is_open = weakref.ref(iterator, self.wake), False
+        return batch
+
+    def _is_too_quick(self, this: Pass, now: float) -> bool:
+        """For any change to win more than the hooks cost."""
+        is_idle = self.may_rest and this.has_called and this.role > Role.TRAINING
+        is_idle &= this.watcher is None and not isinstance(
+            this.iterator and this.iterator(), Replay
+        )
+        return is_idle and now - this.began < _FIRST_BATCHES * _QUICK_BATCH
 
 
 def _why_no_copy(loader: Any) -> str:

@@ -20,7 +20,7 @@ class Memory:
     """It changes no output, so it needs no check. Its gain is the system's time that has gone."""
 
     def __init__(self, ledger: Ledger) -> None:
-        self._entry = ledger.entry(self, "the process", KeepMemory)
+        self._entry = ledger.entry(object(), "the process", KeepMemory)
         self._heap: Heap | None = None
         self._calls, self._seconds, self._of_the_system = 0, 0.0, 0.0
         self._share = 0.0  # of the plain calls' time, that the system took

@@ -34,7 +34,7 @@ class Model:
         self, module: Module, ledger: Ledger, offered: Collection[str], method: str
     ) -> None:
         self._name, self._ledger, self._method = type(module).__name__, ledger, method
-        self._offered = frozenset(offered)
+        self._offered, self._token = frozenset(offered), object()
         self._contest = Contest(ledger, self._entry, offered)
         self._store = Store(ledger, self._entry(Reuse))
         self._store.is_off = Reuse.name not in offered
@@ -50,7 +50,7 @@ class Model:
         self.is_frozen = False  # in a program that trains, so it will be called again
 
     def _entry(self, change: type[Change] | None) -> Entry:
-        return self._ledger.entry(self._name if change is None else id(self), self._name, change)
+        return self._ledger.entry(self._name if change is None else self._token, self._name, change)
 
     @property
     def for_its_parts(self) -> frozenset[str]:
@@ -65,6 +65,7 @@ class Model:
     def begin_a_pass(self) -> None:
         """Hooks may have gone, and more time may be left."""
         self._next_look, self._left_alone = self._calls, ""
+        self._store.begin_a_pass()
 
     def learns(self) -> None:
         self.is_frozen = False
@@ -76,8 +77,11 @@ class Model:
 
     def call(self, live: Live) -> Any:
         self._calls += 1
+        live.expected = self.seconds if self._calls < self._next_look else 0.0
         try:
-            return live.plain() if self._left_alone else self._call(live)
+            if self._left_alone:
+                return self._after_a_plain_call(live, live.plain(), None)
+            return self._call(live)
         except Exception as error:
             if not is_out_of_memory(error) or self._left_alone or self._strikes:
                 raise
@@ -90,7 +94,7 @@ class Model:
 
     def _call(self, live: Live) -> Any:
         contest, store = self._contest, self._store
-        if not store.is_off:
+        if not store.is_off and (self.is_frozen or store.has_repeats or store.is_due(live)):
             store.meet(live)
         reuses = not store.is_off and (self.is_frozen or store.has_repeats)
         reuses = reuses and store.is_cheap(self.seconds)
@@ -104,6 +108,7 @@ class Model:
             return self._reused(live, kept)
         is_due = contest.schedule.is_due(live.kind)
         if uses and self._is_watched and not (is_due or tries or kept):
+            live.expected = self.seconds / contest.gain
             if found := contest.use(live, snapshot):
                 if key:
                     store.put(key, found[0], live.seconds)
@@ -111,7 +116,7 @@ class Model:
             output = live.plain()
             contest.drop_all("It failed on a later call, which then ran without it.")
             return output
-        is_first, rate = not self._is_watched, self._rate
+        is_first, rate, live.expected = not self._is_watched, self._rate, 0.0
         output, effect = live.guarded(snapshot, is_watched=is_first)
         if effect:
             self._strike(effect)
@@ -139,9 +144,11 @@ class Model:
         """With a snapshot, the call has been seen to have no effects."""
         contest, self.seconds = self._contest, live.seconds
         is_time = self._wants_a_trial or self._calls >= self._next_look or snapshot is not None
-        if not (contest.is_open and is_time) or self._left_alone:
+        if is_time:
+            self._next_look = self._calls + 1 + self._calls // 4
+        if not is_time or self._left_alone:
             return output
-        self._rate, self._next_look = live.seconds / _size(live), 2 * self._calls
+        self._rate = live.seconds / _size(live)
         change = contest.candidate(live, output)
         if change and snapshot:
             contest.try_out(change, live, snapshot, output)
@@ -201,4 +208,4 @@ class Model:
 
 
 def _size(live: Live) -> int:
-    return live.packed.nbytes
+    return live.packed.nbytes or 1

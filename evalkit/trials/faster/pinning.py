@@ -30,7 +30,7 @@ class Pinning:
     """For one dataset. Whole passes race in turns, after one to warm up."""
 
     def __init__(self, dataset: Any, ledger: Ledger) -> None:
-        self._entry = ledger.entry(id(self), type(dataset).__name__, PinMemory)
+        self._entry = ledger.entry(object(), type(dataset).__name__, PinMemory)
         self._times: list[float] = []  # plain and pinned in turn, or pinned once that has won
         self._gain: Gain | None = None
         self.is_off = False

@@ -13,8 +13,8 @@ from evalkit.trials.faster.calls import Live
 from evalkit.trials.faster.ledger import Entry, Ledger
 from evalkit.trials.faster.snapshot import Snapshot
 
-_MOST_SEEN = 200_000
-_DEAREST, _ON_SPEC = 0.5, 0.04  # of a call, for reading the weights: with repeats, and before any
+_MOST_SEEN, _FIRST_CALLS = 200_000, 4
+_DEAREST, _ON_SPEC = 0.5, 0.1  # of a call, for reading the weights: with repeats, and before any
 
 
 class Reuse(Change):
@@ -48,10 +48,19 @@ class Store:
         self._seen: set[bytes] = set()
         self._kept: dict[bytes, Kept] = {}
         self._state, self._reading = b"", 0.0  # of the model, and the seconds to read it
+        self._met = 0  # calls of this pass
         self._in_vain = 0  # times that the state has changed since an output was given again
         self.has_repeats = self.is_off = False
 
+    def begin_a_pass(self) -> None:
+        self._met = 0
+
+    def is_due(self, live: Live) -> bool:
+        """Passes that repeat begin alike, so it is enough to look for that in their first calls."""
+        return self._met < _FIRST_CALLS or not live.expected
+
     def meet(self, live: Live) -> None:
+        self._met += 1
         self.has_repeats |= live.content in self._seen
         if len(self._seen) < _MOST_SEEN:
             self._seen.add(live.content)

@@ -45,7 +45,7 @@ from evalkit.trials.faster.scene import Pass, Role, Scene
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_QUICK = 0.004  # seconds. Watching a quicker call would cost more than a change could win.
+_QUICK = 0.01  # seconds. Watching a quicker call would cost more than a change could win.
 _LARGE_PART = 0.2  # of a call, for a submodule to be worth a look
 _GENERATION = "transformers.generation.utils"
 
@@ -63,6 +63,7 @@ def faster(settings: Settings | None = None) -> "Run":
 class _Known:
     """What is known of a module, whether or not it is worth a `Model`."""
 
+    link: "weakref.ref[Module]"
     has_weights: bool
     seconds: float = 0.0  # of its last call
     in_a_row: int = 0  # calls since the last sign of training
@@ -113,7 +114,8 @@ class Run(Shown):
         self._scene, self._gate = Scene(owner, self._settings.checked_in), Gate()
         self._memory = Memory(self._ledger) if self._searches else None
         loaders = Loaders(self._scene, self._ledger, self._gate, self._for_loaders, self._searches)
-        loaders.on_a_pass = self._between_passes
+        loaders.on_a_pass, loaders.may_rest = self._between_passes, self._precision is None
+        self._wake = loaders.wake
         undo.callback(self._end)
         undo.enter_context(self._gate.leading_to(self._call))
         undo.enter_context(loaders.watched())
@@ -134,10 +136,8 @@ class Run(Shown):
 
     def _end(self) -> None:
         self._end_the_stretch()
-        for known in self._modules.values():
-            if known.model is not None:
-                known.model.close()
-        self._modules.clear()
+        for key in list(self._modules):
+            self._forget(key)
         self.loops: tuple[Loop, ...] = tuple(self._scene.loops)
         self._scene.close()
 
@@ -162,7 +162,7 @@ class Run(Shown):
             least = max(_QUICK, _LARGE_PART * inside[1]) if inside else _QUICK
             now = scene.current
             is_new = not inside and not (known.seconds and (now is None or now.has_called))
-            if known.seconds >= least or is_new or self._precision or known.model:
+            if known.seconds >= least or is_new or self._precision or self._for_calls:
                 return self._look(module, run, (args, kwargs), known, method)
             began, output = clock.now(), run(*args, **kwargs)
             known.seconds = clock.now() - began
@@ -185,7 +185,7 @@ class Run(Shown):
         self._tell_profiles()
         device = device_of(module) or torch.device("cpu")
         model = self._model_for(module, known, method)
-        parts = model.for_its_parts if known.seconds > 4 * _QUICK else frozenset()
+        parts = model.for_its_parts if known.seconds > 2 * _QUICK else frozenset()
         opening = functools.partial(self._offering, parts, known.seconds)
 
         def call(module: Module, arguments: Any) -> Any:
@@ -211,8 +211,6 @@ class Run(Shown):
                 now.device = device
         if not self._searches and inside is None:
             self._note_the_job(live, now)
-        if known.seconds < _QUICK and not asked:
-            known.model = None
         return output
 
     @contextlib.contextmanager
@@ -227,8 +225,13 @@ class Run(Shown):
 
     def _meet(self, module: Module, method: str) -> _Known:
         key = id(module), method
-        weakref.finalize(module, self._modules.pop, key, None)
-        return self._modules.setdefault(key, _Known(next(module.parameters(), None) is not None))
+        link = weakref.ref(module, lambda _: self._forget(key))
+        has_weights = next(module.parameters(), None) is not None
+        return self._modules.setdefault(key, _Known(link, has_weights))
+
+    def _forget(self, key: tuple[int, str]) -> None:
+        if (known := self._modules.pop(key, None)) and known.model:
+            known.model.close()
 
     def _model_for(self, module: Module, known: _Known, method: str) -> Model:
         if (model := known.model) is None:
@@ -247,7 +250,7 @@ class Run(Shown):
         if id(module) not in self._in_short_floats:
             self._in_short_floats.add(id(module))
             self._stretch.enter_context(dropping_caches(_nothing, module))
-        entry = self._ledger.entry(id(module), type(module).__name__, Precision)
+        entry = self._ledger.entry(type(module), type(module).__name__, Precision)
         entry.keep(precision, device.type)
         entry.calls += 1
         return precision.around(call, device)
@@ -278,6 +281,7 @@ class Run(Shown):
     def _stepped(self, optimiser: Any, args: object, kwargs: object) -> None:
         if torch.compiler.is_compiling() or not self._gate.is_here:
             return
+        self._wake()
         if (now := self._scene.current) and now.is_regrouped:
             self._ledger.error = EvalkitError(
                 "faster() took a loader for validation's and changed its batches, but the model "

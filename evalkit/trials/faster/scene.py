@@ -48,6 +48,7 @@ class Pass:
     fetched: int = 0
     left: int = 0  # batches
     seconds: float = 0.0  # of loading
+    began: float = 0.0  # to be steady
     stack: tuple[CodeType, ...] = ()  # where it began, outermost first
     takes_settings: bool = False
     is_regrouped: bool = False

@@ -128,14 +128,14 @@ class FunctionTuner:
             raise _Stop(_SAY_NOTHING)
         for name, values in self._vary.items():
             for ladder in self._ladders(catalog()[name], values, self._job):
-                if self._climb(ladder):
+                if self._climb(ladder) and values is None:
                     break
 
     def _ladders(
         self, kind: type[Change], values: list[Any] | None, job: Job
     ) -> Iterable[Iterable[Options]]:
         if values is not None:
-            return [[{kind.name: it} for it in values]]
+            return [[{kind.name: it}] for it in values]
         if kind.alters is Alters.PRECISION and not self._tolerances:
             return []
         # Every second rung, as each costs a whole call.
@@ -154,11 +154,11 @@ class FunctionTuner:
             options = {name: it for name, it in (best.options | new).items() if it is not None}
             self._trials.append(trial := _Trial(options))
             self._run(trial)
+            if not trial.note and trial.seconds * LEAST_GAIN > top.seconds:
+                trial.times[:] = [min(trial.seconds, self._run(trial))]  # it may be chance
             if trial.note or trial.seconds * LEAST_GAIN > top.seconds:
-                if trial.note or top is not best or trial.seconds > 1.25 * top.seconds:
-                    break
-            else:
-                top = trial
+                break
+            top = trial
         if top is not best:
             gain = Gain.of([best.seconds], [top.seconds])
             if not gain.is_clear:

@@ -14,7 +14,7 @@ def in_order(done: Faster) -> list[Applied]:
 
 def verdict_of(done: Faster) -> str:
     used = [it for it in in_order(done) if it.status == "kept" and it.calls]
-    if not (done.seconds or done.changes):
+    if not (done.seconds or used):
         return "faster() saw no validation, which is a model's calls under no_grad."
     if not used:
         return f"faster() made no change, and its checks took {duration(done.cost)}."

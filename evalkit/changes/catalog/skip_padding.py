@@ -8,9 +8,9 @@ import torch
 from torch.nn import Module
 
 from evalkit.base.torch_private import intercepting_calls
-from evalkit.batches.packing import Packed, is_array, pack
+from evalkit.batches.packing import Packed, is_array, is_plain, pack
 from evalkit.batches.padding import Padded, named_tensors, padded_lengths
-from evalkit.changes.change import Alters, Call, Change, Code, DoesNotFit, Job, Seen
+from evalkit.changes.change import Alters, Call, Change, DoesNotFit, Job, Seen
 from evalkit.changes.pieces import Pieces, by_rows, joined
 
 _CALL_COST = 96  # what one more call costs, in tokens
@@ -47,18 +47,24 @@ class SkipPadding(Change):
         with _skipping_in([model] if isinstance(model, Module) else []):
             yield call
 
-    def code(self, device: str) -> Code:
-        block = "with evalkit.faster(evalkit.Settings(skip_padding=True)):\n    ..."
-        return Code("# Or sort the samples by length, and pad each batch to its longest.", block)
-
     def for_good(self, device: str) -> str:
         return "Sort the samples by length, and pad each batch only to its longest."
 
 
 def padding_in(inputs: Any) -> Padded | None:
     """Only what a mask or the lengths declare, at the end of the sequences."""
-    found = padded_lengths(named_tensors(inputs))
+    tensors = named_tensors(inputs)
+    masks = [
+        (("mask",), it) for path, it in tensors[1:] if type(path[-1]) is int and _is_a_mask(it)
+    ]
+    found = padded_lengths([*tensors, *masks])
     return found if found and found.is_declared and not found.on_the_left else None
+
+
+def _is_a_mask(tensor: torch.Tensor) -> bool:
+    """For one that is passed without a name."""
+    is_a_table = tensor.ndim == 2 and tensor.numel() and is_plain(tensor)
+    return bool(is_a_table and (tensor[:, 0] == 1).all() and (tensor == tensor.bool()).all())
 
 
 def share_left(padded: Padded) -> float:

@@ -98,7 +98,7 @@ class Live:
 
         Watching also sees what is written, sent or changed through `.data`, and slows the call.
         """
-        content, draws, wrote = self.content, Draws(), list[None]()
+        content, draws, wrote, snapshot = self.content, Draws(), list[None](), snapshot.widened()
         weights = is_watched and snapshot.contents()
         if is_watched and sys.getprofile() is not None:
             return self.plain(), "Another profiler is running, so its effects cannot be seen."
@@ -131,7 +131,7 @@ class Live:
     def without_a_trace(self, snapshot: Snapshot, is_watched: bool = False) -> Iterator[None]:
         """For a run that the program did not ask for. If it has effects, they are undone, and
         `HasEffects` is raised. One that is watched stops before it writes."""
-        draws, tensors = Draws(), snapshot.small_tensors()
+        draws, tensors = Draws(), (snapshot := snapshot.widened()).small_tensors()
         watching = effects.watched(until=clock.now() + 1 + 4 * self.seconds)
         try:
             with watching if is_watched else contextlib.nullcontext():

@@ -136,9 +136,7 @@ class Model:
     def _may_use(self, live: Live) -> bool:
         """One that the settings asked for may give another output for the padding."""
         contest = self._contest
-        return contest.asked <= {*live.asked} and (
-            live.may_round or contest.asked == {*contest.winners}
-        )
+        return live.may_round and contest.asked <= {*live.asked}
 
     def _after_a_plain_call(self, live: Live, output: Any, snapshot: Snapshot | None) -> Any:
         """With a snapshot, the call has been seen to have no effects."""

@@ -69,7 +69,8 @@ class Store:
         return self._reading <= (_DEAREST if self.has_repeats else _ON_SPEC) * call_seconds
 
     def key(self, live: Live, snapshot: Snapshot) -> bytes | None:
-        began, state = clock.now(), snapshot.signature + snapshot.contents()
+        began, snapshot = clock.now(), snapshot.widened()
+        state = snapshot.signature + snapshot.contents()
         self._reading = min(clock.now() - began, self._reading or math.inf)
         if state != self._state:
             self._in_vain += bool(self._kept)

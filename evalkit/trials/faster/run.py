@@ -25,7 +25,7 @@ from evalkit.changes.caches import dropping_caches
 from evalkit.changes.catalog.generation_cache import GenerationCache, cache_is_off
 from evalkit.changes.catalog.precision import Precision
 from evalkit.changes.catalog.skip_padding import padding_in
-from evalkit.changes.change import Change, Job, catalog
+from evalkit.changes.change import Call, Change, Job, catalog
 from evalkit.changes.eval_mode import device_of
 from evalkit.changes.settings import Loop, Settings, changes_in, checked_settings
 from evalkit.report import faster as view
@@ -87,7 +87,7 @@ class Run(Shown):
         self._modules: dict[tuple[int, str], _Known] = {}
         self._learning: set[int] = set()  # the ids of the weights that optimisers have
         self._optimisers: set[int] = set()
-        self._in_short_floats: set[int] = set()
+        self._in_short_floats: dict[int, Call] = {}  # by the id of a module
         self._inside: tuple[frozenset[str], float] | None = None  # what a call offers its parts
         self._is_active = self._has_begun = False
         changes = changes_in(settings)
@@ -247,13 +247,13 @@ class Run(Shown):
     def _in_a_lower_precision(
         self, precision: Precision, call: Any, module: Module, device: torch.device
     ) -> Callable[[Any, Any], Any]:
-        if id(module) not in self._in_short_floats:
-            self._in_short_floats.add(id(module))
-            self._stretch.enter_context(dropping_caches(_nothing, module))
+        if (run := self._in_short_floats.get(id(module))) is None:
+            caches = dropping_caches(lambda _, work: work(), module)
+            run = self._in_short_floats[id(module)] = self._stretch.enter_context(caches)
         entry = self._ledger.entry(type(module), type(module).__name__, Precision)
         entry.keep(precision, device.type)
         entry.calls += 1
-        return precision.around(call, device)
+        return precision.around(lambda *given: run(module, lambda: call(*given)), device)
 
     def _watch_generate(self, undo: contextlib.ExitStack) -> None:
         def wrap(original: Any) -> Any:
@@ -366,7 +366,3 @@ _UNSURE = (
 
 def _is_live(kind: type[Change]) -> bool:
     return "for_a_call" in vars(kind)
-
-
-def _nothing(*_: Any) -> None:
-    return None

@@ -95,10 +95,7 @@ class Scene:
         words = f"{length_of(loader.sampler)} samples by a {order}, in batches of {size}"
         this = Pass(role, None, id(loader.dataset), words, size)
         this.left, this.stack = length_of(loader) or 0, tuple(it.f_code for it in frames[::-1])
-        # Settings are asked for by name, so for them it is enough that gradients are off.
-        is_inline = role is Role.UNSURE and not (self._checked_in or torch.is_grad_enabled())
-        if role is Role.VALIDATION or is_inline:
-            this.takes_settings = self._was_checked(frames, this.loader)
+        this.takes_settings = role is Role.VALIDATION and self._was_checked(frames, this.loader)
         return this
 
     def of_a_call(self, frame: FrameType, in_a_row: int) -> tuple[Role, bool]:
@@ -114,7 +111,7 @@ class Scene:
         if role is Role.VALIDATION:
             self.loops[self._loop_of(frames, now)] = None
         if now is not None and now.takes_settings:
-            return role, True
+            return role, role is Role.VALIDATION
         return role, role is Role.VALIDATION and now is None and self._was_checked(frames, None)
 
     def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:

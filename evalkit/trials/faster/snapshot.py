@@ -1,6 +1,8 @@
 """All that a model or a dataset can reach, to tell whether any of it has changed."""
 
+import copy
 import enum
+import itertools
 import os
 import pickle
 import random
@@ -22,11 +24,13 @@ from evalkit.changes.reach import is_a_generator, reachable
 from evalkit.trials.effects import state_of_hooks
 
 _VALUES = (Number, str, bytes, np.generic, os.PathLike, enum.Enum, range, slice, type(None))
+_OF_ANY_MODULE = frozenset(vars(Module()))
 _SMALL = 1024  # elements. Counters and running statistics are no larger.
 
 
 class Snapshot:
-    def __init__(self, things: list[Any]) -> None:
+    def __init__(self, things: list[Any], loose: Iterable[Any] = ()) -> None:
+        self._loose = list(loose)
         self._places = [it for it in things if issubclass(type(it), Place)]
         self._generators = [it for it in things if is_a_generator(it)]
         tensors = (it for it in things if issubclass(type(it), torch.Tensor))
@@ -47,7 +51,24 @@ class Snapshot:
         eager = (it for it in model.modules() if not isinstance(it, torch.jit.ScriptModule))
         tables = [vars(model), *(table for it in eager for table in tables_of(it))]
         weights = (it for it in (*model.parameters(), *model.buffers()) if id(it) not in seen)
-        return cls([*(it.thing for it in found), *map(Entries, tables), *weights])
+        own = (it for name, it in vars(model).items() if name not in _OF_ANY_MODULE)
+        loose = (it for it in own if id(it) not in seen and not isinstance(it, _VALUES))
+        return cls([*(it.thing for it in found), *map(Entries, tables), *weights], loose)
+
+    def widened(self) -> "Snapshot":
+        """With the attributes that `forward` does not name, as they are now.
+
+        A helper may use those. But most are the loop's own records, which change between calls.
+        """
+        near = (itertools.islice(reachable(it, {}, only_caches=True), 5) for it in self._loose)
+        more, both = Snapshot([it.thing for each in near for it in each]), copy.copy(self)
+        both._places, both._tensors = self._places + more._places, self._tensors + more._tensors
+        both._arrays, both._generators = (
+            self._arrays + more._arrays,
+            self._generators + more._generators,
+        )
+        both.signature, both._marks = self.signature + more.signature, both._read_marks()
+        return both
 
     @property
     def identity(self) -> tuple[bytes, list[Any]]:
@@ -70,13 +91,11 @@ class Snapshot:
         views = (bare_view(it) for it in self._tensors if not isinstance(it, torch.nn.Parameter))
         return [(it, it.clone()) for it in views if it is not None and it.numel() <= _SMALL]
 
-    def undo(self, small_tensors: Iterable[tuple[torch.Tensor, torch.Tensor]] = ()) -> bool:
-        """Whether that was all that had changed."""
+    def undo(self, small_tensors: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
         for place in self._places:
             place.restore()
-        for tensor, copy in small_tensors:
-            tensor.copy_(copy)
-        return self._read_marks() == self._marks
+        for tensor, values in small_tensors:
+            tensor.copy_(values)
 
     def storages(self) -> set[int]:
         return set(storages_of([*self._tensors, *self._arrays]))

@@ -134,10 +134,10 @@ class FunctionTuner:
     def _ladders(
         self, kind: type[Change], values: list[Any] | None, job: Job
     ) -> Iterable[Iterable[Options]]:
-        if values is not None:
-            return [[{kind.name: it}] for it in values]
         if kind.alters is Alters.PRECISION and not self._tolerances:
             return []
+        if values is not None:
+            return [[{kind.name: it}] for it in values]
         # Every second rung, as each costs a whole call.
         ladders = (list(it) for it in kind.ladders(job))
         return [[it for it in each[1::2] or each if self._fits(it, job)] for each in ladders]

@@ -59,15 +59,18 @@ def examples():
     """What `tune` would try first, and the values that it would not try on this machine."""
     model, loader = job()
     more = {"precision": ["bf16", "fp16", "tf32"], "loader_workers": [0], "no_grad": [True]}
-    more["threads"] = [1]
+    more |= {"threads": [1], "split": [2], "keep_memory": [True], "generation_cache": [True]}
     for name, kind in catalog().items():
         ladders = kind.ladders(Job(model, CPU, loader, 3, 11, Length((1,), 0)))
         values = more.get(name) or [next(iter(ladder))[name] for ladder in ladders]
         assert values, f"Give {name} an example."
-        yield from map(kind, values)
+        if name != "keep_memory" or not kind.why_not_here():
+            yield from map(kind, values)
 
 
 every_change = pytest.mark.parametrize("change", list(examples()), ids=str)
+advised = [it for it in examples() if it.is_usual or it.can_be_tuned]
+every_advised_change = pytest.mark.parametrize("change", advised, ids=str)
 
 
 @pytest.fixture(autouse=True)
@@ -82,9 +85,11 @@ def device_for(change):
 
 def outputs(changes, model, loader, call=lambda model, images: model(images)):
     device = device_for(changes[0]) if changes else CPU
-    with applied(changes, model, device, call) as changed:
+    with applied(changes, model, device, lambda model, given: call(model, *given[0])) as changed:
         batches = rebuilt(loader, settings_of(changes), on_ranks=False)
-        return [(indices.tolist(), changed(model, images)) for images, _, indices in batches]
+        return [
+            (indices.tolist(), changed(model, ((images,), {}))) for images, _, indices in batches
+        ]
 
 
 def everything(model, loader):
@@ -136,7 +141,7 @@ def test_it_leaves_no_trace(change, error):
     assert now == {name: before[name] for name in now}
 
 
-@every_change
+@every_advised_change
 def test_its_code_runs_and_does_the_same(change):
     model, loader = job()
     device, seen = device_for(change).type, []
@@ -159,7 +164,7 @@ def test_its_code_runs_and_does_the_same(change):
     assert seen == measured and _readable_switches() == switches
 
 
-@every_change
+@every_advised_change
 def test_after_its_code_a_copy_of_the_model_has_its_own_weights(change):
     model, loader = job()
     images = loader.dataset.images

@@ -1,0 +1,158 @@
+"""`faster` inside real frameworks. Every trial is made, and every change that agrees wins."""
+
+import lightning
+import pytest
+import torch
+import transformers as hf
+from programs import Net, both_ways, identical, images, notes, same, used
+from torch.nn.utils.rnn import pad_sequence
+
+import evalkit
+from evalkit.integrations.lightning import ProfileValidation
+from evalkit.trials.race import Gain
+
+
+@pytest.fixture(autouse=True)
+def eager(monkeypatch):
+    monkeypatch.setattr("evalkit.trials.faster.ledger._RISKED", 100)
+    monkeypatch.setattr("evalkit.trials.faster.run._QUICK", 0)
+    monkeypatch.setattr("evalkit.trials.faster.loaders._QUICK_BATCH", 0)
+    monkeypatch.setattr("evalkit.trials.faster.reuse._ON_SPEC", 100)
+    monkeypatch.setattr("evalkit.trials.faster.reuse._DEAREST", 100)
+    monkeypatch.setattr(Gain, "is_clear", True)
+
+
+class Distiller(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher, self.losses = Net(), Net().eval().requires_grad_(False), []
+
+    def forward(self, inputs):
+        return self.student(inputs)
+
+    def training_step(self, batch):
+        with torch.no_grad():
+            targets = self.teacher(batch[0])
+        return (self(batch[0]) - targets).square().mean()
+
+    def validation_step(self, batch):
+        self.losses.append((self(batch[0]) - self.teacher(batch[0])).square().mean())
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.student.parameters())
+
+
+def test_lightning_trains_the_same_and_logs_what_was_saved(tmp_path):
+    logged = []
+
+    class Logger(lightning.pytorch.loggers.CSVLogger):
+        def log_metrics(self, metrics, step=None):
+            logged.extend(metrics)
+
+    def build():
+        module, data = Distiller(), (images(64, shuffle=True), images())
+        trainer = lightning.Trainer(
+            max_epochs=3,
+            val_check_interval=0.5,
+            accelerator="cpu",
+            logger=Logger(tmp_path),
+            callbacks=[ProfileValidation()],
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        return lambda: (trainer.fit(module, *data), module.losses, module.state_dict())[1:]
+
+    plain, changed, run = both_ways(build)
+    same(plain[0], changed[0]), identical(plain[1], changed[1])
+    assert {"reuse", "channels_last"} <= used(run)
+    assert logged.count("validation_time/saved_by_faster") == 6
+
+
+def padded(samples):
+    fills = {"input_ids": 0, "attention_mask": 0, "labels": -100}
+    return {
+        key: pad_sequence([it[key] for it in samples], True, fills[key])
+        if samples[0][key].ndim
+        else torch.stack([it[key] for it in samples])
+        for key in samples[0]
+    }
+
+
+def trainer_for(kind, folder):
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24}
+    config = hf.BertConfig(vocab_size=50, num_hidden_layers=1, num_labels=3, **sizes)
+    is_tagger = kind is hf.BertForTokenClassification
+    data = [
+        {
+            "input_ids": torch.randint(1, 50, (length,)),
+            "attention_mask": torch.ones(length).long(),
+            "labels": torch.randint(3, (length,) if is_tagger else ()),
+        }
+        for length in [200, 5, 9, 12, 7, 30, 6, 11] * 6
+    ]
+    options = hf.TrainingArguments(
+        folder,
+        max_steps=4,
+        eval_strategy="steps",
+        eval_steps=2,
+        save_strategy="no",
+        use_cpu=True,
+        disable_tqdm=True,
+        report_to=[],
+    )
+    return hf.Trainer(kind(config), options, padded, data, data[:40])
+
+
+@pytest.mark.parametrize("kind", [hf.BertForSequenceClassification, hf.BertForTokenClassification])
+def test_trainer_skips_padding_and_trains_the_same(kind, tmp_path):
+    def build():
+        trainer = trainer_for(kind, tmp_path)
+
+        def program():
+            trainer.train()
+            losses = [it["eval_loss"] for it in trainer.state.log_history if "eval_loss" in it]
+            return losses, trainer.model.state_dict()
+
+        return program
+
+    settings = None
+    if kind is hf.BertForTokenClassification:
+        assert "shows the padding" in notes(both_ways(build)[2])
+        tuned = evalkit.tune(trainer_for(kind, tmp_path).evaluate, vary=["skip_padding"])
+        assert tuned.table.score_change.max() < 1e-5 and not any(tuned.table.note)
+        settings = evalkit.Settings(skip_padding=True, checked_in=tuned.settings.checked_in)
+    plain, changed, run = both_ways(build, settings)
+    same(plain[0], changed[0]), identical(plain[1], changed[1])
+    assert "skip_padding" in used(run)
+
+
+@pytest.mark.parametrize("samples", [False, True])
+def test_generation_gets_its_cache_back_unless_it_draws(samples):
+    def build():
+        config = hf.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, use_cache=False)
+        model, prompts = hf.GPT2LMHeadModel(config).eval(), torch.randint(50, (6, 2, 5))
+        options = {"max_new_tokens": 6, "do_sample": samples, "pad_token_id": 0}
+        return lambda: [model.generate(it, **options) for it in prompts]
+
+    plain, changed, run = both_ways(build)
+    identical(plain, changed)
+    assert ("generation_cache" in used(run)) != samples
+
+
+def test_a_compiled_model_is_left_alone_and_compiled_once():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def build():
+        torch.compiler.reset(), graphs.clear()
+        layers = torch.nn.Sequential(torch.nn.Conv2d(2, 4, 3), torch.nn.ReLU())
+        model, data = torch.compile(layers, backend=backend), images()
+        return torch.no_grad()(lambda: [*(model(it) for it, _ in data), len(graphs)])
+
+    plain, changed, run = both_ways(build)
+    identical(plain, changed)
+    assert "compiled" in notes(run)

@@ -1,0 +1,249 @@
+"""Training is bit for bit what it would have been, and so are the loaders' batches."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from programs import (
+    Net,
+    Slow,
+    Tagger,
+    both_ways,
+    identical,
+    images,
+    notes,
+    runs,
+    same,
+    sentences,
+    takes,
+    train,
+    used,
+    validate,
+)
+from torch.utils.data import DataLoader, TensorDataset
+
+import evalkit
+from evalkit.trials.faster import pinning
+
+
+def rounds_differently(net, images):
+    """As other kernels do."""
+    return net.work(images) * (1 + 1e-6 * net.convolution.weight.is_contiguous())
+
+
+def test_validation_is_changed_and_the_teacher_in_training_is_not(eager):
+    def build():
+        student, teacher, data = Net(rounds_differently), Net(rounds_differently).eval(), images()
+
+        def evaluate():
+            return validate(student, data), validate(teacher, images())
+
+        return lambda: train(student, images(shuffle=True), evaluate, teacher=teacher)
+
+    plain, changed, run = both_ways(build)
+    identical(plain[1], changed[1]), same(plain[0], changed[0])
+    assert {"split", "channels_last"} <= used(run)
+
+
+@pytest.mark.parametrize("settings", [None, evalkit.Settings(channels_last=True)])
+def test_features_for_a_later_training_keep_every_bit(eager, settings):
+    def build():
+        backbone, head, data = Net(rounds_differently).eval(), torch.nn.Linear(3, 3), images()
+
+        def program():
+            with torch.no_grad():
+                features = torch.cat([backbone(it) for it, _ in data])
+            pairs = TensorDataset(features, data.dataset.tensors[1])
+            return train(head, DataLoader(pairs, 16), list)
+
+        return program
+
+    plain, changed, run = both_ways(build, settings)
+    identical(plain, changed)
+    assert "may feed training" in notes(run)
+
+
+def test_a_lower_precision_and_its_tables_stay_out_of_training():
+    def cached(net, images):
+        if getattr(net, "table", None) is None:
+            net.table = torch.ones(3, 3) @ torch.full((3,), 1 / 3.1)
+        return net.work(images) * net.table
+
+    def build():
+        student, teacher, data = Net(), Net(cached).eval(), images(32)
+
+        def evaluate():
+            teacher.table = None
+            return validate(teacher, data)
+
+        return lambda: train(student, images(32), evaluate, teacher=teacher)
+
+    plain, changed, run = both_ways(build, evalkit.Settings(precision="bf16"))
+    identical(plain[1], changed[1])
+    assert not torch.equal(plain[0][0][0], changed[0][0][0]) and "moves the scores" in run.verdict
+
+
+def with_slow_data(after=None, between=lambda data: None, **options):
+    def build():
+        model, data = Net(), Slow(after=after)
+        loader = DataLoader(data, 2, **options)
+
+        def evaluate():
+            between(data)
+            with torch.no_grad():
+                return [(model.eval()(it), it.add_(1)) for it, _ in loader]
+
+        return lambda: train(model, images(32, shuffle=True), evaluate, 4)
+
+    return build
+
+
+def test_batches_are_kept_and_the_loader_still_draws_its_seed():
+    plain, changed, run = both_ways(with_slow_data())
+    same(plain[0], changed[0]), identical(plain[1], changed[1])
+    assert "keep_batches" in used(run) and runs("read") == 32 + 3 * 4
+
+
+def counting(data, image):
+    data.reads = getattr(data, "reads", 0) + 1
+    return image
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"after": lambda data, it: it + (torch.rand(1) < 0.02)},
+        {"after": lambda data, it: it + 0 * random.random()},
+        {"after": lambda data, it: it + np.random.default_rng().random() * 0, "shuffle": True},
+        {"after": counting},
+        {"between": lambda data: data.images.numpy()[17].__iadd__(1)},
+    ],
+)
+def test_batches_that_may_differ_are_loaded_anew(options):
+    plain, changed, run = both_ways(with_slow_data(**options))
+    same(plain[0], changed[0]), identical(plain[1], changed[1])
+    assert "keep_batches" not in used(run) and runs("read") == 4 * 32
+
+
+def test_batches_are_loaded_anew_once_a_file_has_changed(tmp_path):
+    def between(data):
+        data.folder = tmp_path
+        if not runs("read") or runs("read") >= 36:
+            (tmp_path / "shift").write_text("1" * (1 + (runs("read") > 0)))
+
+    def shifted(data, image):
+        return image + int((data.folder / "shift").read_text()) * (
+            image is data.images[0] or image.equal(data.images[17])
+        )
+
+    _, (scores, _), run = both_ways(with_slow_data(shifted, between))
+    assert [round(float(it[8][1].max())) // 10 for it in scores] == [0, 0, 1, 1]
+    assert run.table.calls.sum()
+
+
+def test_named_batches_are_for_validation_alone():
+    def build():
+        model, data = Net(), images(50, 2)
+        return lambda: train(model, images(32, shuffle=True), lambda: validate(model, data))
+
+    plain, changed, _ = both_ways(build, evalkit.Settings(batch_size=32))
+    identical(plain[1], changed[1])
+    assert [list(map(len, it)) for it in changed[0]] == [[32, 18]] * 3
+    same(torch.cat(plain[0][2]), torch.cat(changed[0][2]))
+
+
+def test_it_stops_if_the_model_trains_on_batches_that_it_changed():
+    def validation_batches():
+        return iter(images())
+
+    model = Net()
+    optimiser = torch.optim.SGD(model.parameters(), 0.1)
+    with pytest.raises(evalkit.EvalkitError, match="trains on them"):  # noqa: SIM117
+        with evalkit.faster(evalkit.Settings(batch_size=8)):
+            batches = validation_batches()
+            model(next(batches)[0]).sum().backward()
+            optimiser.step()
+
+
+@pytest.mark.parametrize(("pinned", "is_kept"), [(1.0, True), (2.0, False)])
+def test_pinning_is_kept_where_whole_passes_repay_it(monkeypatch, pinned, is_kept):
+    """Simulated: no batch is loaded or pinned."""
+    run, loader, seen = evalkit.faster(), images(num_workers=1), []
+    contest = pinning.Pinning(loader.dataset, run._ledger)
+    while not contest.is_off and len(seen) < 8:
+        own, fetch = contest.begin(loader)
+        fetch(lambda: [torch.ones(1)])
+        seen.append(own.pin_memory), takes(pinned if own.pin_memory else 2.0)
+        with pytest.raises(StopIteration):
+            fetch(iter(()).__next__)
+    assert ("pin_memory" in used(run)) == is_kept and not loader.pin_memory
+    assert seen == ([False] + [True] * 7 if is_kept else [False, True] * 3)[: len(seen)]
+
+
+QUIRKS = [
+    None,
+    None,
+    rounds_differently,
+    lambda net, x: net.work(x - x.mean(0)),
+    lambda net, x: net.work(x / x.abs().max().ceil()),
+    lambda net, x: net.work(x.roll(1, 0)),
+    lambda net, x: net.work(x.add_(1)),
+    lambda net, x: net.work(x) + torch.randn(3),
+    lambda net, x: net.work(x) + np.random.rand(),
+    lambda net, x: net.work(x) + (net.log.append(1) or len(net.log)),
+    lambda net, x: net.work(x) + net.count.add_(1).detach(),
+    lambda net, x: net.work(x.view(len(x), -1).view(x.shape)),
+    lambda net, x: net.work(x) + net.convolution(x).view(len(x), -1)[:, :3],
+    lambda net, x: net.work(x).T.contiguous().T,
+    lambda net, x: net.work(x) if net.training else net.work(x).squeeze(),
+    lambda net, x: net.work(x) if net.training else (net.work(x), x[:, 0, 0, :3])[1],
+    lambda net, x: (
+        net.work(x) if net.training else (net.work(x), net.head.bias.expand(len(x), 3))[1]
+    ),
+]
+LOADING = [None, None, counting, lambda data, it: it + torch.rand(1), lambda data, it: it.add_(1)]
+
+
+def random_program(seed):
+    choose = random.Random(seed).choice
+    quirks, loading = [choose(QUIRKS), choose(QUIRKS)], choose(LOADING)
+    size, count, pooling = choose([5, 16]), choose([48, 83]), choose(["masked", "unmasked", "none"])
+    mode, shuffle = choose([torch.no_grad, torch.inference_mode]), choose([False, False, True])
+    meddle = choose([lambda it: None, lambda it: it.head.bias.data.add_(1)])
+    teaches, writes, stops = choose([False, True]), choose([False, True]), choose([3, 99, 99])
+
+    def build():
+        student, teacher, tagger = Net(quirks[0]), Net(quirks[1]).eval(), Tagger(pooling)
+        loader, texts = DataLoader(Slow(count, loading), size, shuffle), sentences(64)
+
+        def evaluate():
+            found = [validate(tagger, texts), meddle(teacher) is None]
+            student.eval()
+            with mode():
+                for number, (inputs, _) in enumerate(loader):
+                    found += [student(inputs).clone(), (taught := teacher(inputs)).clone()]
+                    if writes and taught.is_contiguous():
+                        taught.mul_(2), inputs.zero_()
+                    if number == stops:
+                        break
+            return found
+
+        def program():
+            scores, state = train(
+                student, images(32, shuffle=True), evaluate, 3, teacher if teaches else None
+            )
+            return scores, [state, teacher.state_dict(), len(student.log), len(teacher.log)]
+
+        return program
+
+    return build
+
+
+def test_random_programs_give_the_same_scores_and_the_same_training(eager):
+    changes = set()
+    for seed in range(40):
+        plain, changed, run = both_ways(random_program(seed), seed=seed)
+        identical(plain[1], changed[1]), same(plain[0], changed[0])
+        changes |= used(run)
+    assert changes == {"split", "channels_last", "skip_padding", "reuse", "keep_batches"}

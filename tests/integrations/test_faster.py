@@ -15,7 +15,7 @@ from evalkit.trials.race import Gain
 @pytest.fixture(autouse=True)
 def eager(monkeypatch):
     monkeypatch.setattr("evalkit.trials.faster.ledger._RISKED", 100)
-    monkeypatch.setattr("evalkit.trials.faster.run._QUICK", 0)
+    monkeypatch.setattr("evalkit.trials.faster.router._QUICK", 0)
     monkeypatch.setattr("evalkit.trials.faster.loaders._QUICK_BATCH", 0)
     monkeypatch.setattr("evalkit.trials.faster.reuse._ON_SPEC", 100)
     monkeypatch.setattr("evalkit.trials.faster.reuse._DEAREST", 100)

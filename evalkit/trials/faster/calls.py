@@ -14,13 +14,17 @@ from torch.nn import Module
 from evalkit.base import clock
 from evalkit.batches.fingerprints import digest
 from evalkit.batches.layout import Arguments
-from evalkit.batches.packing import Packed, copy_array, is_array, is_plain, pack
+from evalkit.batches.packing import Packed, is_array, is_plain, pack
 from evalkit.batches.padding import first_tensors, is_a_cache
 from evalkit.changes.change import Change
 from evalkit.changes.eval_mode import current_autocasts
 from evalkit.changes.settings import applied
 from evalkit.trials import effects
 from evalkit.trials.faster.snapshot import Draws, Snapshot, storages_of
+
+
+class LastingEffects(effects.HasEffects):
+    """They could not be undone."""
 
 
 @dataclass
@@ -35,6 +39,8 @@ class Live:
     opening: Callable[[], AbstractContextManager[Any]]  # in which its parts may be changed
     seconds: float = 0.0  # of the run whose output the loop gets
     expected: float = 0.0  # stands in for them, so that the host need not wait for a GPU
+    has_begun: bool = False  # the plain run
+    outcome: tuple[Any] | None = None  # of the plain run, if it has ended well
 
     def timed(self, changes: Sequence[Change] = (), inputs: Any = None) -> tuple[Any, float]:
         is_queued = bool(self.expected) and self.device.type != "cpu"
@@ -44,12 +50,11 @@ class Live:
         return output, self.expected if is_queued else self._now() - began
 
     def plain(self) -> Any:
+        self.has_begun = True
         with self.opening():
             output, self.seconds = self.timed()
+        self.outcome = (output,)
         return output
-
-    def copied(self) -> Arguments:
-        return self.packed.map(copy_array).unpack()[0]
 
     def _now(self) -> float:
         if self.device.type not in ("cpu", "meta"):
@@ -65,11 +70,14 @@ class Live:
         """Of the arguments, when this was first read."""
         return _content(self.packed)
 
+    def has_other_inputs(self) -> bool:
+        return _content(pack([self.inputs])) != self.content
+
     @functools.cached_property
     def modes(self) -> str:
         """What else decides how it computes."""
         precisions = torch.backends.cuda.matmul.fp32_precision, torch.get_default_dtype()
-        return repr((current_autocasts(), precisions, torch.get_num_threads()))
+        return repr((current_autocasts(), precisions, torch.get_num_threads(), self.asked))
 
     @functools.cached_property
     def kind(self) -> Hashable:
@@ -98,7 +106,7 @@ class Live:
 
         Watching also sees what is written, sent or changed through `.data`, and slows the call.
         """
-        content, draws, wrote, snapshot = self.content, Draws(), list[None](), snapshot.widened()
+        _, draws, wrote, snapshot = self.content, Draws(), list[None](), snapshot.widened()
         weights = is_watched and snapshot.contents()
         if is_watched and sys.getprofile() is not None:
             return self.plain(), "Another profiler is running, so its effects cannot be seen."
@@ -111,7 +119,7 @@ class Live:
             return output, "It prints, writes or sends something."
         if snapshot.has_changed() or (is_watched and snapshot.contents() != weights):
             return output, "It keeps state between calls."
-        if _content(pack([self.inputs])) != content:
+        if self.has_other_inputs():
             return output, "It changes its inputs."
         return output, self._why_not_for(output, snapshot)
 
@@ -139,8 +147,7 @@ class Live:
         finally:
             if draws.have_moved() or snapshot.has_changed():
                 draws.restore()
-                snapshot.undo(tensors)
-                raise effects.HasEffects
+                raise effects.HasEffects if snapshot.undo(tensors) else LastingEffects
 
 
 def _order(change: Change) -> int:

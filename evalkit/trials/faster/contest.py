@@ -9,7 +9,7 @@ from evalkit.changes.change import Change, DoesNotFit, Seen, catalog
 from evalkit.trials.agreement import FLOAT32, rounding_of
 from evalkit.trials.effects import HasEffects
 from evalkit.trials.faster import outputs
-from evalkit.trials.faster.calls import Live
+from evalkit.trials.faster.calls import LastingEffects, Live
 from evalkit.trials.faster.ledger import Entry, Ledger
 from evalkit.trials.faster.snapshot import Snapshot
 from evalkit.trials.race import Gain
@@ -68,18 +68,22 @@ class Contest:
         seen = Seen(live.model, live.device, live.inputs, output, seconds, left)
         if asked := [it for it in live.asked if type(it) in self._open]:
             return asked[0]
-        for kind in self._open[:] if live.may_round else ():
-            try:
-                changes = list(kind.for_a_call(seen))
-            except DoesNotFit as reason:
-                self._close(kind, str(reason))
-                self.passed_on.add(kind.name)
-                continue
-            for change in changes:
-                if change.is_promising(seen) or self._ledger.can_spend(seconds / self.gain, left):
-                    return self._candidate if type(self._candidate) is kind else change
-                self._entry(kind).refuse(_TOO_SHORT)
+        changes = [it for kind in self._open[:] if live.may_round for it in self._of(kind, seen)]
+        if promising := [it for it in changes if it.is_promising(seen)]:
+            return promising[0]
+        if changes and self._ledger.can_spend(seconds / self.gain, left):
+            return self._candidate if type(self._candidate) is type(changes[0]) else changes[0]
+        for change in changes:
+            self._entry(type(change)).refuse(_TOO_SHORT)
         return None
+
+    def _of(self, kind: type[Change], seen: Seen) -> list[Change]:
+        try:
+            return list(kind.for_a_call(seen))
+        except DoesNotFit as reason:
+            self._close(kind, str(reason))
+            self.passed_on.add(kind.name)
+            return []
 
     def try_out(self, change: Change, live: Live, snapshot: Snapshot, plain: Any) -> None:
         """One round of its race, on top of the winners."""
@@ -111,7 +115,7 @@ class Contest:
         entries = [self._entry(type(it)) for it in changes]
         took, why, size = self._compared(changes, live, snapshot, plain, entries)
         if size > rounding_of(live.model, live.device) and self.schedule.handed_over[live.kind]:
-            self._ledger.stop(entries[-1], f"{why} Earlier calls like it agreed.")
+            self._ledger.stop_for(entries[-1], f"{why} Earlier calls like it agreed.")
         if why := why or self._probed(changes, live, snapshot):
             self.drop_all(f"A later check failed. {why}")
         else:
@@ -125,7 +129,8 @@ class Contest:
             with live.without_a_trace(snapshot):
                 output, live.seconds = live.timed(list(self.winners))
                 output = outputs.laid_out(output, self._layouts[live.kind])
-        except (Exception, HasEffects):
+        except (Exception, HasEffects) as error:
+            self._stop_if_lasting(error)
             return None
         self.schedule.note_a_use(live.kind)
         before, plain = 1.0, live.seconds * self.gain
@@ -143,6 +148,13 @@ class Contest:
             self._entry(type(change)).refuse(why)
         self.winners, self.asked, self._candidate = {}, set(), None
 
+    def _stop_if_lasting(self, error: BaseException) -> None:
+        if isinstance(error, LastingEffects):
+            self._ledger.stop(
+                "On some inputs the model changes its own state, and did so in a run that the "
+                "program had not asked for. Run it without faster()."
+            )
+
     def _close(self, kind: type[Change], why: str) -> None:
         self._open.remove(kind)
         self._entry(kind).refuse(why)
@@ -157,6 +169,7 @@ class Contest:
             with live.without_a_trace(snapshot):
                 output, took = live.timed(changes)
         except (Exception, HasEffects) as error:
+            self._stop_if_lasting(error)
             return live.seconds, _failure(error), 0.0
         skips = any(it.name == "skip_padding" for it in live.asked if it in changes)
         size = outputs.difference(plain, output, live.inputs if skips else None)
@@ -172,6 +185,7 @@ class Contest:
             with live.without_a_trace(snapshot, is_watched=True):
                 self._is_probed = not outputs.mixes_rows(live)
         except (Exception, HasEffects) as error:
+            self._stop_if_lasting(error)
             return _failure(error)
         return "" if self._is_probed else "A sample's output depends on the others in its batch."
 

@@ -1,21 +1,25 @@
 """What each change has won, what the checks have cost, and what may still be spent on them."""
 
-from collections import Counter
-from dataclasses import dataclass
+import dataclasses
+import functools
+from collections.abc import Mapping
 from typing import Any, NoReturn
+
+from msgspec.structs import replace
 
 from evalkit.base.errors import EvalkitError
 from evalkit.base.system.machine import free_memory
 from evalkit.changes.change import Change
 from evalkit.timing.labels import printable
 from evalkit.timing.record import Applied, Faster
+from evalkit.timing.recorder import Active
 
 _RISKED = 0.03  # of validation's time, for trials that may win nothing
 _INVESTED = 0.5  # of the time that has been saved
 _HELD = 0.1  # of the free memory, for outputs and batches
 
 
-@dataclass(eq=False)
+@dataclasses.dataclass(eq=False)
 class Entry:
     change: str
     target: str
@@ -54,38 +58,39 @@ class Ledger:
         risked = _RISKED * (self.seconds - self.cost + seconds_left)
         return self.cost + seconds <= risked + _INVESTED * saved
 
-    def stop(self, entry: Entry, what: str) -> NoReturn:
+    def stop(self, why: str) -> NoReturn:
         """The error is kept, as the program may catch it and go on."""
-        entry.refuse("It failed a check after it had been used.")
-        self.error = EvalkitError(
-            f"faster() cannot vouch for this run: {what} The loop has had {entry.calls:,} outputs "
-            f"of {entry.target} from {entry.change}, which may be wrong. Run it without faster()."
-        )
+        self.error = EvalkitError(f"faster() cannot vouch for this run. {why}")
         raise self.error
 
-    def so_far(self, since: Faster | None = None) -> Faster:
-        """Like models, such as those of several folds, share their rows."""
-        rows: dict[tuple[str, ...], list[Entry]] = {}
-        for it in list(self._entries.values()):
-            if it.note:
-                rows.setdefault((it.change, it.target, it.status, it.note), []).append(it)
-        calls, seconds, checks = Counter[Any](), Counter[Any](), Counter[Any]()
-        for old in since.changes if since else ():
-            key = old.change, old.target
-            calls[key], seconds[key], checks[key] = old.calls, old.seconds, old.checks  # type: ignore[assignment]
-        changes = (
-            Applied(
-                change,
-                target,
-                like[0].status,
-                max(sum(it.calls for it in like) - calls[change, target], 0),
-                max(sum(it.seconds for it in like) - seconds[change, target], 0.0),
-                max(sum(it.checks for it in like) - checks[change, target], 0),
-                max(it.difference for it in like),
-                note,
-                like[0].kind,
-            )
-            for (change, target, _, note), like in rows.items()
+    def stop_for(self, entry: Entry, why: str) -> NoReturn:
+        entry.refuse("It failed a check after it had been used.")
+        self.stop(
+            f"{why} The loop has had {entry.calls:,} outputs of {entry.target} from "
+            f"{entry.change}, which may be wrong. Run it without faster()."
         )
-        since = since or Faster((), 0.0, 0.0)
-        return Faster(tuple(changes), self.seconds - since.seconds, self.cost - since.cost)
+
+    def tell_profiles(self) -> None:
+        """Each that is running gets what is done from now on."""
+        for recorder in Active.recorders:
+            if recorder.faster is None:
+                before = {it: dataclasses.replace(it) for it in self._entries.values()}
+                recorder.faster = functools.partial(self.so_far, before, self.seconds, self.cost)
+
+    def so_far(
+        self, before: Mapping[Entry, Entry] = {}, seconds: float = 0.0, cost: float = 0.0
+    ) -> Faster:
+        """Like models, such as those of several folds, share their rows."""
+        rows: dict[tuple[str, ...], Applied] = {}
+        for it in list(self._entries.values()):
+            key, old = (it.change, it.target, it.status, it.note), before.get(it, Entry("", ""))
+            row = rows.get(key) or Applied(*key[:2], it.status, note=it.note, kind=it.kind)
+            rows[key] = replace(
+                row,
+                calls=row.calls + it.calls - old.calls,
+                seconds=row.seconds + max(it.seconds - old.seconds, 0.0),
+                checks=row.checks + it.checks - old.checks,
+                difference=max(row.difference, it.difference),
+            )
+        changes = tuple(it for it in rows.values() if it.note)
+        return Faster(changes, max(self.seconds - seconds, 0.0), self.cost - cost)

@@ -8,6 +8,7 @@ from typing import Any
 import psutil
 import torch
 
+from evalkit.base import clock
 from evalkit.changes.catalog.keep_memory import Heap, KeepMemory
 from evalkit.trials.faster.ledger import Ledger
 
@@ -28,15 +29,14 @@ class Memory:
         self._entry.refuse(why)
         _all.add(self)
 
-    def run(self, call: Callable[[], Any], seconds: Callable[[], float]) -> Any:
-        """`seconds` gives the time of the call, once it has run."""
+    def run(self, call: Callable[[], Any]) -> Any:
         if self._is_off:
             return call()
         if self._share and self._heap is None:
             self._heap = Heap()
-        heap, before = self._heap, _system_seconds()
+        heap, began, before = self._heap, clock.now(), _system_seconds()
         output = heap.run(call) if heap else call()
-        took, system = seconds(), _system_seconds() - before
+        took, system = clock.now() - began, _system_seconds() - before
         if heap is None:
             self._judge(took, system)
         else:

@@ -5,9 +5,10 @@ agreed with the plain one. The budget decides how soon that is checked, and neve
 """
 
 import traceback
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from typing import Any
 
+import torch
 from torch.nn import Module
 
 from evalkit.base.errors import is_out_of_memory
@@ -20,7 +21,7 @@ from evalkit.trials.faster import outputs
 from evalkit.trials.faster.calls import Live
 from evalkit.trials.faster.contest import Contest, Schedule
 from evalkit.trials.faster.ledger import Entry, Ledger
-from evalkit.trials.faster.rescue import rescued
+from evalkit.trials.faster.rescue import Rescue, rescued
 from evalkit.trials.faster.reuse import Kept, Reuse, Store
 from evalkit.trials.faster.snapshot import Snapshot
 
@@ -40,7 +41,8 @@ class Model:
         self._store.is_off = Reuse.name not in offered
         self._reuses = Schedule()
         self.snapshot: Snapshot | None = None
-        self._identity: object = None
+        self._state = b"", b""  # of the model, as it was checked
+        self._pieces: dict[Hashable, int] = {}  # the sizes that have rescued each kind of call
         self._left_alone, self._strikes = "", 0
         self._is_watched = False  # a call has been, and had no effects
         self._wants_a_trial = method != "__call__"
@@ -64,7 +66,7 @@ class Model:
 
     def begin_a_pass(self) -> None:
         """Hooks may have gone, and more time may be left."""
-        self._next_look, self._left_alone = self._calls, ""
+        self._next_look, self._left_alone, self.snapshot = self._calls, "", None
         self._store.begin_a_pass()
 
     def learns(self) -> None:
@@ -83,14 +85,20 @@ class Model:
                 return self._after_a_plain_call(live, live.plain(), None)
             return self._call(live)
         except Exception as error:
-            if not is_out_of_memory(error) or self._left_alone or self._strikes:
+            if error is self._ledger.error:
                 raise
-            traceback.clear_frames(error.__traceback__)  # they hold what did not fit
-            if (snapshot := self._current(live)) and (
-                found := rescued(live, snapshot, self._entry)
-            ):
-                return found[0]
-            raise
+            if live.has_begun and live.outcome is None:  # it is the program's own
+                if is_out_of_memory(error) and (found := self._rescued(live, error)):
+                    return found[0]
+                raise
+            self._leave_alone(f"Watching it raised {type(error).__name__}.")
+        return live.plain() if live.outcome is None else live.outcome[0]
+
+    def _rescued(self, live: Live, error: Exception) -> tuple[Any] | None:
+        if self._left_alone or self._strikes or (snapshot := self._current(live)) is None:
+            return None
+        traceback.clear_frames(error.__traceback__)  # they hold what did not fit
+        return rescued(live, snapshot, self._entry(Rescue), self._pieces)
 
     def _call(self, live: Live) -> Any:
         contest, store = self._contest, self._store
@@ -159,22 +167,18 @@ class Model:
 
     def _current(self, live: Live) -> Snapshot | None:
         """None if the call has to be left alone."""
-        snapshot, why = self.snapshot, live.why_not()
-        if any(global_forward_hooks().values()):
-            why = "There are global hooks, which would be called again."
-        if not why and (snapshot is None or snapshot.has_changed()):
-            if reason := why_only_once(live.model):
-                why = f"{reason[0].upper()}{reason[1:]}."
-            else:
-                snapshot = self.snapshot = Snapshot.of_a_model(live.model, self._method)
-                if self._identity is None or snapshot.signature != self._identity[0]:  # type: ignore[index]
-                    self._is_watched = False
-                if snapshot.identity != self._identity:
-                    self._identity, self._reuses = snapshot.identity, Schedule()
-                    self._contest.start_again()
-        if why:
+        snapshot = self.snapshot
+        is_stale = snapshot is None or snapshot.has_changed()
+        if why := live.why_not() or _why_not(live.model, is_stale):
             self._leave_alone(why)
-        return None if why else snapshot
+            return None
+        if is_stale:
+            snapshot = self.snapshot = Snapshot.of_a_model(live.model, self._method)
+            self._is_watched &= snapshot.signature == self._state[0]
+            if (state := (snapshot.signature, snapshot.contents())) != self._state:
+                self._state, self._reuses, self._pieces = state, Schedule(), {}
+                self._contest.start_again()
+        return snapshot
 
     def _strike(self, effect: str) -> None:
         self._is_watched, self._strikes = False, self._strikes + 1
@@ -200,9 +204,18 @@ class Model:
             entry.keep(Reuse(True), live.device.type)
             self._reuses.note_a_check(live.kind)
         elif entry.calls:
-            self._ledger.stop(entry, why)
+            self._ledger.stop_for(entry, why)
         else:
             self._store.turn_off(why)
+
+
+def _why_not(model: Module, is_new: bool) -> str:
+    if any(global_forward_hooks().values()):
+        return "There are global hooks, which would be called again."
+    if is_new and any(isinstance(it, torch.jit.ScriptModule) for it in model.modules()):
+        return "It is TorchScript, whose effects cannot be seen."
+    reason = why_only_once(model) if is_new else ""
+    return reason and f"{reason[0].upper()}{reason[1:]}."
 
 
 def _size(live: Live) -> int:

@@ -103,6 +103,8 @@ class Scene:
         the last sign of training."""
         frames, now = list(self._frames(frame)), self.current
         role = self._read(frames)
+        if now is not None:
+            now.has_called = True
         is_in_a_pass = now is not None and now.role is Role.VALIDATION
         if self.trains and not is_in_a_pass and in_a_row <= _OF_A_STEP:
             role = min(role, Role.UNSURE)

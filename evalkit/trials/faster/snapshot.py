@@ -18,6 +18,7 @@ from torch.nn import Module
 from evalkit.base.random_state import RandomState
 from evalkit.base.torch_private import bare_view, tables_of, version_of
 from evalkit.batches.fingerprints import digest
+from evalkit.batches.packing import is_plain
 from evalkit.changes.caches import used_by_forward
 from evalkit.changes.places import Entries, Place
 from evalkit.changes.reach import is_a_generator, reachable
@@ -48,8 +49,7 @@ class Snapshot:
         found = list(used_by_forward(model, seen, method))
         for root in (vars(model).get("forward"), *state_of_hooks(model)):
             found += reachable(root, seen, only_caches=True)
-        eager = (it for it in model.modules() if not isinstance(it, torch.jit.ScriptModule))
-        tables = [vars(model), *(table for it in eager for table in tables_of(it))]
+        tables = [vars(model), *(table for it in model.modules() for table in tables_of(it))]
         weights = (it for it in (*model.parameters(), *model.buffers()) if id(it) not in seen)
         own = (it for name, it in vars(model).items() if name not in _OF_ANY_MODULE)
         loose = (it for it in own if id(it) not in seen and not isinstance(it, _VALUES))
@@ -70,10 +70,6 @@ class Snapshot:
         both.signature, both._marks = self.signature + more.signature, both._read_marks()
         return both
 
-    @property
-    def identity(self) -> tuple[bytes, list[Any]]:
-        return self.signature, self._marks
-
     def _read_marks(self) -> list[Any]:
         """They move with every write to a tensor, but for one through `.data` or NumPy."""
         return [*map(version_of, self._tensors), *map(_state_of, self._generators)]
@@ -88,14 +84,20 @@ class Snapshot:
 
     def small_tensors(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each with a copy, for `undo`."""
-        views = (bare_view(it) for it in self._tensors if not isinstance(it, torch.nn.Parameter))
-        return [(it, it.clone()) for it in views if it is not None and it.numel() <= _SMALL]
+        own = (it for it in self._tensors if type(it) is torch.Tensor and is_plain(it))
+        return [(it, it.clone()) for it in own if it.numel() <= _SMALL]
 
-    def undo(self, small_tensors: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    def undo(self, small_tensors: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+        """Whether that was all that had changed."""
         for place in self._places:
             place.restore()
         for tensor, values in small_tensors:
-            tensor.copy_(values)
+            tensor.data.copy_(values)
+        mended = {id(tensor) for tensor, _ in small_tensors}
+        marks = zip(
+            [*self._tensors, *self._generators], self._marks, self._read_marks(), strict=True
+        )
+        return all(before == now or id(it) in mended for it, before, now in marks)
 
     def storages(self) -> set[int]:
         return set(storages_of([*self._tensors, *self._arrays]))

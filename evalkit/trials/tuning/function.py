@@ -19,7 +19,7 @@ from evalkit.changes.state import SavedState
 from evalkit.trials import reasons
 from evalkit.trials.agreement import FLOAT32, Tolerances, parts_of, worst_difference
 from evalkit.trials.comparison import scores_in
-from evalkit.trials.faster.run import Run
+from evalkit.trials.faster.run import Rehearsal
 from evalkit.trials.faster.snapshot import Draws
 from evalkit.trials.race import LEAST_GAIN, Gain, race
 from evalkit.trials.tolerance import check_names, held_to, largest_change
@@ -180,7 +180,7 @@ class FunctionTuner:
         self._bar.reach(sum(len(it.times) for it in self._trials), trial.name)
         self._state.restore()
         try:
-            with fixed_seed(), Run(self._settings(trial), searches=False) as run:
+            with fixed_seed(), (run := Rehearsal(self._settings(trial))):
                 began, outcome = clock.now(), self._validate()
                 trial.times.append(clock.now() - began)
                 draws = Draws()

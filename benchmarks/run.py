@@ -35,6 +35,8 @@ NAMES = [
     "tuning",
     "corpus",
     "drop_ins",
+    "faster",
+    "faster_corpus",
 ]
 HEADER = "| Benchmark | Figure | Measured | Target | Met | Beside |\n" + "| --- " * 6 + "|\n"
 

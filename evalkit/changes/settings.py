@@ -18,6 +18,7 @@ from evalkit.data.rebuilding import with_loader
 class Loop(NamedTuple):
     function: str
     loader: str = ""  # in words, if it has one
+    caller: str = ""  # the function that `tune` was given, unless that was a lambda
 
 
 class _Saved(msgspec.Struct):

@@ -64,12 +64,12 @@ def silently() -> Iterator[None]:
         yield
 
 
-def _stop() -> None:
+def stop() -> None:
     raise HasEffects
 
 
 @contextlib.contextmanager
-def watched(on_effect: Callable[[], None] = _stop, until: float = math.inf) -> Iterator[None]:
+def watched(on_effect: Callable[[], None] = stop, until: float = math.inf) -> Iterator[None]:
     """Also sees open files, databases, sockets and ranks. It is too slow for a timed call.
 
     A block that is still running at the time `until` counts as having effects.

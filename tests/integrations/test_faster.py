@@ -4,7 +4,10 @@ import lightning
 import pytest
 import torch
 import transformers as hf
+from ignite import engine
+from ignite.metrics import Loss
 from programs import Net, both_ways, identical, images, notes, same, used
+from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 import evalkit
@@ -67,6 +70,63 @@ def test_lightning_trains_the_same_and_logs_what_was_saved(tmp_path):
     same(plain[0], changed[0]), identical(plain[1], changed[1])
     assert {"reuse", "channels_last"} <= used(run)
     assert logged.count("validation_time/saved_by_faster") == 6
+
+
+def test_ignite_keeps_its_batches_as_it_counts_them():
+    def build():
+        model, data, scores = Net(), images(80, 4), []
+        optimiser = torch.optim.SGD(model.parameters(), 0.1)
+        trainer = engine.create_supervised_trainer(model, optimiser, cross_entropy)
+        evaluator = engine.create_supervised_evaluator(model, {"loss": Loss(cross_entropy)})
+        trainer.add_event_handler(
+            engine.Events.EPOCH_COMPLETED,
+            lambda: scores.append(evaluator.run(data).metrics["loss"]),
+        )
+        return lambda: (trainer.run(images(32), 3), scores, model.state_dict())[1:]
+
+    plain, changed, run = both_ways(build, evalkit.Settings(batch_size=40))
+    same(plain[0], changed[0]), identical(plain[1], changed[1])
+    assert "batch_size" not in used(run)
+
+
+@pytest.mark.parametrize("limit", [1.0, 0.25])
+def test_lightning_gets_tuned_batches_unless_it_stops_early(limit):
+    class Scoring(Distiller):
+        def validation_step(self, batch):
+            self.log("loss", self(batch[0]).square().mean())
+
+        def on_validation_end(self):
+            self.losses.append(self.trainer.callback_metrics["loss"])
+
+    def trainer(**options):
+        quiet = {f"enable_{it}": False for it in ("checkpointing", "progress_bar", "model_summary")}
+        return lightning.Trainer(accelerator="cpu", logger=False, **quiet, **options)
+
+    def build():
+        module, data = Scoring(), (images(32), images(100, 2))
+        fitting = trainer(max_epochs=3, limit_val_batches=limit)
+        return lambda: (fitting.fit(module, *data), module.losses, module.state_dict())[1:]
+
+    module, data, validating = Scoring(), images(100, 2), trainer()
+    tuned = evalkit.tune(
+        lambda: validating.validate(module, data, verbose=False), vary={"batch_size": [64]}
+    )
+    plain, changed, run = both_ways(build, tuned.settings)
+    same(plain[0], changed[0]), identical(plain[1], changed[1])
+    assert tuned.settings.batch_size == 64 and ("batch_size" in used(run)) == (limit == 1)
+
+
+def test_a_decoders_cache_is_padded_again():
+    config = hf.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2)
+    model, mask = (
+        hf.GPT2LMHeadModel(config).eval(),
+        torch.arange(200) < torch.tensor([[200], [8], [8]]),
+    )
+    inputs = {"input_ids": torch.randint(50, (3, 200)), "attention_mask": mask.long()}
+    with evalkit.faster(evalkit.Settings(skip_padding=True)) as run, torch.no_grad():
+        plain, *_, changed = (model(**inputs) for _ in range(4))
+    same(plain.logits[mask], changed.logits[mask])
+    assert "skip_padding" in used(run) and changed.past_key_values.get_seq_length() == 200
 
 
 def padded(samples):

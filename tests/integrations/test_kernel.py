@@ -143,6 +143,22 @@ def test_the_magic_profiles_a_cell_and_traces_its_current_source(kernel):
     assert "no function 'absent'" in kernel.run("%%evalkit --lines absent\npass")
 
 
+def test_the_magic_makes_a_cell_faster_with_its_settings(kernel):
+    kernel.run("%load_ext evalkit")
+    kernel.run(
+        "import torch\nmodel, chosen = torch.nn.Linear(2, 2), evalkit.Settings(batch_size=5)"
+    )
+    shown = kernel.run("""
+        %%evalkit mine --faster chosen
+        with torch.no_grad():
+            sizes = [len(model(it)) for it in torch.utils.data.DataLoader(torch.rand(8, 2))]
+        sizes
+    """)
+    assert "faster() used batch_size=5" in shown and shown.endswith("[5, 3]")
+    assert kernel.run("%%evalkit --faster\n6 * 7").endswith("42")
+    assert "takes settings" in kernel.run("%%evalkit --faster absent\npass")
+
+
 def test_files_that_a_cell_reads_again_are_noticed(kernel):
     shown = kernel.run("""
         open("words", "w").close()

@@ -8,7 +8,7 @@ import torch
 from torch.nn import Module
 
 from evalkit.base.torch_private import intercepting_calls
-from evalkit.batches.packing import Packed, is_array, is_plain, pack
+from evalkit.batches.packing import is_array, is_plain, pack
 from evalkit.batches.padding import Padded, named_tensors, padded_lengths
 from evalkit.changes.change import Alters, Call, Change, DoesNotFit, Job, Seen
 from evalkit.changes.pieces import Pieces, by_rows, joined
@@ -35,7 +35,7 @@ class SkipPadding(Change):
         if (padded := padding_in(seen.inputs)) is None or share_left(padded) > _WORTH_IT:
             return []
         outputs = pack([seen.output]).arrays
-        if any(_has_steps(it, padded) and it[~_real(padded)].any() for it in outputs):
+        if any(torch.is_tensor(it) and not it.equal(without_padding(it, padded)) for it in outputs):
             raise DoesNotFit("Its output shows the padding. tune() can tell if the scores do.")
         return [cls(True)]
 
@@ -73,16 +73,15 @@ def share_left(padded: Padded) -> float:
 
 
 def without_padding(array: Any, padded: Padded) -> Any:
-    """The real steps, if it has an item for each step."""
-    return array[_real(padded).to(array.device)] if _has_steps(array, padded) else array
-
-
-def _has_steps(array: Any, padded: Padded) -> bool:
-    return torch.is_tensor(array) and array.shape[:2] == (len(padded.lengths), padded.width)
-
-
-def _real(padded: Padded) -> torch.Tensor:
-    return torch.arange(padded.width, device=padded.lengths.device) < padded.lengths[:, None]
+    """With zeros for the padding, along each axis that may have a place for each step."""
+    if not torch.is_tensor(array) or array.shape[:1] != padded.lengths.shape:
+        return array
+    steps = torch.arange(padded.width, device=array.device)
+    is_padding = steps >= padded.lengths.to(array.device)[:, None]
+    for axis in (at for at, size in enumerate(array.shape) if at and size == padded.width):
+        shape = [size if at in (0, axis) else 1 for at, size in enumerate(array.shape)]
+        array = array.masked_fill(is_padding.view(shape), 0)
+    return array
 
 
 @contextlib.contextmanager
@@ -100,35 +99,41 @@ def _skipping(module: Module, run: Callable[..., Any], /, *args: Any, **kwargs: 
         return run(*args, **kwargs)
     if module not in _pooling:
         try:
-            return _in_groups(module, run, pieces, padded)
+            return _in_groups(run, pieces, padded)
         except DoesNotFit:
             _pooling.add(module)
     with _skipping_in(it for it in module.children() if next(it.parameters(), None) is not None):
         return run(*args, **kwargs)
 
 
-def _in_groups(module: Module, run: Callable[..., Any], pieces: Pieces, padded: Padded) -> Any:
-    # An output's axis is taken for the steps if it has their number, so no width is a layer's.
-    taken = {size for it in module.parameters() for size in it.shape}
-    outputs, order, widths = list[Packed](), list[int](), list[int]()
-    for rows, longest in _groups(padded.lengths.tolist()):
-        width = next((it for it in range(longest, padded.width) if it not in taken), padded.width)
+def _in_groups(run: Callable[..., Any], pieces: Pieces, padded: Padded) -> Any:
+    groups = _groups(padded.lengths.tolist())
+    if len(groups) == 1:  # only a second width shows which axes of an output are the steps
+        groups.append((groups[0][0][:1], groups[0][1] + 1))
+    outputs = []
+    for rows, width in groups:
         args, kwargs = pieces.take(rows, (padded.width, width))
         outputs.append(by_rows(run(*args, **kwargs), len(rows)))
-        order, widths = order + rows, [*widths, width]
-    for at, first in enumerate(outputs[0].leaves):
-        parts = list(zip(outputs, widths, strict=True))
-        if is_array(first) and all(it.leaves[at].shape[1:2] == (width,) for it, width in parts):
-            for it, width in parts:
-                ends = (0, 0) * (first.ndim - 2) + (0, padded.width - width)
-                it.leaves[at] = torch.nn.functional.pad(it.leaves[at], ends)
-    if any(
-        len({it.shape[1:] for it in each}) > 1
-        for each in zip(*(it.arrays for it in outputs), strict=False)
-    ):
-        raise DoesNotFit("Its output has steps on another axis.")
-    back = torch.tensor(order).argsort()
+    widths = [width for _, width in groups]
+    for at in (at for at, it in enumerate(outputs[0].leaves) if is_array(it)):
+        parts = _padded([it.leaves[at] for it in outputs], widths, padded.width)
+        for output, part in zip(outputs, parts, strict=True):
+            output.leaves[at] = part
+    order = [row for rows, _ in groups for row in rows]
+    back = torch.tensor(order[: pieces.rows]).argsort()
     return joined(outputs).map(lambda it: it[back]).unpack()[0]
+
+
+def _padded(parts: list[torch.Tensor], widths: list[int], width: int) -> list[torch.Tensor]:
+    """With zeros, along each axis that has a place for each step."""
+    axes = [list(sizes) for sizes in zip(*(it.shape[1:] for it in parts), strict=True)]
+    if not all(sizes == widths or len(set(sizes)) == 1 for sizes in axes):
+        raise DoesNotFit("Its output is not one item for each step.")
+    ends = (
+        [n for sizes in axes[::-1] for n in (0, width - own if sizes == widths else 0)]
+        for own in widths
+    )
+    return list(map(torch.nn.functional.pad, parts, ends))
 
 
 def _groups(lengths: list[int]) -> list[tuple[list[int], int]]:

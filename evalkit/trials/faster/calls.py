@@ -49,9 +49,9 @@ class Live:
             output = call(self.model, inputs or self.inputs)
         return output, self.expected if is_queued else self._now() - began
 
-    def plain(self) -> Any:
+    def plain(self, opens: bool = True) -> Any:
         self.has_begun = True
-        with self.opening():
+        with self.opening() if opens else contextlib.nullcontext():
             output, self.seconds = self.timed()
         self.outcome = (output,)
         return output
@@ -112,7 +112,7 @@ class Live:
             return self.plain(), "Another profiler is running, so its effects cannot be seen."
         watching = effects.watched(lambda: wrote.append(None))
         with watching if is_watched else contextlib.nullcontext():
-            output = self.plain()
+            output = self.plain(opens=not is_watched)
         if draws.have_moved():
             return output, "It draws random numbers."
         if wrote:

@@ -52,23 +52,33 @@ class Contest:
         self._layouts: dict[Hashable, outputs.Layout] = {}
         self._candidate: Change | None = None
         self._rounds: list[tuple[float, float]] = []
-        self._is_probed = False
+        self._is_probed, self._timings = False, 0
 
     @property
     def gain(self) -> float:
         return max(self.winners.values(), default=1.0)
 
+    @property
+    def is_open(self) -> bool:
+        return bool(self._open)
+
+    @property
+    def repays_its_checks(self) -> bool:
+        """It does not if every call is of a new kind."""
+        entry = self._entry(type(next(iter(self.winners))))
+        return entry.checks < 2 * _MOST_ROUNDS + entry.calls
+
     def start_again(self) -> None:
         """The model has changed, so its checks no longer hold."""
         self.schedule, self._is_probed = Schedule(), False
 
-    def candidate(self, live: Live, output: Any) -> Change | None:
+    def candidate(self, live: Live, output: Any, searches: bool) -> Change | None:
         """The next to try on this call, if the budget allows it."""
         seconds, left = live.seconds, live.seconds * live.calls_left
         seen = Seen(live.model, live.device, live.inputs, output, seconds, left)
         if asked := [it for it in live.asked if type(it) in self._open]:
             return asked[0]
-        changes = [it for kind in self._open[:] if live.may_round for it in self._of(kind, seen)]
+        changes = [it for kind in self._open[:] if searches for it in self._of(kind, seen)]
         if promising := [it for it in changes if it.is_promising(seen)]:
             return promising[0]
         if changes and self._ledger.can_spend(seconds / self.gain, left):
@@ -120,7 +130,8 @@ class Contest:
             self.drop_all(f"A later check failed. {why}")
         else:
             self.schedule.note_a_check(live.kind)
-            scale = (live.seconds / took / self.gain) ** 0.3  # a running mean of the gain
+            self._timings += 1  # for a running mean of the gain, without its cold trial
+            scale = (live.seconds / took / self.gain) ** (1 / min(self._timings, 4))
             self.winners = {it: max(gain * scale, 1.0) for it, gain in self.winners.items()}
 
     def use(self, live: Live, snapshot: Snapshot) -> tuple[Any] | None:

@@ -1,9 +1,7 @@
 """Gives a loader's batches again in later passes, where loading is slow and gives the same ones."""
 
 import contextlib
-import itertools
-import os
-import stat
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,16 +11,18 @@ from evalkit.base import clock
 from evalkit.batches.fingerprints import digest
 from evalkit.batches.packing import Packed, copy_array, is_plain, pack
 from evalkit.changes.change import Alters, Change
-from evalkit.changes.reach import reachable
-from evalkit.data.loaders import double_of
-from evalkit.data.rebuilding import loading, role_of
+from evalkit.data import rebuilding
+from evalkit.trials.faster import loading
 from evalkit.trials.faster.ledger import Entry, Ledger
-from evalkit.trials.faster.snapshot import Draws, Snapshot
+from evalkit.trials.faster.loading import Refused
+from evalkit.trials.faster.snapshot import Draws
+
+Load = Callable[[], Any]
 
 _SLOW = 0.1  # of a pass, for which the loop waits
-_DEAREST = 0.1  # of the waiting, that keeping may cost
-_MOST_THINGS = 250_000  # that a dataset may hold
+_DEAREST = 0.1  # of a pass, that keeping may cost
 _CHECKED = 2  # batches, before each pass
+_CHANGED = "The dataset, its files or the loader changed between passes."
 
 
 class KeepBatches(Change):
@@ -32,8 +32,8 @@ class KeepBatches(Change):
         return "Load the batches once, with list(loader)."
 
 
-class _Refused(Exception):
-    pass
+class _Hopeless(Refused):
+    """Any other gets a second chance, as a first pass may fill a cache."""
 
 
 class Keeper:
@@ -41,146 +41,123 @@ class Keeper:
 
     def __init__(self, dataset: Any, ledger: Ledger) -> None:
         self.dataset, self._ledger = dataset, ledger  # so that its id stays its own
-        self._entry: Entry = ledger.entry(object(), type(dataset).__name__, KeepBatches)
+        self._entry = ledger.entry(object(), type(dataset).__name__, KeepBatches)
         self._batches: list[Packed] = []
-        self._state, self._is_ready, self._is_whole = b"", False, False
-        self._waiting = 0.0  # seconds, in a plain pass
-        self._turn = self._strikes = 0
+        self._state, self._files, self._since = b"", set[str](), 0  # when they were loaded
+        self._passes = self._turn = self._strikes = 0  # whole ones, that gave these batches
+        self._recording: object = None  # a token of the pass that is being recorded
+        self._count, self._began, self._waiting, self._cost = 0, 0.0, 0.0, 0.0  # of that pass
         self.is_off = False
 
     def replay(self, loader: Any, start: Callable[[Any], Any]) -> "Replay | None":
         """The checks come first, so a batch that is not the loader's is never handed over."""
-        if not self._is_ready:
+        if self._passes < 1 + bool(loader.num_workers):
             return None
-        began, draws = clock.now(), Draws()
-        generator = loader.generator and loader.generator.get_state()
-        try:
-            if _state_of(loader) != self._state:
-                raise _Refused("The dataset, its files or the loader changed between passes.")
-            self._spot_check(loader, start)
-        except Exception as error:
-            draws.restore()
-            if generator is not None:
-                loader.generator.set_state(generator)
-            self._refuse(error)
+        draws = Draws()
+        with self._trying():
+            try:
+                self._check(loader)
+            finally:
+                draws.restore()
+        if not self._passes:
             return None
-        finally:
-            self._charge(clock.now() - began)
+        if not loader.persistent_workers:  # so that it draws its seed
+            start(rebuilding.loading(loader, [], num_workers=0, timeout=0, pin_memory=False))
         self._entry.keep(KeepBatches(True), "cpu")
-        return Replay(self._batches, self._entry, self._ledger, self._waiting / len(self._batches))
+        return Replay(self._batches, self._entry, self._waiting / len(self._batches))
 
-    def _spot_check(self, loader: Any, start: Callable[[Any], Any]) -> None:
-        """Starting it also draws the seed that the loader would have drawn."""
-        plan, first = _plan_of(loader), self._turn * _CHECKED
+    def _check(self, loader: Any) -> None:
+        if loading.state_of(loader) != self._state:
+            raise Refused(_CHANGED)
+        plan, first, self._turn = loading.plan_of(loader), self._turn, self._turn + _CHECKED
         places = [(first + it) % len(plan) for it in range(min(_CHECKED, len(plan) // 4 or 1))]
-        own = {"generator": torch.Generator()} if loader.persistent_workers else {}
-        workers = min(loader.num_workers, len(places))
-        batches = start(loading(loader, [plan[at] for at in places], num_workers=workers, **own))
-        draws, self._turn = Draws(), self._turn + 1
-        for at, batch in zip(places, batches, strict=True):
-            self._compare(at, batch)
-        if draws.have_moved():
-            raise _Refused("Loading draws random numbers.")
+        for at, it in zip(
+            places, loading.loaded_again(loader, [plan[at] for at in places]), strict=True
+        ):
+            if it.fault:
+                raise _Hopeless(it.fault)
+            self._compare(at, it.batch)
+            self._files |= it.files
+        if loading.have_changed(self._files, self._since):
+            raise Refused(_CHANGED)
 
     def _compare(self, at: int, batch: Any) -> None:
         self._entry.checks += 1
         if _content(pack([batch])) != _content(self._batches[at]):
-            self._strikes = 2
-            raise _Refused("Loading gave other batches.")
+            raise _Hopeless("Loading gave other batches.")
 
-    def recorder(self, loader: Any) -> Callable[[Callable[[], Any]], Any]:
-        """Stands in for each fetch of a pass."""
-        began, waiting, cost, count = clock.now(), 0.0, 0.0, itertools.count()
-        is_second, is_on = self._is_whole, True
-        self._is_whole = False
-        if not is_second:
+    def recorder(self, loader: Any) -> Callable[[Load], Any]:
+        """Stands in for each fetch of a pass. A pass that it gives up on goes on as usual."""
+        if not self._passes:
             self.clear()
+            self._since = time.time_ns()
+        self._count, self._began, self._waiting, self._cost = 0, clock.now(), 0.0, 0.0
+        self._recording = mine = object()
+        return lambda load: self._fetch(loader, load) if self._recording is mine else load()
 
-        def fetch(load: Callable[[], Any]) -> Any:
-            nonlocal waiting, cost, is_on
-            if not is_on:
-                return load()
-            at, draws, called = next(count), Draws(), clock.now()
-            try:
-                batch = load()
-            except StopIteration:
-                batch = _END
-            waiting += (loaded := clock.now()) - called
-            try:
-                if draws.have_moved():
-                    raise _Refused("Loading draws random numbers.")
-                if batch is _END:
-                    self._end(loader, at, waiting, loaded - began, is_second)
-                else:
-                    self._take(loader, at, batch, is_second)
-                cost += clock.now() - loaded if at else 0.0
-                if at > 4 and batch is not _END and cost > _DEAREST * (loaded - began):
-                    self._strikes = 2
-                    raise _Refused("")
-            except Exception as error:
-                is_on = False
-                self._refuse(error)
-            self._charge(clock.now() - loaded)
-            if batch is _END:
-                is_on = False
-                raise StopIteration
-            return batch
+    def _fetch(self, loader: Any, load: Load) -> Any:
+        draws, wrote, began = Draws(), list[None](), clock.now()
+        with loading.noting(lambda: wrote.append(None), self._files):
+            batch = load()
+        self._waiting += (loaded := clock.now()) - began
+        with self._trying():
+            if wrote or draws.have_moved():
+                raise Refused(loading.WRITES if wrote else loading.RANDOM)
+            self._take(loader, batch)
+            self._count += 1
+            self._cost += clock.now() - loaded if self._count > 1 else 0.0
+            if self._count == len(loader):  # a framework may stop here
+                self._end(loader, loaded - self._began)
+            elif self._count > 4 and self._cost > _DEAREST * (loaded - self._began):
+                raise _Hopeless("")
+        return batch
 
-        return fetch
-
-    def _take(self, loader: Any, at: int, batch: Any, is_second: bool) -> None:
-        if not at:
-            state, self._state = self._state, _state_of(loader)
-            if is_second and state != self._state:
-                raise _Refused("The dataset, its files or the loader changed between passes.")
-        if is_second:
-            self._compare(at, batch)
+    def _take(self, loader: Any, batch: Any) -> None:
+        if not self._count:
+            state, self._state = self._state, loading.state_of(loader)
+            if self._passes and state != self._state:
+                raise Refused(_CHANGED)
+        if self._passes:
+            self._compare(self._count, batch)
             return
         packed = pack([batch])
-        if packed.nbytes * (len(loader) - at) > self._ledger.room:
-            self._strikes = 2
-            raise _Refused("Its batches do not fit in a tenth of the free memory.")
+        if packed.nbytes * (len(loader) - self._count) > self._ledger.room:
+            raise _Hopeless("Its batches do not fit in a tenth of the free memory.")
         if not all(is_plain(it) and getattr(it, "is_cpu", True) for it in packed.arrays):
-            raise _Refused("Its batches are not plain arrays on the host.")
+            raise _Hopeless("Its batches are not plain arrays on the host.")
         self._ledger.room -= packed.nbytes
         self._batches.append(packed.map(copy_array))
 
-    def _end(
-        self, loader: Any, count: int, waiting: float, seconds: float, was_compared: bool
-    ) -> None:
-        if waiting < _SLOW * seconds or not 0 < count == len(self._batches):
-            self._strikes = 2
-            raise _Refused("")
-        if _state_of(loader) != self._state:
-            raise _Refused("The dataset changes as it is read.")
-        self._waiting, self._is_whole = waiting, True
-        self._is_ready = was_compared or not loader.num_workers
+    def _end(self, loader: Any, seconds: float) -> None:
+        if self._waiting < _SLOW * seconds:
+            raise _Hopeless("")
+        if loading.state_of(loader) != self._state:
+            raise Refused("The dataset changes as it is read.")
+        self._passes, self._recording = self._passes + 1, None
 
-    def _refuse(self, error: Exception) -> None:
-        """It gets a second chance, as a first pass may fill a cache."""
-        why = str(error) if type(error) is _Refused else f"It raised {type(error).__name__}."
-        self._entry.refuse(why)
-        self._strikes += 1
-        self.is_off, self._is_whole = self._strikes >= 2, False
-        self.clear()
-
-    def _charge(self, seconds: float) -> None:
-        self._ledger.cost += seconds
-        self._ledger.seconds += seconds
+    @contextlib.contextmanager
+    def _trying(self) -> Iterator[None]:
+        began = clock.now()
+        try:
+            yield
+        except Exception as error:
+            is_ours = isinstance(error, Refused)
+            self._entry.refuse(str(error) if is_ours else f"It raised {type(error).__name__}.")
+            self._strikes += 1
+            self.is_off = self._strikes > 1 or isinstance(error, _Hopeless)
+            self.clear()
+        self._ledger.cost += (took := clock.now() - began)
+        self._ledger.seconds += took
 
     def clear(self) -> None:
         self._ledger.room += sum(it.nbytes for it in self._batches)
-        self._batches, self._is_ready = [], False
-
-
-_END = object()
+        self._batches, self._files, self._passes, self._recording = [], set(), 0, None
 
 
 class Replay:
-    def __init__(self, batches: list[Packed], entry: Entry, ledger: Ledger, each: float) -> None:
-        self._batches, self._left = batches, iter(batches)
-        self._entry, self._ledger, self._each = entry, ledger, each
-        self.on_fetch: Callable[[Any, Callable[[], Any]], Any] = lambda _, load: load()
+    def __init__(self, batches: list[Packed], entry: Entry, each: float) -> None:
+        self._batches, self._left, self._entry, self._each = batches, iter(batches), entry, each
+        self.on_fetch: Callable[[Any, Load], Any] = lambda _, load: load()
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -206,40 +183,3 @@ def _cloned(array: Any) -> Any:
 def _content(packed: Packed) -> bytes:
     again = pack(packed.unpack())  # equal values pickle alike only once they have been unpickled
     return digest([again.skeleton, *again.arrays])
-
-
-def _plan_of(loader: Any) -> list[Any]:
-    draws = Draws()
-    plan = list(double_of(getattr(loader, role_of(loader))))
-    if draws.have_moved():
-        draws.restore()
-        raise _Refused("Its order is random.")
-    return plan
-
-
-def _state_of(loader: Any) -> bytes:
-    """Of all that its batches depend on: its plan, its dataset, their code and their files."""
-    packed, seen = pack([loader.dataset, loader.collate_fn, _plan_of(loader)]), dict[int, Any]()
-    roots = [loader.dataset, loader.worker_init_fn, *filter(callable, packed.leaves)]
-    if len(things := [it.thing for root in roots for it in reachable(root, seen)]) > _MOST_THINGS:
-        raise _Refused("The dataset holds too many objects to watch.")
-    snapshot, most = Snapshot(things), 4 * len(loader.dataset) + 1000
-    files = list(itertools.islice(_files_in(snapshot.values), most + 1))
-    if len(files) > most:
-        raise _Refused("The dataset names a folder with too many files to watch.")
-    facts = [packed.skeleton, repr(files), snapshot.signature, snapshot.contents()]
-    return digest([*facts, *packed.arrays])
-
-
-def _files_in(values: list[Any]) -> Iterator[tuple[str, int, int]]:
-    """Those that are named, and those in the folders that are."""
-    names = {os.fspath(it) for it in values if isinstance(it, str | os.PathLike)}
-    left = sorted(it for it in names if type(it) is str and len(it) < 1024 and it.strip("./"))
-    while left:
-        with contextlib.suppress(OSError, ValueError):
-            facts = os.stat(name := left.pop())
-            yield name, facts.st_size, facts.st_mtime_ns
-            if stat.S_ISDIR(facts.st_mode):
-                left += (
-                    it for own in os.listdir(name) if (it := os.path.join(name, own)) not in names
-                )

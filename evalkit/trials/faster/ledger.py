@@ -14,6 +14,7 @@ from evalkit.timing.labels import printable
 from evalkit.timing.record import Applied, Faster
 from evalkit.timing.recorder import Active
 
+ALL, ROUNDING = "every change", "those that round"
 _RISKED = 0.03  # of validation's time, for trials that may win nothing
 _INVESTED = 0.5  # of the time that has been saved
 _HELD = 0.1  # of the free memory, for outputs and batches
@@ -45,9 +46,10 @@ class Ledger:
         self.error: EvalkitError | None = None
         self._entries: dict[tuple[object, str], Entry] = {}
 
-    def entry(self, owner: object, target: str, change: type[Change] | None) -> Entry:
-        """Without a change, it is about all of them."""
-        name, kind = (change.name, change.kind_of_finding or change.name) if change else ("all", "")
+    def entry(self, owner: object, target: str, change: type[Change] | str) -> Entry:
+        """For one change, or for several that go by a name."""
+        name = change if isinstance(change, str) else change.name
+        kind = "" if isinstance(change, str) else change.kind_of_finding or name
         if (owner, name) not in self._entries:
             self._entries[owner, name] = Entry(name, printable(target), kind)
         return self._entries[owner, name]

@@ -81,11 +81,19 @@ class Loaders:
 
     def _start(self, loader: Any, original: Callable[[Any], Any]) -> Any:
         self.on_a_pass()
+        self._ledger.tell_profiles()
         this = self._scene.begin(loader, sys._getframe(2))
         last, self._last[this.dataset] = self._last.get(this.dataset), this
         self._gate.is_open, began = False, clock.now()
+        if (
+            self._asked
+            and this.takes_settings
+            and not this.may_regroup
+            and this.role is Role.VALIDATION
+        ):
+            self._note_the_wait(loader)
         try:
-            if this.takes_settings and self._asked:
+            if this.may_regroup and self._asked:
                 loader = self._with_settings(loader, original, this)
             iterator = self._iterator(loader, original, this, last)
         finally:
@@ -93,6 +101,12 @@ class Loaders:
         this.iterator, this.seconds = weakref.ref(iterator), clock.now() - began
         self._passes[iterator] = this
         return iterator
+
+    def _note_the_wait(self, loader: Any) -> None:
+        name = type(loader.dataset).__name__
+        for entry in (self._ledger.entry(name, name, type(it)) for it in self._asked):
+            if not entry.note:
+                entry.refuse("No plain pass had shown that the loop takes all of its batches.")
 
     def _with_settings(self, loader: Any, original: Callable[[Any], Any], this: Pass) -> Any:
         changed, name = loader, type(loader.dataset).__name__
@@ -158,7 +172,7 @@ class Loaders:
             is_watched = this.watcher is not None and this.role > Role.TRAINING
             batch = this.watcher(load) if is_watched else load()
         except StopIteration:
-            scene.current, this.watcher = None, None
+            scene.current, this.watcher, this.is_exhausted = None, None, True
             self.on_a_pass()
             raise
         finally:

@@ -20,7 +20,7 @@ from evalkit.trials.effects import why_only_once
 from evalkit.trials.faster import outputs
 from evalkit.trials.faster.calls import Live
 from evalkit.trials.faster.contest import Contest, Schedule
-from evalkit.trials.faster.ledger import Entry, Ledger
+from evalkit.trials.faster.ledger import ALL, ROUNDING, Entry, Ledger
 from evalkit.trials.faster.rescue import Rescue, rescued
 from evalkit.trials.faster.reuse import Kept, Reuse, Store
 from evalkit.trials.faster.snapshot import Snapshot
@@ -49,15 +49,21 @@ class Model:
         self._calls, self._next_look = 0, 1
         self._rate = 0.0  # of the last plain call: seconds for an element of its inputs
         self.seconds = 0.0  # of the last plain call
-        self.is_frozen = False  # in a program that trains, so it will be called again
+        self.steps = -1  # signs of training that it has been told of
+        # In a program that trains. So it will be called again, and its outputs may be trained on.
+        self.is_frozen = False
+        self._learns = self._has_a_frozen_part = self._is_discrete = False
+        self._has_moved = False  # without an optimiser, as an average of weights does
 
-    def _entry(self, change: type[Change] | None) -> Entry:
-        return self._ledger.entry(self._name if change is None else self._token, self._name, change)
+    def _entry(self, change: type[Change] | str) -> Entry:
+        return self._ledger.entry(self._token, self._name, change)
 
     @property
     def for_its_parts(self) -> frozenset[str]:
         """The changes that do not fit it, and that its submodules may try."""
-        if self._left_alone:
+        if self._is_discrete:
+            return self._offered & {Reuse.name}
+        if self._left_alone or self._has_a_frozen_part:
             return self._offered
         if self._contest.winners:
             return frozenset()
@@ -69,9 +75,18 @@ class Model:
         self._next_look, self._left_alone, self.snapshot = self._calls, "", None
         self._store.begin_a_pass()
 
-    def learns(self) -> None:
-        self.is_frozen = False
-        self._store.turn_off("")
+    def meet_training(self, module: Module, trains: bool, learning: set[int]) -> None:
+        """`learning` has the ids of the weights that optimisers have."""
+
+        def learns(part: Module) -> bool:
+            return any(id(it) in learning and it.requires_grad for it in part.parameters())
+
+        self._learns |= learns(module)
+        self.is_frozen = trains and not self._learns
+        if self._learns:
+            self._store.turn_off("")
+            frozen = sum(_count(it) for it in module.children() if not learns(it))
+            self._has_a_frozen_part = 2 * frozen > _count(module)
 
     def close(self) -> None:
         self.snapshot = None
@@ -129,6 +144,8 @@ class Model:
         if effect:
             self._strike(effect)
             return output
+        if self._strikes:
+            self._entry(ALL).refuse("")
         self._is_watched, self._strikes = True, 0
         if is_first and rate:  # watching made it slow
             live.seconds = min(live.seconds, rate * _size(live))
@@ -136,7 +153,7 @@ class Model:
             self._check_reuse(live, kept, output)
         elif key:
             store.put(key, output, live.seconds)
-        if uses and is_due and (live.asked or self._ledger.can_spend(0, self._left(live))):
+        if uses and is_due and (live.asked or contest.repays_its_checks):
             contest.check(live, snapshot, output)
             self._wants_a_trial = False
         return self._after_a_plain_call(live, output, snapshot)
@@ -152,18 +169,29 @@ class Model:
         is_time = self._wants_a_trial or self._calls >= self._next_look or snapshot is not None
         if is_time:
             self._next_look = self._calls + 1 + self._calls // 4
+            self._is_discrete = self._method == "__call__" and outputs.is_discrete(output)
         if not is_time or self._left_alone:
             return output
         self._rate = live.seconds / _size(live)
-        change = contest.candidate(live, output)
+        searches = self._may_search(live)
+        change = contest.candidate(live, output, searches)
         if change and snapshot:
             contest.try_out(change, live, snapshot, output)
-            change = contest.candidate(live, output)
+            change = contest.candidate(live, output, searches)
         self._wants_a_trial = change is not None
         return output
 
-    def _left(self, live: Live) -> float:
-        return self.seconds * live.calls_left
+    def _may_search(self, live: Live) -> bool:
+        """For changes that round differently."""
+        if self._is_discrete:
+            why = "It gives ids or labels, which another rounding could flip without a sign."
+        elif self.is_frozen and not self._has_moved and self._method == "__call__":
+            why = "It does not learn, so its outputs may be trained on. They keep every bit."
+        else:
+            why = ""
+        if live.may_round and self._contest.is_open:
+            self._entry(ROUNDING).refuse(why)
+        return live.may_round and not (why or self._has_a_frozen_part)
 
     def _current(self, live: Live) -> Snapshot | None:
         """None if the call has to be left alone."""
@@ -176,19 +204,20 @@ class Model:
             snapshot = self.snapshot = Snapshot.of_a_model(live.model, self._method)
             self._is_watched &= snapshot.signature == self._state[0]
             if (state := (snapshot.signature, snapshot.contents())) != self._state:
+                self._has_moved |= self._state[1] not in (b"", state[1])
                 self._state, self._reuses, self._pieces = state, Schedule(), {}
                 self._contest.start_again()
         return snapshot
 
     def _strike(self, effect: str) -> None:
         self._is_watched, self._strikes = False, self._strikes + 1
-        self._entry(None).refuse(effect)
+        self._entry(ALL).refuse(effect)
         if self._strikes >= _PATIENCE:
             self._leave_alone(effect)
 
     def _leave_alone(self, why: str) -> None:
         self._left_alone, self.snapshot = why, None
-        self._entry(None).refuse(why)
+        self._entry(ALL).refuse(why)
 
     def _reused(self, live: Live, kept: Kept) -> Any:
         entry = self._store.entry
@@ -216,6 +245,10 @@ def _why_not(model: Module, is_new: bool) -> str:
         return "It is TorchScript, whose effects cannot be seen."
     reason = why_only_once(model) if is_new else ""
     return reason and f"{reason[0].upper()}{reason[1:]}."
+
+
+def _count(module: Module) -> int:
+    return sum(it.numel() for it in module.parameters() if not torch.nn.parameter.is_lazy(it))
 
 
 def _size(live: Live) -> int:

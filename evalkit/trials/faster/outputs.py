@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from evalkit.batches.packing import Packed, is_array, pack
+from evalkit.batches.padding import first_tensors
 from evalkit.changes.catalog.skip_padding import padding_in, without_padding
 from evalkit.changes.pieces import Pieces
 from evalkit.trials.agreement import FLOAT32, OutputChange
@@ -38,6 +39,10 @@ def _furthest(pairs: Iterator[tuple[Any, Any]]) -> float:
         if not (torch.is_tensor(one) and torch.equal(one, other)):
             found.add({at: one}, {at: other})
     return 0.0 if math.isnan(found.size) else found.size
+
+
+def is_discrete(output: Any) -> bool:
+    return any(not (it.is_floating_point() or it.is_complex()) for it in first_tensors(output))
 
 
 def layout_of(output: Any) -> Layout:

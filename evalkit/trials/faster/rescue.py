@@ -29,7 +29,7 @@ class Rescue(Split):
 def rescued(
     live: Live, snapshot: Snapshot, entry: Entry, sizes: dict[Hashable, int]
 ) -> tuple[Any] | None:
-    """There is no plain output to check it by. So for each kind of call, two sizes have to agree."""
+    """There is no plain output to check it by. So for each kind of call, two sizes must agree."""
     size, live.seconds, _ = Pieces(live.inputs).rows, _LONGEST, live.content
     while size > 1:
         is_checked = size > sizes.get(live.kind, size)

@@ -24,7 +24,7 @@ from evalkit.changes.catalog.precision import Precision
 from evalkit.changes.change import Call, Change, catalog
 from evalkit.changes.eval_mode import device_of
 from evalkit.trials.faster.calls import Live
-from evalkit.trials.faster.ledger import Ledger
+from evalkit.trials.faster.ledger import ALL, ROUNDING, Ledger
 from evalkit.trials.faster.loaders import Loaders
 from evalkit.trials.faster.memory import Memory
 from evalkit.trials.faster.model import Model
@@ -74,7 +74,7 @@ class Router:
         self._memory = Memory(ledger) if searches else None
         for_loaders = [it for it in asked if it.needs_a_copy]
         self._loaders = Loaders(scene, ledger, self._gate, for_loaders, searches)
-        self._loaders.on_a_pass, self._loaders.may_rest = self._between_passes, not self._asked
+        self._loaders.on_a_pass, self._loaders.may_rest = self._between_passes, not asked
         self._modules: dict[tuple[int, str], _Known] = {}
         self._learning: dict[int, set[int]] = {}  # the ids of weights, by that of their optimiser
         self._offer: _Offer | None = None
@@ -142,7 +142,7 @@ class Router:
         if role is Role.TRAINING or torch_private.is_being_watched():
             return run(*inputs[0], **inputs[1])
         if role is Role.UNSURE and is_outermost and known.in_a_row > 4:
-            self._note(module, _UNSURE)
+            self._note(module, ROUNDING, _UNSURE)
         self._ledger.tell_profiles()
         self._stretch = self._stretch or contextlib.ExitStack()
         model, device = self._model_for(module, known, method), device_of(module)
@@ -197,12 +197,12 @@ class Router:
         if known.model is None:
             offered = self._offer.changes if self._offer else self._offered
             own = offered if method == "__call__" else {GenerationCache.name}
-            weights = {id(it) for it in module.parameters() if it.requires_grad}
             known.model = Model(module, self._ledger, own, method)
-            if all(map(weights.isdisjoint, self._learning.values())):
-                known.model.is_frozen = self._scene.trains
-            else:
-                known.model.learns()
+        if known.model.steps != self._scene.steps:
+            known.model.steps = self._scene.steps
+            known.model.meet_training(
+                module, self._scene.trains, set().union(*self._learning.values())
+            )
         return known.model
 
     def _in_a_lower_precision(
@@ -231,9 +231,9 @@ class Router:
 
         undo.enter_context(wrapped(sys.modules[_GENERATION].GenerationMixin, "generate", wrap))
 
-    def _note(self, module: Module, why: str) -> None:
+    def _note(self, module: Module, changes: str, why: str) -> None:
         name = type(module).__name__
-        self._ledger.entry((name, why), name, None).refuse(why)
+        self._ledger.entry((name, why), name, changes).refuse(why)
 
     # Training, and the ends of passes.
 
@@ -241,7 +241,7 @@ class Router:
         self._scene.note_training()
         self._end_the_stretch()
         if not self._learning and not getattr(module, "training", True):
-            self._note(module, _GRADIENTS)
+            self._note(module, ALL, _GRADIENTS)
 
     def _stepped(self, optimiser: Any, args: object, kwargs: object) -> None:
         if torch.compiler.is_compiling() or not self._gate.is_here:

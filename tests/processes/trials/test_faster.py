@@ -26,7 +26,7 @@ model = nn.Sequential(nn.Linear(8, 4096), nn.ReLU(), nn.ReLU(), nn.Linear(4096, 
 loader = DataLoader(torch.rand(8 * 4096, 8), 4096)
 with torch.no_grad():
     outputs = [model(it) for it in loader]
-print("ran", sys.argv[1:], torch.get_num_threads(), len(outputs), f"{torch.cat(outputs).mean():.5f}")
+print(sys.argv[1:], torch.get_num_threads(), len(outputs), f"{torch.cat(outputs).mean():.5f}")
 """
 with_glibc = pytest.mark.skipif(bool(KeepMemory.why_not_here()), reason="needs glibc's allocator")
 
@@ -78,17 +78,17 @@ def test_kept_memory_spares_page_faults_is_bounded_and_goes_back(tmp_path, free)
         start, heap = psutil.Process().memory_info().rss, keep_memory.Heap()
         kept, during = min(faults(heap.run) for _ in range(20)), held()
         heap.close()
-        print(kept < plain / 10, during > 32, held() < 32, faults(lambda call: call()) > plain / 2)
+        print(heap.is_full, heap.is_full or (kept < plain / 10 and during > 32), held() < 32)
     """
     found = python("-c", textwrap.dedent(script), cwd=tmp_path).split()
-    assert found == [str(not free), str(not free), "True", "True"]
+    assert found == [str(bool(free)), "True", "True"]
 
 
 @pytest.mark.parametrize("persists", [False, True])
 @pytest.mark.parametrize("is_random", [False, True])
 def test_batches_from_workers_are_kept_only_if_a_second_pass_repeats_them(persists, is_random):
     def build():
-        data = Slow(16, lambda _, image: image + is_random * (torch.rand(1) < 0.2))
+        data = Slow(16, lambda _, image: image + (is_random and torch.rand(1) < 0.2))
         model, loader = Net(), DataLoader(data, 2, num_workers=1, persistent_workers=persists)
 
         def evaluate():

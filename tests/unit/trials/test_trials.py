@@ -372,6 +372,17 @@ def test_a_sample_may_have_several_rows():
     assert [it.fix for it in profile.findings] == ["batch_size=8"]
 
 
+def test_a_librarys_hook_keeps_nothing_from_a_trial(tmp_path):
+    space, file = {"__name__": "library"}, tmp_path / "site-packages" / "library.py"
+    exec(compile("seen = []\ndef hook(*_):\n    seen.append(1)", file, "exec"), space)
+    model = nn.Sequential(Large(0.02)).eval()
+    model.register_forward_hook(space["hook"])
+    with evalkit.profiling(trials=True) as profile, torch.no_grad():
+        for batch in torch.rand(8, 2, 4):
+            model(batch)
+    assert len(space["seen"]) == 8 and record_of(profile).trials[0].speedup
+
+
 @pytest.mark.parametrize("how", ["hook", "layer", "dtype"])
 def test_a_model_that_is_changed_after_it_was_validated_is_left_alone(how):
     model, hooked = nn.Sequential(Large(0.02)), []

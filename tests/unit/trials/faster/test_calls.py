@@ -145,6 +145,27 @@ def test_a_model_that_mixes_samples_is_not_split(eager, name):
     assert used(run) == {"channels_last"}
 
 
+def test_labels_that_rounding_could_flip_keep_every_bit(eager):
+    _, _, run = both_ways(validation(lambda: Net(lambda net, x: net.work(x).argmax(1))))
+    assert not used(run) and runs("net") == 10 and "could flip" in notes(run)
+
+
+def test_a_winner_is_checked_again_whatever_the_budget(monkeypatch):
+    monkeypatch.setattr("evalkit.trials.faster.ledger._INVESTED", 0)
+    model, loader = Tagger(), sentences(960)
+    with evalkit.faster() as run:
+        validate(model, loader)
+    row = run.table.set_index("change").loc["skip_padding"]
+    assert row.calls > 50 and row.checks >= 3
+
+
+def test_a_failure_of_its_own_leaves_the_call_alone(eager, monkeypatch):
+    monkeypatch.setattr("evalkit.trials.faster.outputs.layout_of", lambda _: 1 / 0)
+    plain, changed, run = both_ways(validation())
+    identical(plain, changed)
+    assert "ZeroDivisionError" in notes(run)
+
+
 def test_outputs_keep_their_layout(eager):
     def maps(net, images):
         net.work(images)

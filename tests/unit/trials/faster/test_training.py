@@ -1,5 +1,6 @@
 """Training is bit for bit what it would have been, and so are the loaders' batches."""
 
+import logging
 import random
 
 import numpy as np
@@ -44,6 +45,50 @@ def test_validation_is_changed_and_the_teacher_in_training_is_not(eager):
     plain, changed, run = both_ways(build)
     identical(plain[1], changed[1]), same(plain[0], changed[0])
     assert {"split", "channels_last"} <= used(run)
+
+
+class Experiment:
+    def __init__(self):
+        self.backbone, self.head, self.data = (
+            Net(rounds_differently),
+            torch.nn.Linear(3, 3),
+            images(),
+        )
+
+    def first(self):
+        self.outputs = torch.cat(validate(self.backbone, self.data))
+
+    def second(self):
+        pairs = TensorDataset(self.outputs, self.data.dataset.tensors[1])
+        return train(self.head, DataLoader(pairs, 16), list)
+
+
+def test_a_frozen_models_outputs_keep_every_bit_whatever_the_function_is_called(eager):
+    def build():
+        experiment = Experiment()
+        return lambda: (experiment.first(), experiment.second())[1]
+
+    plain, changed, run = both_ways(build)
+    identical(plain, changed)
+    assert "may be trained on" in notes(run)
+
+
+def test_the_frozen_part_of_a_model_that_learns_is_reused(eager):
+    def build():
+        backbone, data = Net().requires_grad_(False), images(64)
+        backbone.train = lambda mode=True: torch.nn.Module.train(backbone, False)
+        model = torch.nn.Sequential(backbone, torch.nn.Linear(3, 3))
+
+        @torch.no_grad()
+        def evaluate():
+            model.train(False)
+            return [model(it) for it, _ in data]
+
+        return lambda: train(model, images(32), evaluate, 4)
+
+    plain, changed, run = both_ways(build)
+    same(plain[0], changed[0]), identical(plain[1], changed[1])
+    assert "reuse" in used(run)
 
 
 @pytest.mark.parametrize("settings", [None, evalkit.Settings(channels_last=True)])
@@ -117,6 +162,8 @@ def counting(data, image):
         {"after": lambda data, it: it + 0 * random.random()},
         {"after": lambda data, it: it + np.random.default_rng().random() * 0, "shuffle": True},
         {"after": counting},
+        {"after": lambda data, it: it if not it.equal(data.images[17]) else print("odd") or it},
+        {"after": lambda data, it: it if not it.equal(data.images[9]) else logging.error("") or it},
         {"between": lambda data: data.images.numpy()[17].__iadd__(1)},
     ],
 )
@@ -142,6 +189,30 @@ def test_batches_are_loaded_anew_once_a_file_has_changed(tmp_path):
     assert run.table.calls.sum()
 
 
+def test_a_load_that_writes_to_an_open_file_is_never_skipped(tmp_path):
+    with open(tmp_path / "log", "w") as log:
+        both_ways(with_slow_data(lambda data, image: log.write("x") and image))
+    assert (tmp_path / "log").read_text() == "x" * 2 * 4 * 32
+
+
+def test_a_file_whose_name_is_computed_is_watched_too(tmp_path):
+    class Files(Slow):
+        def __getitem__(self, index):
+            with open(f"{self.start}{index}.txt") as file:
+                return super().__getitem__(index)[0] + int(file.read()), 0
+
+    model, data, found = Net(), Files(), []
+    data.start = f"{tmp_path}/sample"
+    for index in range(32):
+        (tmp_path / f"sample{index}.txt").write_text("0")
+    with evalkit.faster() as run, torch.no_grad():
+        for turn in range(5):
+            if turn == 3:
+                (tmp_path / "sample21.txt").write_text("7")
+            found.append(max(int((model.eval()(it), it)[1].max()) for it, _ in DataLoader(data, 2)))
+    assert found == [0, 0, 0, 7, 7] and run.table.calls.sum()
+
+
 def test_named_batches_are_for_validation_alone():
     def build():
         model, data = Net(), images(50, 2)
@@ -155,14 +226,14 @@ def test_named_batches_are_for_validation_alone():
 
 def test_it_stops_if_the_model_trains_on_batches_that_it_changed():
     def validation_batches():
-        return iter(images())
+        return enumerate(images())
 
     model = Net()
     optimiser = torch.optim.SGD(model.parameters(), 0.1)
-    with pytest.raises(evalkit.EvalkitError, match="trains on them"):  # noqa: SIM117
+    with pytest.raises(evalkit.EvalkitError, match="trains on them"):
         with evalkit.faster(evalkit.Settings(batch_size=8)):
             batches = validation_batches()
-            model(next(batches)[0]).sum().backward()
+            model(next(batches)[1][0]).sum().backward()
             optimiser.step()
 
 
@@ -230,6 +301,8 @@ def random_program(seed):
             return found
 
         def program():
+            optimiser = torch.optim.SGD(tagger.parameters(), 0.1)
+            tagger(*texts.dataset[:4]).sum().backward(), optimiser.step()
             scores, state = train(
                 student, images(32, shuffle=True), evaluate, 3, teacher if teaches else None
             )

@@ -1,5 +1,7 @@
 """`tune(validate)`, and what `faster` does with its settings."""
 
+import itertools
+
 import pytest
 import torch
 from programs import (
@@ -51,6 +53,22 @@ def test_it_finds_a_batch_size_and_the_real_run_gets_it():
     plain, changed, run = both_ways(build, tuned.settings)
     identical(plain[1], changed[1]), same(plain[0], changed[0])  # the other loader was not checked
     assert used(run) == {"batch_size"} and "faster(tuned.settings)" in tuned.code
+
+
+def test_a_loop_that_stops_early_in_the_real_run_keeps_its_batches():
+    model, data = Net(slow_to_start), images(201, 2)
+
+    @torch.no_grad()
+    def evaluate(most=1000):
+        return float(torch.cat([model(x) for x, _ in itertools.islice(data, most)]).mean())
+
+    def real_run():
+        return train(model, images(32), lambda: evaluate(10))
+
+    settings = evalkit.tune(lambda: evaluate()).settings
+    with evalkit.faster(settings) as run:
+        real_run()
+    assert settings.batch_size and not used(run) and "all of its batches" in run.table.note.sum()
 
 
 @pytest.mark.parametrize(("how", "why"), [("by batch", "loss is"), ("draws", "random numbers")])

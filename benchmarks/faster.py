@@ -103,7 +103,7 @@ def tuned(function):
 
 
 def tagging():
-    return tuned(text.trainer_tagging(sentences=960).run)
+    return tuned(text.trainer_tagging(sentences=3200).run)
 
 
 def batches_of_two():
@@ -144,7 +144,7 @@ def main():
     targets = {
         resnet: ("ResNet-18 on 2,560 images, at batch 128", 1.8),
         teacher: ("Validation beside a frozen ResNet-50, over 5 epochs", 1.5),
-        tagging: ("BERT tagging under Trainer, with `tune(validate)`", 2),
+        tagging: ("BERT tags 3,200 sentences under Trainer, with `tune(validate)`", 2),
         batches_of_two: ("skorch at batch 2, with `tune(validate)`", 4),
     }
     agreed = []

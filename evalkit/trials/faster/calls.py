@@ -36,6 +36,7 @@ class Live:
     may_round: bool
     asked: Sequence[Change]  # by the settings
     calls_left: int  # in this pass, as far as is known
+    calls_to_come: int  # a guess, with those of later passes
     opening: Callable[[], AbstractContextManager[Any]]  # in which its parts may be changed
     seconds: float = 0.0  # of the run whose output the loop gets
     expected: float = 0.0  # stands in for them, so that the host need not wait for a GPU

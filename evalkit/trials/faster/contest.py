@@ -81,7 +81,7 @@ class Contest:
         changes = [it for kind in self._open[:] if searches for it in self._of(kind, seen)]
         if promising := [it for it in changes if it.is_promising(seen)]:
             return promising[0]
-        if changes and self._ledger.can_spend(seconds / self.gain, left):
+        if changes and self._ledger.can_spend(seconds / self.gain, left, live.calls_to_come):
             return self._candidate if type(self._candidate) is type(changes[0]) else changes[0]
         for change in changes:
             self._entry(type(change)).refuse(_TOO_SHORT)

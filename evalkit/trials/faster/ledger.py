@@ -16,7 +16,7 @@ from evalkit.timing.recorder import Active
 
 ALL, ROUNDING = "every change", "those that round"
 _RISKED = 0.03  # of validation's time, for trials that may win nothing
-_INVESTED = 0.5  # of the time that has been saved
+_INVESTED = 0.25  # of the time that has been saved
 _HELD = 0.1  # of the free memory, for outputs and batches
 
 
@@ -54,11 +54,11 @@ class Ledger:
             self._entries[owner, name] = Entry(name, printable(target), kind)
         return self._entries[owner, name]
 
-    def can_spend(self, seconds: float, seconds_left: float = 0.0) -> bool:
-        """`seconds_left` is what the rest of this pass will take."""
+    def can_spend(self, seconds: float, seconds_left: float, calls_to_come: int) -> bool:
+        """On a trial of one call. `seconds_left` is what the rest of this pass will take."""
         saved = sum(it.seconds for it in self._entries.values())
         risked = _RISKED * (self.seconds - self.cost + seconds_left)
-        return self.cost + seconds <= risked + _INVESTED * saved
+        return calls_to_come * _RISKED >= 0.5 and self.cost + seconds <= risked + _INVESTED * saved
 
     def stop(self, why: str) -> NoReturn:
         """The error is kept, as the program may catch it and go on."""

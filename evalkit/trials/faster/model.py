@@ -46,7 +46,7 @@ class Model:
         self._left_alone, self._strikes = "", 0
         self._is_watched = False  # a call has been, and had no effects
         self._wants_a_trial = method != "__call__"
-        self._calls, self._next_look = 0, 1
+        self.calls, self._next_look = 0, 1
         self._rate = 0.0  # of the last plain call: seconds for an element of its inputs
         self.seconds = 0.0  # of the last plain call
         self.steps = -1  # signs of training that it has been told of
@@ -72,7 +72,7 @@ class Model:
 
     def begin_a_pass(self) -> None:
         """Hooks may have gone, and more time may be left."""
-        self._next_look, self._left_alone, self.snapshot = self._calls, "", None
+        self._next_look, self._left_alone, self.snapshot = self.calls, "", None
         self._store.begin_a_pass()
 
     def meet_training(self, module: Module, trains: bool, learning: set[int]) -> None:
@@ -93,8 +93,8 @@ class Model:
         self._store.clear()
 
     def call(self, live: Live) -> Any:
-        self._calls += 1
-        live.expected = self.seconds if self._calls < self._next_look else 0.0
+        self.calls += 1
+        live.expected = self.seconds if self.calls < self._next_look else 0.0
         try:
             if self._left_alone:
                 return self._after_a_plain_call(live, live.plain(), None)
@@ -122,7 +122,7 @@ class Model:
         reuses = not store.is_off and (self.is_frozen or store.has_repeats)
         reuses = reuses and store.is_cheap(self.seconds)
         uses = bool(contest.winners) and self._may_use(live)
-        tries = self._wants_a_trial or (bool(live.asked) and self._calls == 1)
+        tries = self._wants_a_trial or (bool(live.asked) and self.calls == 1)
         if not (reuses or uses or tries) or (snapshot := self._current(live)) is None:
             return self._after_a_plain_call(live, live.plain(), None)
         key = store.key(live, snapshot) if reuses else None
@@ -166,9 +166,9 @@ class Model:
     def _after_a_plain_call(self, live: Live, output: Any, snapshot: Snapshot | None) -> Any:
         """With a snapshot, the call has been seen to have no effects."""
         contest, self.seconds = self._contest, live.seconds
-        is_time = self._wants_a_trial or self._calls >= self._next_look or snapshot is not None
+        is_time = self._wants_a_trial or self.calls >= self._next_look or snapshot is not None
         if is_time:
-            self._next_look = self._calls + 1 + self._calls // 4
+            self._next_look = self.calls + 1 + self.calls // 4
             self._is_discrete = self._method == "__call__" and outputs.is_discrete(output)
         if not is_time or self._left_alone:
             return output

@@ -151,6 +151,8 @@ class Router:
         if self._precision and takes_settings and is_outermost and not is_for_a_metric(module):
             call = self._in_a_lower_precision(self._precision, call, module, device)
         parts = model.for_its_parts if known.seconds > 2 * _QUICK else frozenset()
+        left = now.left * max(known.in_a_row // max(now.fetched, 1), 1) if now else 0
+        goes_on = self._scene.trains or now is None or known.in_a_row > now.fetched
         live = Live(
             module,
             device,
@@ -158,7 +160,8 @@ class Router:
             inputs,
             may_round=role is Role.VALIDATION,
             asked=self._asked if takes_settings else (),
-            calls_left=now.left * max(known.in_a_row // max(now.fetched, 1), 1) if now else 0,
+            calls_left=left,
+            calls_to_come=left + (model.calls if goes_on else 0),
             opening=functools.partial(self._offering, _Offer(parts, known.seconds)),
         )
         if is_outermost and device.type == "cpu" and self._memory:

@@ -377,7 +377,7 @@ def test_a_librarys_hook_keeps_nothing_from_a_trial(tmp_path):
     exec(compile("seen = []\ndef hook(*_):\n    seen.append(1)", file, "exec"), space)
     model = nn.Sequential(Large(0.02)).eval()
     model.register_forward_hook(space["hook"])
-    with evalkit.profiling(trials=True) as profile, torch.no_grad():
+    with profiling(trials=True) as profile, torch.no_grad():
         for batch in torch.rand(8, 2, 4):
             model(batch)
     assert len(space["seen"]) == 8 and record_of(profile).trials[0].speedup

@@ -257,7 +257,7 @@ def test_the_setting_skips_padding_that_shows_and_keeps_the_real_steps():
     with evalkit.faster(evalkit.Settings(skip_padding=True)):
         changed = torch.cat(validate(model, loader))
     same(plain[real], changed[real])
-    assert not changed[-16:, 40:].any()
+    assert not changed[32:48, 40:].any()
 
 
 def limited(most, then=lambda net, images: net.work(images)):

@@ -22,6 +22,8 @@ from evalkit.base.module_calls import Gate
 from evalkit.trials.agreement import FLOAT32, worst_difference
 from evalkit.trials.comparison import scores_in
 
+SCORES = {True: "the same scores", False: "**other scores**", None: "no steady score to compare"}
+
 
 class TooSlow(BaseException):
     pass
@@ -90,25 +92,28 @@ def measure(build):
     reference = seeded(case.run)
     is_steady = agree(reference, seeded(case.run))
     same = all(agree(reference, it) for it in outcomes) if is_steady else None
-    table = runs[-1].table
-    used = ", ".join(dict.fromkeys(table.change[(table.status == "kept") & (table.calls > 0)]))
     gain, (compiled, first) = times["plain"] / times["faster"], with_the_compiler(case.run)
-    scores = {
-        True: "the same scores",
-        False: "**other scores**",
-        None: "no steady score to compare",
-    }
     peer = f"{compiled:.2f}x after a first run of {first:.0f} s" if first else "did not finish"
-    detail = f"{times['plain']:.1f} s; {used or 'no change'}; {scores[same]}; compile {peer}"
+    detail = f"{times['plain']:.1f} s; {used_in(runs[-1])}; {SCORES[same]}; compile {peer}"
     report(build.__name__, gain, detail=detail)
     return float(gain), float(compiled), same
 
 
+def used_in(run):
+    table = run.table
+    used = table.change[(table.status == "kept") & (table.calls > 0)]
+    return ", ".join(dict.fromkeys(used)) or "no change"
+
+
+def each_case(function):
+    """In a process for each, since some of these libraries cannot be imported together."""
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        return zip(*pool.map(function, CASES + KEPT_ASIDE), strict=True)
+
+
 def main():
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-        gains, compiled, same = zip(*pool.map(measure, CASES + KEPT_ASIDE), strict=True)
+    gains, compiled, same = each_case(measure)
     ours, theirs = map(statistics.geometric_mean, (gains, compiled))
     report("Geometric mean", ours, least=1.5, detail=f"a warm `torch.compile`: {theirs:.2f}x")
     report("Against a warm `torch.compile`", ours / theirs, least=1)

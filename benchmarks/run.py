@@ -37,6 +37,7 @@ NAMES = [
     "drop_ins",
     "faster",
     "faster_corpus",
+    "faster_epochs",
 ]
 HEADER = "| Benchmark | Figure | Measured | Target | Met | Beside |\n" + "| --- " * 6 + "|\n"
 

@@ -297,3 +297,24 @@ def the_validator_gets_the_weights_of_its_step_behind_a_long_kernel(device, fold
     (result,) = validator.wait()
     assert_same(expected[0], result.metrics, 0.01)
     assert torch.equal(result.weights["2.weight"], expected[1])
+
+
+@listed_in(ALL)
+def faster_keeps_the_scores_and_sees_weights_written_through_data(device, folder):
+    layers = [it for _ in range(4) for it in (nn.Conv2d(32, 32, 3, padding=1), nn.ReLU())]
+    model, side = nn.Sequential(*layers).to(device).eval(), 256 if device == "cuda" else 32
+    loader = DataLoader(torch.rand(128, 32, side, side), 32)
+
+    @torch.no_grad()
+    def validate():
+        scores = []
+        for turn in range(6):
+            if turn in (3, 5):
+                model[0].weight.data.neg_()
+            scores.append(sum(model(it.to(device)).double().sum().item() for it in loader))
+        return scores
+
+    expected = validate()
+    with evalkit.faster() as run:
+        assert_same(expected, validate(), 2e-5)
+    print(run)

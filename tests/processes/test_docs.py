@@ -42,6 +42,10 @@ CLAIMS = {
         == got["scores"]["digits"]["accuracy"]
         == serial_accuracy(got)
     ),
+    "faster": lambda got, shown: (
+        got["scores"] == got["again"] == {"accuracy": serial_accuracy(got)}
+        and got["tuned"].settings.batch_size > 2
+    ),
     "feeding": lambda got, shown: got["batches"].stats.batches == len(got["job"].batches),
     "libraries": lambda got, shown: (
         got["evaluator"].state.metrics["accuracy"]

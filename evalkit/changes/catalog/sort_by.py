@@ -59,6 +59,9 @@ class SortBy(Change):
     def on_loader(self, loader: Any) -> Any:
         return loading(loader, replanned(loader, self.on_plan))
 
+    def for_good(self, device: str) -> str:
+        return "Sort the samples by length."
+
     def code(self, device: str) -> Code:
         return Code("# The samples come in another order, so take targets and ids from each batch.")
 

@@ -129,7 +129,8 @@ def test_every_text_of_a_record_has_been_thought_about():
         model_calls.model model_calls.device model_calls.dtype model_calls.repeated trials.kind
         lines.function scoring.strategy memory.growth.variable worker_samples.phase
         model_calls.head model_calls.frozen.module trials.value variables options.owner options.name
-        options.value options.off"""
+        options.value options.off faster.changes.change faster.changes.target faster.changes.note
+        faster.changes.kind"""
     names = " ".join(of_a_frame.values()).split()
     frames = {f"{table}.{name}" for table in ("frames", "worker_frames") for name in names}
     known = {*redacted.split(), *harmless.split(), *frames}

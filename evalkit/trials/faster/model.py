@@ -120,7 +120,7 @@ class Model:
         if not store.is_off and (self.is_frozen or store.has_repeats or store.is_due(live)):
             store.meet(live)
         reuses = not store.is_off and (self.is_frozen or store.has_repeats)
-        reuses = reuses and store.is_cheap(self.seconds)
+        reuses = reuses and store.is_worth_a_look(live, self.seconds)
         uses = bool(contest.winners) and self._may_use(live)
         tries = self._wants_a_trial or (bool(live.asked) and self.calls == 1)
         if not (reuses or uses or tries) or (snapshot := self._current(live)) is None:

@@ -48,6 +48,8 @@ class Store:
         self._seen: set[bytes] = set()
         self._kept: dict[bytes, Kept] = {}
         self._state, self._reading = b"", 0.0  # of the model, and the seconds to read it
+        self._inputs: set[bytes] = set()  # that were looked up since the state last changed
+        self._was_found = False  # one of them
         self._met = 0  # calls of this pass
         self._in_vain = 0  # times that the state has changed since an output was given again
         self.has_repeats = self.is_off = False
@@ -65,8 +67,13 @@ class Store:
         if len(self._seen) < _MOST_SEEN:
             self._seen.add(live.content)
 
-    def is_cheap(self, call_seconds: float) -> bool:
-        return self._reading <= (_DEAREST if self.has_repeats else _ON_SPEC) * call_seconds
+    def is_worth_a_look(self, live: Live, call_seconds: float) -> bool:
+        """If the weights are slow to read, one output must be found again before more are kept."""
+        is_likely = self._was_found or not self._inputs or live.content in self._inputs
+        return (
+            self._reading
+            <= (_DEAREST if self.has_repeats and is_likely else _ON_SPEC) * call_seconds
+        )
 
     def key(self, live: Live, snapshot: Snapshot) -> bytes | None:
         began, snapshot = clock.now(), snapshot.widened()
@@ -78,11 +85,12 @@ class Store:
             self.clear()
             if self._in_vain > 1:
                 self.turn_off("")
+        self._inputs.add(live.content)
         return None if self.is_off else digest([live.content, live.modes, repr(live.may_round)])
 
     def get(self, key: bytes) -> Kept | None:
         if kept := self._kept.get(key):
-            self._in_vain = 0
+            self._in_vain, self._was_found = 0, True
         return kept
 
     def put(self, key: bytes, output: Any, seconds: float) -> None:
@@ -103,7 +111,7 @@ class Store:
 
     def clear(self) -> None:
         self._ledger.room += sum(it.output.nbytes for it in self._kept.values())
-        self._kept.clear()
+        self._kept, self._inputs, self._was_found = {}, set(), False
 
 
 def _on_the_host(array: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from evalkit.base.text import counted, megabytes, seconds, shortened, visible, visible_lines
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.ranking import findings_of
-from evalkit.report import charts, html
+from evalkit.report import charts, faster, html
 from evalkit.report.overview import machine_in_words, page_with
 from evalkit.report.per_batch import PerBatch, per_batch
 from evalkit.report.redaction import redacted
@@ -39,6 +39,7 @@ def report(record: Record, scores: Page | None = None, cases: Page | None = None
             facts=_facts(record),
             page=page_with(run, findings),
             scores=scores or _scores(record),
+            changes=faster.tables(record.faster) if record.faster else [],
             cases=cases,
             findings=[(it, visible_lines(it.fix)) for it in findings],
             slowest=_slowest(batches),

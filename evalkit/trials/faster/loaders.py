@@ -85,16 +85,11 @@ class Loaders:
         this = self._scene.begin(loader, sys._getframe(2))
         last, self._last[this.dataset] = self._last.get(this.dataset), this
         self._gate.is_open, began = False, clock.now()
-        if (
-            self._asked
-            and this.takes_settings
-            and not this.may_regroup
-            and this.role is Role.VALIDATION
-        ):
-            self._note_the_wait(loader)
         try:
-            if this.may_regroup and self._asked:
+            if self._asked and this.may_regroup:
                 loader = self._with_settings(loader, original, this)
+            elif this.takes_settings and this.role is Role.VALIDATION:
+                self._note_the_wait(loader)
             iterator = self._iterator(loader, original, this, last)
         finally:
             self._gate.is_open = True

@@ -232,7 +232,7 @@ class Model:
         if size <= (FLOAT32 if live.may_round else 0.0):
             entry.keep(Reuse(True), live.device.type)
             self._reuses.note_a_check(live.kind)
-        elif entry.calls:
+        elif entry.calls and size > FLOAT32:
             self._ledger.stop_for(entry, why)
         else:
             self._store.turn_off(why)

@@ -5,7 +5,7 @@ import functools
 import inspect
 import re
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from evalkit.base.libraries import is_installed, within
@@ -79,10 +79,13 @@ def _names_training(
 
 def _own(value: Any, names: set[str]) -> Iterator[Any]:
     """The user's functions that can be reached through it, by those names."""
-    kind = value if isinstance(value, type) else type(value)
-    holders = [vars(value)] if inspect.ismodule(value) else map(vars, kind.__mro__)
+    kind = value if issubclass(type(value), type) else type(value)  # a proxy's code must not run
+    holders = [vars(value)] if type(value) is ModuleType else map(vars, kind.__mro__)
     for member in (value, *(it.get(name) for it in holders for name in (*names, "__call__"))):
         with contextlib.suppress(ValueError):  # its wrappers go round in a circle
-            if inspect.isfunction(member) and inspect.isfunction(inner := inspect.unwrap(member)):
+            if (
+                type(member) is FunctionType
+                and type(inner := inspect.unwrap(member)) is FunctionType
+            ):
                 is_ours = within(str(inner.__module__), ("evalkit",))
                 yield from () if is_ours or is_installed(inner.__code__.co_filename) else [inner]

@@ -75,8 +75,8 @@ class Scene:
         self._current = this
 
     def close(self) -> None:
-        """The frame holds all of the program's variables."""
-        self._owner = None
+        """The frame holds all of the program's variables, and a pass may hold its loader."""
+        self._owner, self._current, self._passes = None, None, {}
 
     def note_training(self) -> None:
         self.steps, self.trains = self.steps + 1, True

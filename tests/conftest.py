@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from unittest import mock
 
 import matplotlib
 import psutil
@@ -162,3 +163,10 @@ def choose(monkeypatch):
         monkeypatch.setattr(choosing, "ranked", lambda *_: ranking)
 
     return choose
+
+
+@pytest.fixture(autouse=True)
+def the_allocator_stays_as_it_is(monkeypatch):
+    """glibc's thresholds cannot be put back, and other tests measure this process's memory."""
+    idle = mock.Mock(spec=["mallopt", "malloc_trim"])
+    monkeypatch.setattr("evalkit.changes.catalog.keep_memory._libc", lambda: idle)

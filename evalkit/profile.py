@@ -77,9 +77,10 @@ def _parser() -> argparse.ArgumentParser:
 def _words(parser: argparse.ArgumentParser) -> list[str]:
     """`--faster` takes a file only if that ends in .json, and so never takes the script."""
     given = sys.argv[1:]
-    if "--faster" not in given or "".join(
-        given[(at := given.index("--faster")) + 1 :][:1]
-    ).endswith(".json"):
+    if "--faster" not in given:
+        return given
+    at = given.index("--faster")
+    if any(it.endswith(".json") for it in given[at + 1 : at + 2]):
         return given
     words = [*given[:at], "--faster=", *given[at + 1 :]]
     return given if parser.parse_known_args(words)[0].faster is None else words

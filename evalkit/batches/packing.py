@@ -62,6 +62,11 @@ def pack(value: object) -> Packed:
     return pack_plain(value) or Packer().run(value)
 
 
+def pack_to_compare(value: object) -> Packed:
+    """Equal values get equal skeletons only once they have been unpickled."""
+    return pack(pack(value).unpack())
+
+
 def pack_plain(value: object) -> Packed | None:
     """`pack` for a tuple of plain tensors, which takes no time. None for anything else."""
     if type(value) is not tuple:
@@ -141,6 +146,10 @@ def copy_array(array: Array) -> Array:
         ctypes.memmove(twin.data_ptr(), array.data_ptr(), array.nbytes)
         return twin
     return array.clone()
+
+
+def copy_on_the_host(array: Any) -> Array:
+    return copy_array(array) if getattr(array, "is_cpu", True) else array.cpu()
 
 
 def _empty_like(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,13 +4,13 @@ import contextlib
 import sys
 import time
 from time import perf_counter_ns
-from types import FrameType
 from typing import Any
 
 from evalkit.base.errors import InputError, is_out_of_memory
 from evalkit.base.patches import when_imported
 from evalkit.base.plugins import subclasses_in
 from evalkit.base.system import origin
+from evalkit.base.system.frames import outside_contextlib
 from evalkit.base.system.interrupts import Lock, interruptible, uninterrupted
 from evalkit.recording.drafting import record_so_far
 from evalkit.recording.instrument import CallKeeper, Context, Instrument, warn_of_failure
@@ -52,7 +52,7 @@ class Session:
         folder = sys.path[0] if self._entry == "script" else "."
         self._origin = {"command": origin.command(), "commit": origin.commit(folder)}
         self._started = time.time()
-        probes, stacks = Probes(), StackTable(_outside_contextlib(sys._getframe(1)))
+        probes, stacks = Probes(), StackTable(outside_contextlib(sys._getframe(1)))
         self._context = context = Context(
             Recorder(probes), probes, stacks, self._auto, self._stop_after, self._trials
         )
@@ -134,9 +134,3 @@ def _find(package: str) -> list[type[Instrument]]:
     except Exception as error:
         warn_of_failure("all but your own phases", error)
         return []
-
-
-def _outside_contextlib(frame: FrameType) -> FrameType:
-    while frame.f_globals.get("__name__") == "contextlib" and frame.f_back is not None:
-        frame = frame.f_back
-    return frame

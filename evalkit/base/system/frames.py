@@ -80,3 +80,9 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     if is_a_function and isinstance(variables, dict) and not is_in_use:
         variables.clear()  # or it would keep this batch alive for as long as the function runs
     return own
+
+
+def outside_contextlib(frame: FrameType) -> FrameType:
+    while frame.f_globals.get("__name__") == "contextlib" and frame.f_back is not None:
+        frame = frame.f_back
+    return frame

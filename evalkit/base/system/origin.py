@@ -81,9 +81,8 @@ def _names_of_code(words: list[str]) -> set[int]:
             found.add(at)
             break
         elif in_evalkit and word == "--faster":
-            at += "".join(words[at + 1 : at + 2]) == HIDDEN or "".join(
-                words[at + 1 : at + 2]
-            ).endswith(".json")
+            following = "".join(words[at + 1 : at + 2])
+            at += following == HIDDEN or following.endswith(".json")
         elif in_evalkit:
             at += "=" not in word and word not in ("--", "--trials", "--no-trials")
         elif _PYTHON_TAKES_A_VALUE.fullmatch(word):

@@ -9,7 +9,7 @@ import torch
 
 from evalkit.base import clock
 from evalkit.batches.fingerprints import digest
-from evalkit.batches.packing import Packed, copy_array, is_plain, pack
+from evalkit.batches.packing import Packed, copy_array, is_plain, pack, pack_to_compare
 from evalkit.changes.change import Alters, Change
 from evalkit.data import rebuilding
 from evalkit.trials.faster import loading
@@ -83,7 +83,7 @@ class Keeper:
 
     def _compare(self, at: int, batch: Any) -> None:
         self._entry.checks += 1
-        if _content(pack([batch])) != _content(self._batches[at]):
+        if _content([batch]) != _content(self._batches[at].unpack()):
             raise _Hopeless("Loading gave other batches.")
 
     def recorder(self, loader: Any) -> Callable[[Load], Any]:
@@ -180,6 +180,6 @@ def _cloned(array: Any) -> Any:
     return array.clone() if torch.is_tensor(array) else array.copy(order="K")
 
 
-def _content(packed: Packed) -> bytes:
-    again = pack(packed.unpack())  # equal values pickle alike only once they have been unpickled
-    return digest([again.skeleton, *again.arrays])
+def _content(value: Any) -> bytes:
+    packed = pack_to_compare(value)
+    return digest([packed.skeleton, *packed.arrays])

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from evalkit.batches.packing import Packed, is_array, pack
+from evalkit.batches.packing import Packed, is_array, pack, pack_to_compare
 from evalkit.batches.padding import first_tensors
 from evalkit.changes.catalog.skip_padding import padding_in, without_padding
 from evalkit.changes.pieces import Pieces
@@ -19,7 +19,7 @@ _PROBED_ROWS = 3
 
 def difference(plain: Any, changed: Any, inputs: Any = None) -> float:
     """As a share of the largest output. With `inputs`, their padding is left out."""
-    first, second = (pack(pack([it]).unpack()) for it in (plain, changed))
+    first, second = (pack_to_compare([it]) for it in (plain, changed))
     if first.skeleton != second.skeleton or [*map(_form, first.leaves)] != [
         *map(_form, second.leaves)
     ]:

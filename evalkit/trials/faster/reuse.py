@@ -7,7 +7,7 @@ import torch
 
 from evalkit.base import clock
 from evalkit.batches.fingerprints import digest
-from evalkit.batches.packing import Packed, copy_array, pack
+from evalkit.batches.packing import Packed, copy_on_the_host, pack
 from evalkit.changes.change import Alters, Change
 from evalkit.trials.faster.calls import Live
 from evalkit.trials.faster.ledger import Entry, Ledger
@@ -98,7 +98,7 @@ class Store:
         if packed.nbytes <= self._ledger.room:
             self._ledger.room -= packed.nbytes
             devices = [getattr(it, "device", None) for it in packed.arrays]
-            self._kept[key] = Kept(packed.map(_on_the_host), devices, seconds)
+            self._kept[key] = Kept(packed.map(copy_on_the_host), devices, seconds)
         elif not self.entry.note:
             self.entry.refuse("Its outputs do not fit in a tenth of the free memory.")
 
@@ -112,7 +112,3 @@ class Store:
     def clear(self) -> None:
         self._ledger.room += sum(it.output.nbytes for it in self._kept.values())
         self._kept, self._inputs, self._was_found = {}, set(), False
-
-
-def _on_the_host(array: Any) -> Any:
-    return copy_array(array) if getattr(array, "is_cpu", True) else array.cpu()

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from evalkit.base.errors import InputError
+from evalkit.base.system.frames import outside_contextlib
 from evalkit.changes.catalog.skip_padding import padding_in
 from evalkit.changes.change import Job
 from evalkit.changes.settings import Loop, Settings, changes_in, checked_settings
@@ -47,9 +48,7 @@ class Run(Shown):
         if self._undo is not None or Run._running:
             raise InputError("faster() is running already, or has ended. Use one block at a time.")
         owner, self._owner = self._owner or sys._getframe(1), None
-        while owner.f_globals.get("__name__") == "contextlib" and owner.f_back is not None:
-            owner = owner.f_back
-        self._scene = Scene(owner, self._settings.checked_in)
+        self._scene = Scene(outside_contextlib(owner), self._settings.checked_in)
         with contextlib.ExitStack() as undo:
             undo.callback(setattr, Run, "_running", False)
             undo.callback(self._scene.close)

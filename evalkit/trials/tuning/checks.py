@@ -9,7 +9,7 @@ import torch
 
 from evalkit.base.random_state import fixed_seed
 from evalkit.base.text import percent, shortened
-from evalkit.batches.packing import copy_array, pack
+from evalkit.batches.packing import copy_on_the_host, pack
 from evalkit.batches.padding import named_tensors
 from evalkit.changes.change import Alters, Change
 from evalkit.changes.eval_mode import working_dtype
@@ -39,11 +39,7 @@ class _Kept(list[Any]):
     def __call__(self, inputs: Any, output: Any) -> None:
         if self.room > 0:
             self.room -= (packed := pack((output,))).nbytes
-            self.append(packed.map(_on_the_host).unpack()[0])
-
-
-def _on_the_host(array: Any) -> Any:
-    return copy_array(array) if getattr(array, "is_cpu", True) else array.cpu()
+            self.append(packed.map(copy_on_the_host).unpack()[0])
 
 
 class Checks:

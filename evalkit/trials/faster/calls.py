@@ -6,12 +6,14 @@ import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from evalkit.base import clock
+from evalkit.base.libraries import is_installed, within
 from evalkit.batches.fingerprints import digest
 from evalkit.batches.layout import Arguments
 from evalkit.batches.packing import Packed, is_array, is_plain, pack
@@ -166,4 +168,6 @@ def _is_in_order(array: Any) -> bool:
 def _is_fixed(leaf: Any) -> bool:
     """A class, a dtype, or a function with which a library rebuilds its objects."""
     is_named = "<" not in getattr(leaf, "__qualname__", "<") and leaf.__module__ != "__main__"
+    if is_named and type(leaf) is FunctionType:  # what one of the user's keeps is not watched
+        return is_installed(leaf.__code__.co_filename) or within(leaf.__module__, ("evalkit",))
     return isinstance(leaf, type | torch.dtype) or is_named

@@ -124,6 +124,25 @@ def test_hooks_run_once(eager, where, request):
     assert seen == [16] * 10 and "hooks" in notes(run)
 
 
+REPORTED = []
+
+
+def report(rows):
+    REPORTED.append(rows)
+
+
+def test_a_function_that_the_model_is_given_runs_once(eager):
+    class Reporting(Net):
+        def forward(self, images, callback):
+            callback(len(images))
+            return self.work(images)
+
+    model, REPORTED[:] = Reporting().eval(), []
+    with evalkit.faster(), torch.no_grad():
+        [model(it, report) for it, _ in images()]
+    assert REPORTED == [16] * 10
+
+
 MIXING = {
     "centres": lambda net, x: net.work(x - x.mean(0)),
     "scales by the largest, which every piece has": lambda net, x: net.work(x / x.max().ceil()),

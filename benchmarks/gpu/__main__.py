@@ -21,6 +21,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 
 import checks  # noqa: E402
 import figures  # noqa: E402
+import loops  # noqa: E402
 import torch  # noqa: E402
 from running import SKIPPED, attempt  # noqa: E402
 
@@ -56,7 +57,7 @@ def main():
     context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
     context.set_forkserver_preload(["torch", "evalkit.evaluation.evaluate"])
     end, rows, measured = time.monotonic() + IN_ALL, [], []
-    for name, job in (checks.ALL | figures.ALL).items():
+    for name, job in (checks.ALL | loops.ALL | figures.ALL).items():
         if options.names and not any(it in name for it in options.names):
             continue
         began = time.monotonic()

@@ -13,10 +13,12 @@ _WORTH_BYTES = 64 << 20  # over a whole pass
 @rule("memory-growth")
 def memory_growth(run: Analysis) -> Iterator[Finding]:
     record = run.record
-    for growth in record.memory.growth if record.memory else ():
+    growths = sorted(record.memory.growth if record.memory else (), key=lambda it: -it.per_batch)
+    for growth in growths:
         # Without a variable to show for it, the growth may be the allocator's own.
         least = _WORTH_BYTES * (1 if growth.variable else 4)
-        if growth.per_batch * growth.batches < least and not record.out_of_memory:
+        is_to_blame = record.out_of_memory and growth is growths[0]
+        if growth.per_batch * growth.batches < least and not is_to_blame:
             continue
         line = record.frames[growth.stack[-1]] if growth.stack else None
         kept = f"`{shortened(growth.variable, 40)}` keeps it, at {quoted(line)}." if line else ""

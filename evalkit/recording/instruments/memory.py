@@ -87,11 +87,10 @@ class MemoryUse(Instrument):
     ) -> Growth | None:
         """Growth that goes on. The first batches fill caches, and temporaries come and go."""
         found = draft.passes[number]
-        count, (low, high) = (
-            len(found.starts),
-            np.searchsorted(times, [found.start, found.calls[-1, 1]]),
-        )
-        if count < 4 or high - low < 4:
+        if (count := len(found.starts)) < 4:
+            return None
+        low, high = np.searchsorted(times, [found.starts[1], found.calls[-1, 1]])
+        if high - low < 4:
             return None
         done = functools.partial(np.searchsorted, found.starts)
         floors = [int(part.min()) for part in np.array_split(series[low:high], 4)]

@@ -60,6 +60,12 @@ class Analysis:
         return max(self.ledger.time("predict", lane) for lane in (CALLER, *self.ledger.devices))
 
     @cached_property
+    def idle_seconds(self) -> float:
+        """Of the loop, in which no GPU has work. Less work on the host can win no more."""
+        lanes = (self.ledger.lane_seconds(it).values() for it in self.ledger.devices)
+        return self.ledger.stages()["in"] - max(map(sum, lanes), default=0.0)
+
+    @cached_property
     def batch_size(self) -> float:
         """The mean, or 0 if it is not known."""
         rows = self.record.batches.rows if self.record.batches else ()

@@ -35,7 +35,7 @@ def seconds_of(run: Analysis, positions: Iterable[int]) -> float:
     own *= min(1.0, ledger.seconds["predict"] / every) or 1  # some may have been in training
     once = run.causes.once("predict") * own / every
     on_the_device = run.model_seconds / (ledger.seconds["predict"] or 1) if ledger.devices else 1.0
-    return max(own - once, 0.0) * on_the_device
+    return max(own * on_the_device - once, 0.0)
 
 
 def tried(run: Analysis, kind: str) -> Tried:

@@ -25,6 +25,7 @@ class Mark:
     start: int  # on the host's clock
     first: "Event"
     last: "Event"  # the first again, until the span has ended
+    end: int = 0  # when the host had queued that
 
 
 class DeviceClock:
@@ -35,7 +36,7 @@ class DeviceClock:
         self.index: int = cuda.current_device()
         self._idle: Stream = cuda.Stream(self.index)
         self._pending: deque[Mark] = deque()
-        self._read: list[tuple[int, int, int, int]] = []
+        self._read: list[tuple[int, ...]] = []
         self._pending_ties: deque[tuple[int, Event]] = deque()
         self._ties: list[tuple[int, int]] = []  # the device's time, and the host's
         self._tie()
@@ -60,7 +61,7 @@ class DeviceClock:
         return Mark(code, self._now(), event := self._event(), event)
 
     def end(self, mark: Mark) -> None:
-        mark.last = self._event()
+        mark.last, mark.end = self._event(), self._now()
         self._pending.append(mark)
         if len(self._pending) >= _HARVEST_AT and self._reference.query():
             self._harvest()
@@ -79,10 +80,10 @@ class DeviceClock:
             mark = marks.popleft()
             first = self._time_of(mark.first)
             took = max(0, round(mark.first.elapsed_time(mark.last) * 1e6))
-            self._read.append((mark.code, mark.start, first, first + took))
+            self._read.append((mark.code, mark.start, mark.end, first, first + took))
 
     def finish(self) -> NDArray[np.int64]:
-        """For each span: its label, its start, and when its two events happened."""
+        """For each span: its label, and when its two events were queued and when they happened."""
         self._tie()
         self._cuda.synchronize(self.index)  # the run is over, so there is no overlap to destroy
         self._harvest()
@@ -90,7 +91,7 @@ class DeviceClock:
         # A tie that was held up gives too small an offset, so each takes its neighbours' largest.
         padded = np.pad(host - device, 1, "edge")
         offsets = np.max([padded[:-2], padded[1:-1], padded[2:]], 0)
-        marks = np.array(self._read, np.int64).reshape(-1, 4)
-        drift = np.interp(marks[:, 2:], device, offsets - offsets[0])
-        marks[:, 2:] += offsets[0] + drift.astype(np.int64)
+        marks = np.array(self._read, np.int64).reshape(-1, 5)
+        drift = np.interp(marks[:, 3:], device, offsets - offsets[0])
+        marks[:, 3:] += offsets[0] + drift.astype(np.int64)
         return marks

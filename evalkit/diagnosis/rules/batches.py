@@ -8,6 +8,7 @@ from evalkit.diagnosis.finding import Finding, Tier, found, rule
 from evalkit.diagnosis.measured import Tried, seconds_of, tried
 from evalkit.diagnosis.options import is_for_validation, named
 from evalkit.diagnosis.rules.model_speed import SMALLEST_CALL, large_model, time_in_layer
+from evalkit.timing.phases import Wait
 from evalkit.timing.record import TRAINING, ModelCalls, Option
 
 _MOST = 0.75  # of the loop. Larger batches shorten all of it, and a trial sees only the model.
@@ -203,8 +204,10 @@ def generation(run: Analysis) -> Iterator[Finding]:
             tier=Tier.UNTRIED if steps.is_installed and not cache else Tier.SURE,
             cause="cache",
         )
-    if 0 < size <= 2 and steps.several and run.matters(spent):
-        fix, such_as, more = _resized(run, option, 16)
+    # If the host never has to wait for a GPU, more sequences cost it next to nothing.
+    has_room = calls.device == "cuda" and not run.matters(run.ledger.time_in(Wait.device))
+    if 0 < size <= (32 if has_room else 2) and steps.several and run.matters(spent):
+        fix, such_as, more = _resized(run, option, 64 if has_room else 16)
         yield found(
             spent,
             f"{model} decodes token by token in batches of {size}, for {seconds(spent)}.",

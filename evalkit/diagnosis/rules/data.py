@@ -47,6 +47,7 @@ def starved(run: Analysis) -> Iterator[Finding]:
     ledger, record = run.ledger, run.record
     waited = ledger.seconds["data"] - ledger.warm_up("data") + ledger.time_in(Wait.empty)
     waited -= run.data_behind_the_gil + run.causes.once("data")
+    waited = min(waited, run.idle_seconds) if ledger.devices else waited
     if not run.matters(waited) or has_small_batches(run):
         return
     line, where, gain = run.line_of("data"), run.where(waited, "data"), run.gains.get("prefetch")

@@ -123,14 +123,12 @@ def train_mode(run: Analysis) -> Iterator[Finding]:
 
 @rule("host-sync")
 def host_sync(run: Analysis) -> Iterator[Finding]:
-    ledger, devices = run.ledger, run.ledger.devices
-    if not devices or ledger.loop is None:
+    ledger, idle = run.ledger, run.idle_seconds
+    if not ledger.devices or ledger.loop is None:
         return
     untimed = (it for it in run.blame.hotspots if it.phase in (UNACCOUNTED, "accumulate", "wait"))
     reads = [it for it in untimed if _READS_THE_DEVICE.search(it.frame.source)]
     waited = ledger.time_in(Wait.device) + sum(it.seconds for it in reads if it.phase != "wait")
-    # Without the waits the host could run ahead, but only into time that the device is idle for.
-    idle = ledger.stages()["in"] - sum(ledger.lane_seconds(devices[0]).values())
     if run.matters(gain := min(waited, idle)):
         line = reads[0].frame if reads else None
         where = f", as at {quoted(line)}" if line else ""

@@ -32,7 +32,7 @@ from evalkit.timing.track import CODE, NESTED, START
 INTERVAL_NS = round(SAMPLE_SECONDS * 1e9)
 MAX_STACKS = 20_000
 _MOST_SAMPLES = 2**19  # then every other one is dropped, and they are taken half as often
-_AT, _ELAPSED, _UNCOVERED, _STACK, _LABEL, _HELD, _CPU = range(_COLUMNS := 7)
+_AT, _ELAPSED, _UNCOVERED, _STACK, _LABEL, _HELD, _HELD_AT, _CPU = range(_COLUMNS := 8)
 _LATE_TICK_NS = 4_000_000
 _FIRST_NAPS = 16  # of each label; after them, every fourth sample has one
 _QUICK_CALL_NS = 2_000_000  # from one model call to the next
@@ -166,7 +166,8 @@ class Sampler(Instrument):
         held = self._held[code]
         del frame
         before, self._cpu = self._cpu, time.process_time_ns()
-        self._log.extend((now, elapsed, uncovered, number, code, held, self._cpu - before))
+        looked = perf_counter_ns()
+        self._log.extend((now, elapsed, uncovered, number, code, held, looked, self._cpu - before))
         if len(self._log) >= _MOST_SAMPLES * _COLUMNS:
             kept = np.array(self._log).reshape(-1, _COLUMNS)[1::2]
             kept[:, [_ELAPSED, _UNCOVERED, _CPU]] *= 2
@@ -210,15 +211,20 @@ class Sampler(Instrument):
 
 
 def _waits_for_the_device(log: Rows, codes: Rows, device: Rows | None) -> Rows:
-    """In a native call such as `.item()`, while the model's kernels were still running."""
+    """In a native call such as `.item()` or `.cuda()`, while earlier kernels were still running.
+
+    A short wait may end during the look at the GIL. So each place is judged by its other looks.
+    """
     if device is None or not len(device):
         return np.zeros(len(log), bool)
     device = np.sort(device, order="start")
     last = np.searchsorted(device["start"], log[:, _AT], side="right") - 1
-    busy = (last >= 0) & (log[:, _AT] < np.maximum.accumulate(device["end"])[last])
-    after_the_model = ("accumulate", "compute", UNACCOUNTED)
-    labels = [it for it in np.unique(codes).tolist() if LABELS[it].phase in after_the_model]
-    return busy & (log[:, _HELD] == 0) & np.isin(codes, labels)
+    busy_until = np.where(last < 0, 0, np.maximum.accumulate(device["end"])[last])
+    votes = np.where(log[:, _HELD], -1 * (log[:, _HELD_AT] < busy_until), log[:, _AT] < busy_until)
+    blocks = np.bincount(log[:, _STACK], votes)[log[:, _STACK]] > 0
+    beside_the_model = ("data", "accumulate", "compute", UNACCOUNTED)
+    labels = [it for it in np.unique(codes).tolist() if LABELS[it].phase in beside_the_model]
+    return blocks & (log[:, _AT] < busy_until) & np.isin(codes, labels)
 
 
 def _even_out(log: Rows, draft: Draft, slack: int) -> None:

@@ -71,13 +71,13 @@ class GpuTime(Instrument):
 def _stretches_behind_the_device(marks: Rows, caller: Rows, lane: Track) -> tuple[Rows, Rows]:
     """Fills the GPU's lane. Gives the spans in which earlier kernels ended, and when they did."""
     found = []
-    for code, began, first, last in marks.tolist():
+    for code, began, queued, first, last in marks.tolist():
         at, phase = int(np.searchsorted(caller["start"], began)), LABELS[code].phase
         if at == len(caller) or caller["label"][at] != code:
             continue
         _, _, depth, start, end, own = caller[at].item()
         # On an idle device the events follow the host, and say nothing about kernels.
-        if phase in _QUEUES_WORK or (last > end and last - first > _SHORTEST_WAIT_NS):
+        if phase in _QUEUES_WORK or last - max(first, queued) > _SHORTEST_WAIT_NS:
             lane.add(code, first, last, last - first, depth)
         blocked = min(first - start, own)
         waited = first <= end + _SHORTEST_WAIT_NS and blocked > _SHORTEST_WAIT_NS

@@ -8,14 +8,17 @@ from pytest import approx
 from work import exactly
 
 from evalkit import evaluate, profiling, timed
+from evalkit.diagnosis.analysis import Analysis
+from evalkit.diagnosis.measured import seconds_of
 from evalkit.metrics import Classification
 from evalkit.recording.torch_instruments import gpu_time
+from evalkit.report.profile import record_of
 
 
 class SimulatedCuda:
     def __init__(self, clock):
         self.clock, self.busy_until, self.syncs = clock, 0, 0
-        self.drift, self.capturing = 0.0, False
+        self.drift, self.capturing, self.latency = 0.0, False, 0
         cuda = self
 
         class Event:
@@ -24,7 +27,8 @@ class SimulatedCuda:
 
             def record(self, stream):
                 assert not cuda.capturing
-                self.at = clock() if stream == "idle" else max(clock(), cuda.busy_until)
+                soonest = clock() + (0 if stream == "idle" else cuda.latency)
+                self.at = soonest if stream == "idle" else max(soonest, cuda.busy_until)
 
             def query(self):
                 assert not cuda.capturing
@@ -47,6 +51,7 @@ class SimulatedCuda:
 
     def synchronize(self, index=0):
         self.syncs += 1
+        self.busy_until = max(self.busy_until, self.clock() + self.latency)
         self.read()
 
     def is_initialized(self):
@@ -143,3 +148,45 @@ def test_the_forecast_has_a_figure_for_metrics_that_can_run_on_the_gpu(sampled_c
     batches = [(torch.rand(2, 4), torch.zeros(2).long())] * 10
     profile = evaluate(OnTheGpu(sampled_cuda, 0.02), batches, {"m": Classification(3)}).profile
     assert profile.forecast()["gpu"] == exactly(0.2)
+
+
+def kinds(profile):
+    return [it.kind for it in profile.findings]
+
+
+def test_a_copy_that_waits_for_a_busy_card_is_the_models_time(sampled_cuda):
+    model = OnTheGpu(sampled_cuda, 0.05).eval()
+    with profiling() as profile, torch.no_grad():
+        for batch in torch.utils.data.DataLoader(torch.rand(80, 4), 4):
+            sampled_cuda.read()
+            model(batch)
+    assert [profile.seconds[it] for it in ("wait", "data")] == approx([0.95, 0], abs=0.01)
+    assert "starved" not in kinds(profile)
+
+
+def loading_for(seconds):
+    def collate(samples):
+        work.takes(seconds)
+        return torch.stack(samples)
+
+    return torch.utils.data.DataLoader(torch.rand(80, 4), 4, collate_fn=collate)
+
+
+@pytest.mark.parametrize(("kernels", "starves"), [(0.001, True), (0.05, False)])
+def test_loading_starves_a_card_only_while_that_is_idle(sampled_cuda, kernels, starves):
+    model, sampled_cuda.latency = OnTheGpu(sampled_cuda, kernels).eval(), 5000
+    with profiling() as profile, torch.no_grad():
+        for batch in loading_for(0.03):
+            model(batch)
+    assert ("starved" in kinds(profile)) == starves
+    assert set(profile.spans().query("lane == 'cuda:0'").phase) == {"predict"}
+
+
+def test_a_slow_first_call_leaves_the_kernels_their_time(sampled_cuda):
+    model = OnTheGpu(sampled_cuda, 0.05).eval()
+    hook = model.register_forward_pre_hook(lambda *_: (work.takes(0.2), hook.remove())[1])
+    with profiling() as profile, torch.no_grad():
+        for batch in torch.utils.data.DataLoader(torch.rand(80, 4), 4):
+            model(batch)
+            sampled_cuda.read()
+    assert seconds_of(Analysis(record_of(profile)), [0]) == approx(1, abs=0.01)

@@ -23,6 +23,7 @@ import checks  # noqa: E402
 import figures  # noqa: E402
 import loops  # noqa: E402
 import torch  # noqa: E402
+import unedited  # noqa: E402
 from running import SKIPPED, attempt  # noqa: E402
 
 IN_ALL, FOR_EACH = 450, 90  # seconds
@@ -55,9 +56,9 @@ def main():
     folder = options.out / re.sub(r"\W+", "-", card)
     (folder / "logs").mkdir(parents=True, exist_ok=True)
     context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
-    context.set_forkserver_preload(["torch", "evalkit.evaluation.evaluate"])
+    context.set_forkserver_preload(["torch", "evalkit.evaluation.evaluate", "torchmetrics"])
     end, rows, measured = time.monotonic() + IN_ALL, [], []
-    for name, job in (checks.ALL | loops.ALL | figures.ALL).items():
+    for name, job in (checks.ALL | loops.ALL | unedited.ALL | figures.ALL).items():
         if options.names and not any(it in name for it in options.names):
             continue
         began = time.monotonic()

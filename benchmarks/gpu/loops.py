@@ -78,7 +78,8 @@ def a_large_model(device, folder, precision):
             return read_each_time(model, loader, device)
 
     profile = profiled(folder, precision, loop)
-    judge(precision, profile, *((None, ["precision"]) if is_short else ["precision"]))
+    wanted, never = (None, ["precision", "slow-metric"]) if is_short else ("precision", [])
+    judge(precision, profile, wanted, never)
     assert is_short or profile.findings[0].changes_score
 
 

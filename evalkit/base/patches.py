@@ -25,7 +25,8 @@ class _Patch:
     @property
     def is_in_place(self) -> bool:
         """False once someone else has replaced the attribute."""
-        return getattr(self._owner, self._name) is self._installed
+        own = getattr(self._owner, "__dict__", {}).get(self._name, self)  # may be a descriptor
+        return own is self._installed or getattr(self._owner, self._name) is self._installed
 
     def install(self) -> None:
         value = self._original

@@ -69,6 +69,13 @@ def loader_iterator_class() -> type:
 
 
 @_guarded
+def take_over_batches(iterator: Any, ours: Callable[[], Any]) -> Callable[[Any], Any]:
+    """Have a loader's iterator get its batches from `ours`. Gives its own way to get them."""
+    iterator._next_data = ours
+    return type(iterator)._next_data
+
+
+@_guarded
 def never_compile(*functions: Callable[..., Any], inside: bool) -> None:
     """Have torch.compile pass over these functions and, with `inside`, all that they call."""
     frames: Any = torch._C._dynamo.eval_frame

@@ -14,6 +14,8 @@ LEAST_GAIN = 1.05  # a smaller one is not worth a change
 MOST_ROUNDS = 8
 # A few runs may agree by chance, so two more are assumed, with a busy machine's spread.
 _ASSUMED_RUNS, _ASSUMED_SPREAD = 2, 0.07
+# At 95%, by degrees of freedom. Importing SciPy for it would cost a short run more than its trials.
+_STUDENTS_T = (6.314, 2.920, 2.353, 2.132, 2.015, 1.943, 1.895, 1.860, 1.833, 1.812)
 
 
 class Gain(NamedTuple):
@@ -26,12 +28,12 @@ class Gain(NamedTuple):
     @classmethod
     def of(cls, plain: Sequence[float], changed: Sequence[float]) -> "Gain":
         """From the seconds that each took in the same rounds."""
-        from scipy.special import stdtrit
-
         logs = [math.log(max(a, 1e-9) / max(b, 1e-9)) for a, b in zip(plain, changed, strict=True)]
         mean, freedom = statistics.mean(logs), _ASSUMED_RUNS + len(logs) - 1
         squares = _ASSUMED_RUNS * _ASSUMED_SPREAD**2 + sum((it - mean) ** 2 for it in logs)
-        margin = float(stdtrit(freedom, 0.95)) * math.sqrt(squares / freedom / len(logs))
+        margin = _STUDENTS_T[min(freedom, len(_STUDENTS_T)) - 1] * math.sqrt(
+            squares / freedom / len(logs)
+        )
         return cls(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
 
     @property

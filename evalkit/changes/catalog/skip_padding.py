@@ -13,7 +13,7 @@ from evalkit.batches.padding import Padded, named_tensors, padded_lengths
 from evalkit.changes.change import Alters, Call, Change, DoesNotFit, Job, Seen
 from evalkit.changes.pieces import Pieces, by_rows, joined
 
-_CALL_COST = 96  # what one more call costs, in tokens
+_CALL_COST, _CALL_COST_ON_A_GPU = 96, 2048  # of one more call, in tokens
 _WORTH_IT, _PROMISING = 0.85, 0.6  # the share of the tokens that is left
 _pooling: "weakref.WeakSet[Module]" = weakref.WeakSet()  # they give a loss, or the like
 
@@ -68,8 +68,8 @@ def _is_a_mask(tensor: torch.Tensor) -> bool:
 
 
 def share_left(padded: Padded) -> float:
-    lengths = padded.lengths.tolist()
-    return sum(len(rows) * width for rows, width in _groups(lengths)) / len(lengths) / padded.width
+    tokens = sum(len(rows) * width for rows, width in _groups(padded.lengths))
+    return tokens / len(padded.lengths) / padded.width
 
 
 def without_padding(array: Any, padded: Padded) -> Any:
@@ -107,7 +107,7 @@ def _skipping(module: Module, run: Callable[..., Any], /, *args: Any, **kwargs: 
 
 
 def _in_groups(run: Callable[..., Any], pieces: Pieces, padded: Padded) -> Any:
-    groups = _groups(padded.lengths.tolist())
+    groups = _groups(padded.lengths)
     if len(groups) == 1:  # only a second width shows which axes of an output are the steps
         groups.append((groups[0][0][:1], groups[0][1] + 1))
     outputs = []
@@ -136,15 +136,16 @@ def _padded(parts: list[torch.Tensor], widths: list[int], width: int) -> list[to
     return list(map(torch.nn.functional.pad, parts, ends))
 
 
-def _groups(lengths: list[int]) -> list[tuple[list[int], int]]:
+def _groups(of_rows: torch.Tensor) -> list[tuple[list[int], int]]:
     """Rows and their longest length, short ones first. A new group has to repay its call."""
     groups: list[tuple[list[int], int]] = []
+    lengths, cost = of_rows.tolist(), _CALL_COST if of_rows.is_cpu else _CALL_COST_ON_A_GPU
     ordered = sorted(range(len(lengths)), key=lambda it: -lengths[it])
     for done, row in enumerate(ordered):
         if groups:
             rows, width = groups[-1]
             saved = (width - lengths[row]) * (len(ordered) - done)
-            if saved < _CALL_COST or lengths[row] > 0.75 * width:
+            if saved < cost or lengths[row] > 0.75 * width:
                 rows.append(row)
                 continue
         groups.append(([row], max(lengths[row], 1)))

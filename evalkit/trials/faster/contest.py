@@ -15,6 +15,7 @@ from evalkit.trials.faster.snapshot import Snapshot
 from evalkit.trials.race import Gain
 
 _MOST_ROUNDS = 4
+_NEW_KERNELS = 0.5  # seconds that a GPU takes to load and choose those that a change needs
 _TOO_SHORT = "The run was too short to repay a trial."
 
 
@@ -81,7 +82,8 @@ class Contest:
         changes = [it for kind in self._open[:] if searches for it in self._of(kind, seen)]
         if promising := [it for it in changes if it.is_promising(seen)]:
             return promising[0]
-        if changes and self._ledger.can_spend(seconds / self.gain, left, live.calls_to_come):
+        cost = seconds / self.gain + (0.0 if live.device.type == "cpu" else _NEW_KERNELS)
+        if changes and self._ledger.can_spend(cost, left, live.calls_to_come):
             return self._candidate if type(self._candidate) is type(changes[0]) else changes[0]
         for change in changes:
             self._entry(type(change)).refuse(_TOO_SHORT)
@@ -103,7 +105,7 @@ class Contest:
         entry.change = str(change)
         entry.refuse(_TOO_SHORT)
         took, why, _ = self._compared(changes, live, snapshot, plain, [entry])
-        if change.starts_slowly and not why and not self._rounds:
+        if not (why or self._rounds) and (change.starts_slowly or live.device.type != "cpu"):
             took, why, _ = self._compared(changes, live, snapshot, plain, [entry])
         self._rounds.append((live.seconds / self.gain, took))
         gain = Gain.of(*zip(*self._rounds, strict=True))
@@ -187,7 +189,8 @@ class Contest:
         for entry in of:
             entry.difference = max(entry.difference, size)
         self._layouts[live.kind] = outputs.layout_of(plain)
-        return took, f"The outputs changed by {percent(size)}." if size > FLOAT32 else "", size
+        allowed = rounding_of(live.model, live.device) if {*changes} <= {*live.asked} else FLOAT32
+        return took, f"The outputs changed by {percent(size)}." if size > allowed else "", size
 
     def _probed(self, changes: list[Change], live: Live, snapshot: Snapshot) -> str:
         if self._is_probed or not any(it.separates_rows for it in changes):

@@ -13,10 +13,13 @@ from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 from evalkit.base import clock, torch_private
 from evalkit.base.module_calls import Gate
 from evalkit.base.patches import wrapped
+from evalkit.batches.padding import first_tensors
 from evalkit.changes.change import Change
+from evalkit.trials.faster import early_copies
+from evalkit.trials.faster.early_copies import Copier
 from evalkit.trials.faster.keep_batches import Keeper, Replay
 from evalkit.trials.faster.ledger import Ledger
-from evalkit.trials.faster.pinning import Pinning
+from evalkit.trials.faster.receiving import Receiver
 from evalkit.trials.faster.scene import Pass, Role, Scene
 
 _MOST_DATASETS, _FIRST_BATCHES, _QUICK_BATCH = 16, 8, 0.002
@@ -32,7 +35,8 @@ class Loaders:
         self._passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
         self._last: dict[int, Pass] = {}  # by the id of its dataset
         self._keepers: dict[int, Keeper] = {}
-        self._pinnings: dict[int, Pinning] = {}
+        self._copiers: dict[int, Copier] = {}
+        self.copying = contextlib.ExitStack()  # until the next batch, or a sign of training
         self._resting: weakref.ref[Any] | None = None  # in this iterator's pass, nothing is watched
         self.may_rest = True
         self.on_a_pass: Callable[[], None] = lambda: None  # as one begins or ends
@@ -67,6 +71,7 @@ class Loaders:
         with (
             wrapped(DataLoader, "__iter__", wrap_start),
             wrapped(torch_private.loader_iterator_class(), "__next__", wrap_fetch),
+            self.copying,
         ):
             try:
                 yield
@@ -94,7 +99,8 @@ class Loaders:
         finally:
             self._gate.is_open = True
         this.iterator, this.seconds = weakref.ref(iterator), clock.now() - began
-        self._passes[iterator] = this
+        self._passes[iterator], this.name = this, type(loader.dataset).__name__
+        this.may_look_ahead = Receiver.suits(loader) and not isinstance(iterator, Replay)
         return iterator
 
     def _note_the_wait(self, loader: Any) -> None:
@@ -144,11 +150,6 @@ class Loaders:
             if not keeper.is_off:
                 this.watcher = keeper.recorder(loader)
                 return start(loader)
-        if last and last.device and last.device.type == "cuda" and Pinning.suits(loader):
-            if this.dataset not in self._pinnings:
-                self._pinnings[this.dataset] = Pinning(loader.dataset, self._ledger)
-            if not (pinning := self._pinnings[this.dataset]).is_off:
-                loader, this.watcher = pinning.begin(loader)
         return start(loader)
 
     def _fetch(self, iterator: Any, load: Callable[[], Any]) -> Any:
@@ -163,6 +164,7 @@ class Loaders:
         this.fetched, this.left = this.fetched + 1, max(this.left - 1, 0)
         began, cost = clock.now(), self._ledger.cost
         self._gate.is_open = False
+        self.copying.close()
         try:
             is_watched = this.watcher is not None and this.role > Role.TRAINING
             batch = this.watcher(load) if is_watched else load()
@@ -176,18 +178,30 @@ class Loaders:
             this.seconds += took
             if this.device is not None and this.role > Role.TRAINING:
                 self._ledger.seconds += took - (self._ledger.cost - cost)
+        if this.device and this.device.type == early_copies.DEVICE and this.role > Role.TRAINING:
+            self._copy_early(this, iterator, batch, began - cost)
         if this.fetched == _FIRST_BATCHES:
             this.began = began
         elif this.fetched == 2 * _FIRST_BATCHES and self._is_too_quick(this, began):
             self._resting, self._gate.is_open = weakref.ref(iterator, self.wake), False
         return batch
 
+    def _copy_early(self, this: Pass, iterator: Any, batch: Any, began: float) -> None:
+        if (copier := self._copiers.get(this.dataset)) is None:
+            if not (self._searches and any(map(early_copies.is_worth_it, first_tensors(batch)))):
+                return
+            copier = self._copiers[this.dataset] = Copier(this.name, self._ledger, self._gate)
+        copier.note_a_fetch(this.fetched, began)
+        if copier.is_early:
+            self.copying.enter_context(copier.copying(batch))
+            if this.may_look_ahead and this.left:
+                Receiver.look_ahead(iterator, batch)
+
     def _is_too_quick(self, this: Pass, now: float) -> bool:
         """For any change to win more than the hooks cost."""
         is_idle = self.may_rest and this.has_called and this.role > Role.TRAINING
-        is_idle &= this.watcher is None and not isinstance(
-            this.iterator and this.iterator(), Replay
-        )
+        is_idle &= this.watcher is None and this.dataset not in self._copiers
+        is_idle &= not isinstance(this.iterator and this.iterator(), Replay)
         return is_idle and now - this.began < _FIRST_BATCHES * _QUICK_BATCH
 
 

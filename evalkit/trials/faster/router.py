@@ -263,6 +263,7 @@ class Router:
 
     def _end_the_stretch(self) -> None:
         """Training gets back the memory, and none of the tables in 16 bits."""
+        self._loaders.copying.close()
         if (stretch := self._stretch) is not None:
             self._stretch, self._in_short_floats = None, {}
             stretch.close()

@@ -50,6 +50,8 @@ class Pass:
     has_validated: bool = False
     device: torch.device | None = None  # of a model that was called on its batches
     watcher: Any = None  # `watcher(load)` stands in for loading a batch
+    name: str = ""  # of its dataset's class
+    may_look_ahead: bool = False  # to its workers' next batch
 
 
 class Scene:

@@ -17,7 +17,6 @@ from programs import (
     runs,
     same,
     sentences,
-    takes,
     train,
     used,
     validate,
@@ -25,7 +24,6 @@ from programs import (
 from torch.utils.data import DataLoader, TensorDataset
 
 import evalkit
-from evalkit.trials.faster import pinning
 
 
 def rounds_differently(net, images):
@@ -235,21 +233,6 @@ def test_it_stops_if_the_model_trains_on_batches_that_it_changed():
             batches = validation_batches()
             model(next(batches)[1][0]).sum().backward()
             optimiser.step()
-
-
-@pytest.mark.parametrize(("pinned", "is_kept"), [(1.0, True), (2.0, False)])
-def test_pinning_is_kept_where_whole_passes_repay_it(monkeypatch, pinned, is_kept):
-    """Simulated: no batch is loaded or pinned."""
-    run, loader, seen = evalkit.faster(), images(num_workers=1), []
-    contest = pinning.Pinning(loader.dataset, run._ledger)
-    while not contest.is_off and len(seen) < 8:
-        own, fetch = contest.begin(loader)
-        fetch(lambda: [torch.ones(1)])
-        seen.append(own.pin_memory), takes(pinned if own.pin_memory else 2.0)
-        with pytest.raises(StopIteration):
-            fetch(iter(()).__next__)
-    assert ("pin_memory" in used(run)) == is_kept and not loader.pin_memory
-    assert seen == ([False] + [True] * 7 if is_kept else [False, True] * 3)[: len(seen)]
 
 
 QUIRKS = [

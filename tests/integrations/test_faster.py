@@ -50,7 +50,7 @@ def test_lightning_trains_the_same_and_logs_what_was_saved(tmp_path):
 
     class Logger(lightning.pytorch.loggers.CSVLogger):
         def log_metrics(self, metrics, step=None):
-            logged.extend(metrics)
+            logged.extend(it for it in metrics if "faster" in it)
 
     def build():
         module, data = Distiller(), (images(64, shuffle=True), images())

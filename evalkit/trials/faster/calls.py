@@ -42,6 +42,7 @@ class Live:
     opening: Callable[[], AbstractContextManager[Any]]  # in which its parts may be changed
     seconds: float = 0.0  # of the run whose output the loop gets
     expected: float = 0.0  # stands in for them, so that the host need not wait for a GPU
+    is_changed: bool = False  # the loop gets an output that may round differently
     has_begun: bool = False  # the plain run
     outcome: tuple[Any] | None = None  # of the plain run, if it has ended well
 

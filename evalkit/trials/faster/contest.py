@@ -146,6 +146,7 @@ class Contest:
             self._stop_if_lasting(error)
             return None
         self.schedule.note_a_use(live.kind)
+        live.is_changed = True
         before, plain = 1.0, live.seconds * self.gain
         for change, gain in self.winners.items():
             entry = self._entry(type(change))

@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from evalkit.base import clock, torch_private
 from evalkit.base.module_calls import Gate
 from evalkit.base.patches import when_imported, wrapped
+from evalkit.batches.layout import lists_of_samples
 from evalkit.changes.autocast import is_for_a_metric
 from evalkit.changes.caches import dropping_caches
 from evalkit.changes.catalog.generation_cache import GenerationCache, cache_is_off
@@ -38,6 +39,10 @@ _UNSURE = (
     "Its outputs may feed training, so it gets only changes that keep every bit. If it validates, "
     "call it from a function with a name such as validate or evaluate."
 )
+_FEEDS = (
+    "Its loop may leave more than scores behind, to be trained on. So it gets only changes that "
+    "keep every bit, or the settings that tune(validate) gives."
+)
 _GRADIENTS = "It is called with gradients on. Validate under torch.no_grad()."
 
 
@@ -58,6 +63,7 @@ class _Offer(NamedTuple):
 
     changes: frozenset[str]
     seconds: float  # that its own call takes
+    may_round: bool
 
 
 class Router:
@@ -66,7 +72,8 @@ class Router:
     ) -> None:
         """Unless it `searches`, it makes only the changes that were `asked` for."""
         self._scene, self._ledger, self._searches, self._gate = scene, ledger, searches, Gate()
-        self._asked = [it for it in asked if not it.needs_a_copy]
+        self._asked, self._has_settings = [it for it in asked if not it.needs_a_copy], bool(asked)
+        self._has_guessed = False  # that a loop validates, and has rounded its outputs
         self._precision = next((it for it in asked if isinstance(it, Precision)), None)
         live = (it for it in catalog().values() if "for_a_call" in vars(it))
         usual = {Reuse.name, *(it.name for it in live if it.method == "__call__")}
@@ -153,21 +160,28 @@ class Router:
         parts = model.for_its_parts if known.seconds > 2 * _QUICK else frozenset()
         left = now.left * max(known.in_a_row // max(now.fetched, 1), 1) if now else 0
         goes_on = self._scene.trains or now is None or known.in_a_row > now.fetched
+        may_round = role is Role.VALIDATION and (
+            (takes_settings and self._has_settings)
+            or method != "__call__"
+            or self._is_harmless(module, inputs, known)
+        )
         live = Live(
             module,
             device,
             call,
             inputs,
-            may_round=role is Role.VALIDATION,
+            may_round=may_round,
             asked=self._asked if takes_settings else (),
             calls_left=left,
             calls_to_come=left + (model.calls if goes_on else 0),
-            opening=functools.partial(self._offering, _Offer(parts, known.seconds)),
+            opening=functools.partial(self._offering, _Offer(parts, known.seconds, may_round)),
         )
         if is_outermost and device.type == "cpu" and self._memory:
             output = self._memory.run(lambda: model.call(live))
         else:
             output = model.call(live)
+        if live.is_changed and not (self._scene.trains or self._has_guessed):
+            self._has_guessed = not self._scene.is_named(sys._getframe(3))
         took, known.seconds = clock.now() - began, model.seconds or live.seconds
         self._ledger.cost += max(took - live.seconds, 0.0)
         if is_outermost:
@@ -176,6 +190,17 @@ class Router:
             if now is not None:
                 now.device = device
         return output
+
+    def _is_harmless(self, module: Module, inputs: Any, known: _Known) -> bool:
+        """Whether another rounding of this call's output cannot reach training."""
+        if self._offer or not self._scene.trains:
+            return self._offer is None or self._offer.may_round
+        if known.seconds < _QUICK:
+            return False
+        found = self._scene.leaves_only_scores(sys._getframe(4), lists_of_samples(inputs)[0])
+        if found is False:
+            self._note(module, ROUNDING, _FEEDS)
+        return bool(found)
 
     @contextlib.contextmanager
     def _offering(self, offer: _Offer) -> Iterator[None]:
@@ -241,7 +266,7 @@ class Router:
     # Training, and the ends of passes.
 
     def _note_gradients(self, module: Module) -> None:
-        self._scene.note_training()
+        self._scene.note_training(sys._getframe(1))
         self._end_the_stretch()
         if not self._learning and not getattr(module, "training", True):
             self._note(module, ALL, _GRADIENTS)
@@ -250,12 +275,18 @@ class Router:
         if torch.compiler.is_compiling() or not self._gate.is_here:
             return
         self._loaders.wake()
+        if self._has_guessed:
+            self._ledger.stop(
+                "It took a loop for validation and let its outputs round differently, but the "
+                "program now trains, perhaps on them. If that loop validates, put it in a function "
+                "with a name such as validate. If not, begin faster() after it."
+            )
         if (now := self._scene.current) and now.is_regrouped:
             self._ledger.stop(
                 "It took a loader for validation's and changed its batches, but the model trains "
                 "on them. Use the settings that tune(validate) gives, or none."
             )
-        self._scene.note_training()
+        self._scene.note_training(sys._getframe(1))
         self._end_the_stretch()
         if id(optimiser) not in self._learning:
             groups = optimiser.param_groups

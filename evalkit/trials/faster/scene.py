@@ -1,8 +1,8 @@
 """Tells validation from training while the program runs.
 
 A model call under `no_grad` may feed training, as a teacher's or a feature extractor's does. There
-even another rounding would change the weights. So in a program that trains, it takes a function
-that is named for validation to allow that.
+even another rounding would change the weights. So in a program that trains, that is allowed only in
+a function that is named for validation, and that has been seen to leave nothing but its scores.
 """
 
 import enum
@@ -18,6 +18,7 @@ from evalkit.changes.settings import Loop
 from evalkit.data.loaders import length_of
 from evalkit.data.rebuilding import batch_size_of
 from evalkit.trials.faster import names
+from evalkit.trials.faster.leftovers import Leftovers
 
 _OF_A_STEP = 2  # calls of one model that may still belong to a step of training
 
@@ -62,6 +63,7 @@ class Scene:
         self._training_data: set[int] = set()
         self._passes: dict[tuple[Any, ...], Pass] = {}  # the last from each place
         self._current: Pass | None = None
+        self._leftovers, self._loader = Leftovers(), ""  # the last to begin a pass, in words
         self.steps = 0  # signs of training so far
         self.trains = False  # the program has, or has code for it
         self.loops: dict[Loop, None] = {}  # that have validated
@@ -80,11 +82,28 @@ class Scene:
         """The frame holds all of the program's variables, and a pass may hold its loader."""
         self._owner, self._current, self._passes = None, None, {}
 
-    def note_training(self) -> None:
+    def note_training(self, frame: FrameType) -> None:
+        self.see_what_is_left(frame)
         self.steps, self.trains = self.steps + 1, True
         if now := self.current:
             now.role = Role.TRAINING
             self._training_data.add(now.dataset)
+
+    def see_what_is_left(self, frame: FrameType) -> None:
+        """Training goes on."""
+        if self._leftovers.is_watching:
+            has_new_data = (now := self.current) and now.dataset not in self._training_data
+            self._leftovers.judge(list(self._frames(frame)), bool(has_new_data))
+
+    def leaves_only_scores(self, frame: FrameType, rows: int) -> bool | None:
+        """Of the loop that makes a call. None while that is not known."""
+        frames = list(self._frames(frame))
+        place = tuple((it.f_code, it.f_lineno) for it in frames if not names.is_plumbing(it))
+        return self._leftovers.are_only_scores((place, self._loader), rows, frames)
+
+    def is_named(self, frame: FrameType) -> bool:
+        """Whether a function says that this is validation."""
+        return any(self._said_by(it) is Role.VALIDATION for it in self._frames(frame))
 
     def begin(self, loader: Any, frame: FrameType) -> Pass:
         frames = list(self._frames(frame))
@@ -92,7 +111,7 @@ class Scene:
         size, order = batch_size_of(loader) or 0, type(loader.sampler).__name__
         words = f"{length_of(loader.sampler)} samples by a {order}, in batches of {size}"
         this = Pass(role, None, id(loader.dataset), words, size, left=length_of(loader) or 0)
-        this.stack = tuple(it.f_code for it in reversed(frames))
+        this.stack, self._loader = tuple(it.f_code for it in reversed(frames)), words
         this.takes_settings = role > Role.TRAINING and self._was_checked(frames, words)
         last, self._passes[this.stack, words] = self._passes.get((this.stack, words)), this
         this.may_regroup = this.takes_settings and self._may_regroup(this, last, frames)

@@ -1,6 +1,8 @@
 """Training is bit for bit what it would have been, and so are the loaders' batches."""
 
+import copy
 import logging
+import queue
 import random
 
 import numpy as np
@@ -36,13 +38,121 @@ def test_validation_is_changed_and_the_teacher_in_training_is_not(eager):
         student, teacher, data = Net(rounds_differently), Net(rounds_differently).eval(), images()
 
         def evaluate():
-            return validate(student, data), validate(teacher, images())
+            return [torch.cat(validate(it, data)).mean() for it in (student, teacher)]
 
         return lambda: train(student, images(shuffle=True), evaluate, teacher=teacher)
 
     plain, changed, run = both_ways(build)
     identical(plain[1], changed[1]), same(plain[0], changed[0])
     assert {"split", "channels_last"} <= used(run)
+
+
+def into_a_tensor(store, outputs):
+    store.targets[:] = outputs
+
+
+def through_numpy(store, outputs):
+    store.targets.numpy()[:] = outputs.numpy()
+
+
+def as_floats(store, outputs):
+    store.targets = outputs.tolist()
+
+
+def by_batches(store, outputs):
+    store.batches = list(outputs.split(16))
+
+
+def by_names(store, outputs):
+    store.named = {f"{at}.jpg": it for at, it in enumerate(outputs[:, 0].tolist())}
+
+
+def as_labels(store, outputs):
+    store.labels = outputs.argmax(1).tolist()
+
+
+def only_the_best_weights(store, outputs):
+    store.best, store.loss = copy.deepcopy(store.model.state_dict()), outputs.mean().item()
+
+
+class Relabelled(torch.utils.data.Dataset):
+    def __init__(self, model):
+        self.images, self.targets, self.model = torch.rand(160, 2, 4, 4), torch.rand(160, 3), model
+
+    def __len__(self):
+        return 160
+
+    def __getitem__(self, index):
+        return self.images[index], torch.as_tensor(self.targets[index]).softmax(0)
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        *(into_a_tensor, through_numpy, as_floats, by_batches, by_names, as_labels),
+        only_the_best_weights,
+    ],
+)
+def test_a_function_named_for_validation_rounds_only_if_it_leaves_just_scores(eager, keep):
+    def build():
+        data = Relabelled(model := Net(rounds_differently))
+        model.register_buffer("table", torch.rand(500))
+        loader = DataLoader(data, 16)
+
+        def evaluate():
+            keep(data, torch.cat(validate(model, DataLoader(TensorDataset(data.images), 16))))
+
+        return lambda: train(model, loader, evaluate)
+
+    plain, changed, run = both_ways(build)
+    identical(plain[1], changed[1])
+    is_harmless = keep is only_the_best_weights
+    assert ("channels_last" in used(run)) == is_harmless != ("trained on" in notes(run))
+
+
+def test_outputs_that_go_through_a_file_into_a_new_dataset_keep_every_bit(eager, tmp_path):
+    class FromFile(Slow):
+        def __getitem__(self, index):
+            return self.images[index], torch.load(tmp_path / "labels")[index].softmax(0)
+
+    def build():
+        model, data = Net(rounds_differently), images()
+        optimiser = torch.optim.SGD(model.parameters(), 0.1)
+
+        def evaluate():
+            torch.save(torch.cat(validate(model, data)), tmp_path / "labels")
+
+        def fit():
+            for _ in range(4):
+                evaluate()
+                for inputs, targets in DataLoader(FromFile(), 16):
+                    torch.nn.functional.cross_entropy(model(inputs), targets).backward()
+                    optimiser.step()
+            return model.state_dict()
+
+        return fit
+
+    plain, changed, _ = both_ways(build)
+    identical(plain, changed)
+
+
+def test_it_stops_if_training_that_it_could_not_see_follows_rounded_outputs(eager):
+    model, head = Net(rounds_differently).eval(), torch.nn.Linear(3, 3)
+    steps = queue.SimpleQueue()
+    steps.put(torch.optim.SGD(head.parameters(), 0.1).step)
+
+    def program():
+        with torch.no_grad():
+            [model(it) for it, _ in images()]
+        steps.get()()
+
+    with pytest.raises(evalkit.EvalkitError, match="now trains"):
+        run_under_faster(program)
+
+
+def run_under_faster(program):
+    with evalkit.faster():
+        program()
 
 
 class Experiment:
@@ -68,7 +178,7 @@ def test_a_frozen_models_outputs_keep_every_bit_whatever_the_function_is_called(
 
     plain, changed, run = both_ways(build)
     identical(plain, changed)
-    assert "may be trained on" in notes(run)
+    assert not used(run)
 
 
 def test_the_frozen_part_of_a_model_that_learns_is_reused(eager):
@@ -259,6 +369,12 @@ QUIRKS = [
 LOADING = [None, None, counting, lambda data, it: it + torch.rand(1), lambda data, it: it.add_(1)]
 
 
+def queue_of(outputs):
+    """`faster` cannot see into it, so the loop seems to leave only scores."""
+    (hidden := queue.SimpleQueue()).put(outputs)
+    return hidden
+
+
 def random_program(seed):
     choose = random.Random(seed).choice
     quirks, loading = [choose(QUIRKS), choose(QUIRKS)], choose(LOADING)
@@ -281,7 +397,7 @@ def random_program(seed):
                         taught.mul_(2), inputs.zero_()
                     if number == stops:
                         break
-            return found
+            return queue_of(found)
 
         def program():
             optimiser = torch.optim.SGD(tagger.parameters(), 0.1)
@@ -289,7 +405,12 @@ def random_program(seed):
             scores, state = train(
                 student, images(32, shuffle=True), evaluate, 3, teacher if teaches else None
             )
-            return scores, [state, teacher.state_dict(), len(student.log), len(teacher.log)]
+            return [it.get() for it in scores], [
+                state,
+                teacher.state_dict(),
+                len(student.log),
+                len(teacher.log),
+            ]
 
         return program
 

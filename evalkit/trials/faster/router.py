@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -143,7 +144,7 @@ class Router:
 
     def _look(self, module: Module, run: Any, inputs: Any, known: _Known, method: str) -> Any:
         began, now, is_outermost = clock.now(), self._scene.current, self._offer is None
-        role, takes_settings = self._scene.of_a_call(sys._getframe(3), known.in_a_row)
+        role, takes_settings = self._scene.of_a_call(caller := sys._getframe(3), known.in_a_row)
         if self._precision and is_outermost and not takes_settings:
             self._end_the_stretch()
         if role is Role.TRAINING or torch_private.is_being_watched():
@@ -163,7 +164,7 @@ class Router:
         may_round = role is Role.VALIDATION and (
             (takes_settings and self._has_settings)
             or method != "__call__"
-            or self._is_harmless(module, inputs, known)
+            or self._is_harmless(caller, module, inputs, known)
         )
         live = Live(
             module,
@@ -181,7 +182,7 @@ class Router:
         else:
             output = model.call(live)
         if live.is_changed and not (self._scene.trains or self._has_guessed):
-            self._has_guessed = not self._scene.is_named(sys._getframe(3))
+            self._has_guessed = not self._scene.is_named(caller)
         took, known.seconds = clock.now() - began, model.seconds or live.seconds
         self._ledger.cost += max(took - live.seconds, 0.0)
         if is_outermost:
@@ -191,13 +192,13 @@ class Router:
                 now.device = device
         return output
 
-    def _is_harmless(self, module: Module, inputs: Any, known: _Known) -> bool:
+    def _is_harmless(self, caller: FrameType, module: Module, inputs: Any, known: _Known) -> bool:
         """Whether another rounding of this call's output cannot reach training."""
         if self._offer or not self._scene.trains:
             return self._offer is None or self._offer.may_round
         if known.seconds < _QUICK:
             return False
-        found = self._scene.leaves_only_scores(sys._getframe(4), lists_of_samples(inputs)[0])
+        found = self._scene.leaves_only_scores(caller, lists_of_samples(inputs)[0])
         if found is False:
             self._note(module, ROUNDING, _FEEDS)
         return bool(found)

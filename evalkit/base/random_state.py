@@ -28,6 +28,29 @@ class RandomState(NamedTuple):
         torch.set_rng_state(self.torch)
 
 
+class Draws:
+    """All of them as they are now, with those of the GPUs."""
+
+    def __init__(self) -> None:
+        self._host = RandomState.current()
+        self._gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+
+    def _marks(self) -> list[Any]:
+        python, (_, keys, *place), own = self._host
+        return [python, keys.tobytes(), place, *(it.numpy().tobytes() for it in (own, *self._gpus))]
+
+    def is_like(self, other: "Draws") -> bool:
+        return self._marks() == other._marks()
+
+    def have_moved(self) -> bool:
+        return not self.is_like(Draws())
+
+    def restore(self) -> None:
+        self._host.restore()
+        if self._gpus:
+            torch.cuda.set_rng_state_all(self._gpus)
+
+
 def may_rewind() -> bool:
     """All threads share the generators, so another thread must not rewind the main one's draws."""
     return on_main_thread()

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import torch
 
-from evalkit.base.random_state import RandomState, may_rewind
+from evalkit.base.random_state import Draws, may_rewind
 from evalkit.base.torch_private import bare_view
 from evalkit.batches.fingerprints import checksum
 from evalkit.changes.caches import Caches, cleared_if_filled
@@ -34,7 +34,8 @@ class SavedState:
         self._caches = Caches([it for it in found if it.only_caches])
         own = [it.thing for it in found if not it.only_caches or is_a_generator(it.thing)]
         self.places = [it for it in own if issubclass(type(it), Place)]
-        self._undo = [undo for it in own for undo in self._undos(it)] + _global_generators()
+        self._undo = [undo for it in own for undo in self._undos(it)]
+        self._undo += [Draws().restore] if may_rewind() else []
         self._threads = torch.get_num_threads()
         self._switches = restoring_switches()
 
@@ -122,14 +123,3 @@ def _rewrite(view: torch.Tensor, copy: torch.Tensor) -> None:
 def _refill(array: Any, copy: Any) -> None:
     if checksum(array) != checksum(copy):
         array[...] = copy
-
-
-def _global_generators() -> list[Undo]:
-    if not may_rewind():
-        return []
-    undos: list[Undo] = [RandomState.current().restore]
-    if torch.cuda.is_initialized():
-        undos.append(
-            functools.partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
-        )
-    return undos

@@ -14,6 +14,7 @@ from torch.nn import Module
 
 from evalkit.base import clock
 from evalkit.base.libraries import is_installed, within
+from evalkit.base.random_state import Draws
 from evalkit.batches.fingerprints import digest
 from evalkit.batches.layout import Arguments
 from evalkit.batches.packing import Packed, is_array, is_plain, pack
@@ -22,7 +23,7 @@ from evalkit.changes.change import Change
 from evalkit.changes.eval_mode import current_autocasts
 from evalkit.changes.settings import applied
 from evalkit.trials import effects
-from evalkit.trials.faster.snapshot import Draws, Snapshot, storages_of
+from evalkit.trials.faster.snapshot import Snapshot, storages_of
 
 
 class LastingEffects(effects.HasEffects):

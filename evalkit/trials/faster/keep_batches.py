@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from evalkit.base import clock
+from evalkit.base.random_state import Draws
 from evalkit.batches.fingerprints import digest
 from evalkit.batches.packing import Packed, copy_array, is_plain, pack, pack_to_compare
 from evalkit.changes.change import Alters, Change
@@ -15,7 +16,6 @@ from evalkit.data import rebuilding
 from evalkit.trials.faster import loading
 from evalkit.trials.faster.ledger import Entry, Ledger
 from evalkit.trials.faster.loading import Refused
-from evalkit.trials.faster.snapshot import Draws
 
 Load = Callable[[], Any]
 

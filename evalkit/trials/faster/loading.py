@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from evalkit.base.patches import instead, wrapped
+from evalkit.base.random_state import Draws
 from evalkit.batches.fingerprints import digest
 from evalkit.batches.packing import pack
 from evalkit.changes.reach import reachable
@@ -23,7 +24,7 @@ from evalkit.data.loaders import double_of
 from evalkit.data.reading import in_workers
 from evalkit.data.rebuilding import role_of
 from evalkit.trials import effects
-from evalkit.trials.faster.snapshot import Draws, Snapshot
+from evalkit.trials.faster.snapshot import Snapshot
 
 RANDOM = "Loading draws random numbers."
 WRITES = "Loading prints, writes or sends something."

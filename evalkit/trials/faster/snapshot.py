@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch.nn import Module
 
-from evalkit.base.random_state import RandomState
 from evalkit.base.torch_private import bare_view, tables_of, version_of
 from evalkit.batches.fingerprints import digest
 from evalkit.batches.packing import is_plain
@@ -101,29 +100,6 @@ class Snapshot:
 
     def storages(self) -> set[int]:
         return set(storages_of([*self._tensors, *self._arrays]))
-
-
-class Draws:
-    """The global random generators, as they are now."""
-
-    def __init__(self) -> None:
-        self._host = RandomState.current()
-        self._gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-
-    def _marks(self) -> list[Any]:
-        python, (_, keys, *place), own = self._host
-        return [python, keys.tobytes(), place, *(it.numpy().tobytes() for it in (own, *self._gpus))]
-
-    def is_like(self, other: "Draws") -> bool:
-        return self._marks() == other._marks()
-
-    def have_moved(self) -> bool:
-        return not self.is_like(Draws())
-
-    def restore(self) -> None:
-        self._host.restore()
-        if self._gpus:
-            torch.cuda.set_rng_state_all(self._gpus)
 
 
 def storages_of(arrays: Iterable[Any]) -> Iterator[int]:

@@ -9,7 +9,7 @@ from typing import Any
 from evalkit.base import clock
 from evalkit.base.errors import is_out_of_memory
 from evalkit.base.progress import Progress
-from evalkit.base.random_state import fixed_seed
+from evalkit.base.random_state import Draws, fixed_seed
 from evalkit.base.scores import numbers
 from evalkit.base.text import duration, percent, shortened
 from evalkit.batches.packing import copy_array, pack
@@ -20,7 +20,6 @@ from evalkit.trials import reasons
 from evalkit.trials.agreement import FLOAT32, Tolerances, parts_of, worst_difference
 from evalkit.trials.comparison import scores_in
 from evalkit.trials.faster.run import Rehearsal
-from evalkit.trials.faster.snapshot import Draws
 from evalkit.trials.race import LEAST_GAIN, Gain, race
 from evalkit.trials.tolerance import check_names, held_to, largest_change
 from evalkit.trials.views.tuning import Code, Row, Tuning

@@ -62,6 +62,6 @@ def _names(change: Applied) -> list[str]:
 
 def _checks(change: Applied) -> str:
     if not change.checks:
-        return "as the settings ask" if not change.seconds else "it changes no value"
+        return "it changes no value" if change.kind == "keep_memory" else "as the settings ask"
     outcome = f"within {change.difference:.0e}" if change.difference else "equal"
     return f"{counted(change.checks, 'time')} both ways: {outcome}"

@@ -45,12 +45,13 @@ class Distiller(lightning.LightningModule):
         return torch.optim.Adam(self.student.parameters())
 
 
-def test_lightning_trains_the_same_and_logs_what_was_saved(tmp_path):
+@pytest.mark.parametrize("settings", [None, evalkit.Settings(channels_last=True)])
+def test_lightning_trains_the_same_and_logs_what_was_saved(tmp_path, settings):
     logged = []
 
     class Logger(lightning.pytorch.loggers.CSVLogger):
         def log_metrics(self, metrics, step=None):
-            logged.extend(it for it in metrics if "faster" in it)
+            logged.extend(metrics)
 
     def build():
         module, data = Distiller(), (images(64, shuffle=True), images())
@@ -66,9 +67,9 @@ def test_lightning_trains_the_same_and_logs_what_was_saved(tmp_path):
         )
         return lambda: (trainer.fit(module, *data), module.losses, module.state_dict())[1:]
 
-    plain, changed, run = both_ways(build)
+    plain, changed, run = both_ways(build, settings)
     same(plain[0], changed[0]), identical(plain[1], changed[1])
-    assert {"reuse", "channels_last"} <= used(run)
+    assert "reuse" in used(run) and ("channels_last" in used(run)) == bool(settings)
     assert logged.count("validation_time/saved_by_faster") == 6
 
 

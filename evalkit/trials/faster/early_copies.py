@@ -88,34 +88,30 @@ class Copier:
         goal = moved(tensor[:0])
         if goal.device.type != DEVICE or goal.dtype != tensor.dtype or self.is_off:
             return moved(tensor)
-        # A GPU may still be writing to any other pinned tensor.
-        is_pinned = tensor.is_pinned()
-        if (is_pinned and id(tensor) not in own) or cuda.is_current_stream_capturing():
+        # A GPU may still be writing to any other pinned tensor. A loop's own streams are its own.
+        is_pinned, usual = tensor.is_pinned(), cuda.current_stream(goal.device)
+        if (is_pinned and id(tensor) not in own) or usual != cuda.default_stream(goal.device):
             return moved(tensor)
+        waits = not (is_pinned and kwargs.get("non_blocking"))  # the loop may count on that
         try:
-            source = tensor if is_pinned else tensor.pin_memory()
-            copy = self._beside_the_kernels(lambda: moved(source), goal.device)
-        except RuntimeError:
-            self._turn_off("There was no memory for it.")
-            return moved(tensor)
-        if not (is_pinned and kwargs.get("non_blocking")):  # the loop may count on the wait
-            cuda.current_stream(goal.device).synchronize()
-        return self._checked(copy, lambda: moved(tensor))
+            return self._beside(usual, moved, tensor, waits)
+        except RuntimeError as error:
+            self._turn_off(f"It raised {type(error).__name__}.")
+        return moved(tensor)
 
-    def _beside_the_kernels(self, copy: Callable[[], torch.Tensor], device: Any) -> torch.Tensor:
-        if device not in self._streams:
-            self._streams[device] = cuda.Stream(device)
-        with cuda.stream(side := self._streams[device]):
-            early = copy()
-        (usual := cuda.current_stream(device)).wait_stream(side)
+    def _beside(self, usual: Any, moved: Any, tensor: torch.Tensor, waits: bool) -> torch.Tensor:
+        if usual.device not in self._streams:
+            self._streams[usual.device] = cuda.Stream(usual.device)
+        with cuda.stream(side := self._streams[usual.device]):
+            early: torch.Tensor = moved(tensor.pin_memory())
+        usual.wait_stream(side)
         early.record_stream(usual)
-        return early
-
-    def _checked(self, early: torch.Tensor, copy: Callable[[], torch.Tensor]) -> torch.Tensor:
+        if waits:
+            usual.synchronize()
         if self._entry.checks:
             self._entry.calls += 1
             return early
-        self._entry.checks, plain = 1, copy()
+        self._entry.checks, plain = 1, moved(tensor)
         if plain.stride() != early.stride() or not _bytes_of(plain).equal(_bytes_of(early)):
             self._turn_off("It gave another tensor.")
         return plain

@@ -166,8 +166,6 @@ class Loaders:
         self._gate.is_open = False
         self.copying.close()
         try:
-            if this.role is Role.TRAINING:
-                scene.see_what_is_left(sys._getframe(1))
             is_watched = this.watcher is not None and this.role > Role.TRAINING
             batch = this.watcher(load) if is_watched else load()
         except StopIteration:

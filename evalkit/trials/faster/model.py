@@ -126,7 +126,7 @@ class Model:
         if not (reuses or uses or tries) or (snapshot := self._current(live)) is None:
             return self._after_a_plain_call(live, live.plain(), None)
         key = store.key(live, snapshot) if reuses else None
-        kept = store.get(key, live) if key and self._is_watched else None
+        kept = store.get(key) if key and self._is_watched else None
         if kept and not self._reuses.is_due(live.kind):
             return self._reused(live, kept)
         is_due = contest.schedule.is_due(live.kind)
@@ -134,7 +134,7 @@ class Model:
             live.expected = self.seconds / contest.gain
             if found := contest.use(live, snapshot):
                 if key:
-                    store.put(key, found[0], live)
+                    store.put(key, found[0], live.seconds)
                 return found[0]
             output = live.plain()
             contest.drop_all("It failed on a later call, which then ran without it.")
@@ -152,7 +152,7 @@ class Model:
         if kept:
             self._check_reuse(live, kept, output)
         elif key:
-            store.put(key, output, live)
+            store.put(key, output, live.seconds)
         if uses and is_due and (live.asked or contest.repays_its_checks):
             contest.check(live, snapshot, output)
             self._wants_a_trial = False

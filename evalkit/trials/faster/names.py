@@ -63,8 +63,7 @@ def _names_training(
     code: CodeType, space: dict[str, Any], nearby: list[Any], seen: set[CodeType]
 ) -> bool:
     names = set(names_in(code))
-    switches_modes = "eval" in names or validates(code)
-    if _OF_TRAINING & names or ("train" in names and not switches_modes):
+    if _OF_TRAINING & names or ("train" in names and not validates(code)):  # that restores the mode
         return True
     seen.add(code)
     functions = (it for value in (*map(space.get, names), *nearby) for it in _own(value, names))

@@ -8,7 +8,7 @@ from torch.utils import data
 
 from evalkit.base import torch_private
 
-_PLAIN_SAMPLERS = (data.SequentialSampler, data.DistributedSampler, data.BatchSampler)
+_PLAIN_SAMPLERS = (data.SequentialSampler, data.DistributedSampler)
 
 
 class Receiver:
@@ -23,10 +23,10 @@ class Receiver:
     @staticmethod
     def suits(loader: Any) -> bool:
         """Whether nothing would show that its workers are asked for a batch sooner."""
-        plans = (it for it in (loader.sampler, loader.batch_sampler) if it is not None)
-        is_plain = all(type(it) in _PLAIN_SAMPLERS for it in plans)
+        plan = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        order = plan.sampler if type(plan) is data.BatchSampler else plan
         is_its_own_job = loader.pin_memory or loader.persistent_workers
-        return is_plain and bool(loader.num_workers) and not is_its_own_job
+        return type(order) in _PLAIN_SAMPLERS and bool(loader.num_workers) and not is_its_own_job
 
     @classmethod
     def look_ahead(cls, iterator: Any, batch: Any) -> None:

@@ -28,7 +28,6 @@ class Kept(NamedTuple):
     output: Packed  # on the host
     devices: list[Any]
     seconds: float
-    may_be_rounded: bool
 
     def copy(self) -> Any:
         """The caller may write to it."""
@@ -87,25 +86,19 @@ class Store:
             if self._in_vain > 1:
                 self.turn_off("")
         self._inputs.add(live.content)
-        return None if self.is_off else digest([live.content, live.modes])
+        return None if self.is_off else digest([live.content, live.modes, repr(live.may_round)])
 
-    def get(self, key: bytes, live: Live) -> Kept | None:
-        kept = self._kept.get(key)
-        if kept is None or (kept.may_be_rounded and not live.may_round):
-            return None
-        self._in_vain, self._was_found = 0, True
+    def get(self, key: bytes) -> Kept | None:
+        if kept := self._kept.get(key):
+            self._in_vain, self._was_found = 0, True
         return kept
 
-    def put(self, key: bytes, output: Any, live: Live) -> None:
+    def put(self, key: bytes, output: Any, seconds: float) -> None:
         packed = pack([output])
-        if old := self._kept.pop(key, None):
-            self._ledger.room += old.output.nbytes
         if packed.nbytes <= self._ledger.room:
             self._ledger.room -= packed.nbytes
             devices = [getattr(it, "device", None) for it in packed.arrays]
-            self._kept[key] = Kept(
-                packed.map(copy_on_the_host), devices, live.seconds, live.may_round
-            )
+            self._kept[key] = Kept(packed.map(copy_on_the_host), devices, seconds)
         elif not self.entry.note:
             self.entry.refuse("Its outputs do not fit in a tenth of the free memory.")
 

@@ -7,7 +7,6 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +17,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from evalkit.base import clock, torch_private
 from evalkit.base.module_calls import Gate
 from evalkit.base.patches import when_imported, wrapped
-from evalkit.batches.layout import lists_of_samples
 from evalkit.changes.autocast import is_for_a_metric
 from evalkit.changes.caches import dropping_caches
 from evalkit.changes.catalog.generation_cache import GenerationCache, cache_is_off
@@ -37,12 +35,8 @@ _QUICK = 0.01  # seconds. Watching a quicker call would cost more than a change 
 _LARGE_PART = 0.2  # of a call, for a submodule to be worth a look
 _GENERATION = "transformers.generation.utils"
 _UNSURE = (
-    "Its outputs may feed training, so it gets only changes that keep every bit. If it validates, "
-    "call it from a function with a name such as validate or evaluate."
-)
-_FEEDS = (
-    "Its loop may leave more than scores behind, to be trained on. So it gets only changes that "
-    "keep every bit, or the settings that tune(validate) gives."
+    "Its outputs may feed training, so they keep every bit. If they only give scores, use the "
+    "settings that tune(validate) gives."
 )
 _GRADIENTS = "It is called with gradients on. Validate under torch.no_grad()."
 
@@ -73,8 +67,9 @@ class Router:
     ) -> None:
         """Unless it `searches`, it makes only the changes that were `asked` for."""
         self._scene, self._ledger, self._searches, self._gate = scene, ledger, searches, Gate()
-        self._asked, self._has_settings = [it for it in asked if not it.needs_a_copy], bool(asked)
-        self._has_guessed = False  # that a loop validates, and has rounded its outputs
+        self._asked = [it for it in asked if not it.needs_a_copy]
+        self._has_settings = bool(asked) or scene.is_tuned
+        self._has_guessed = False  # that no training will come, and has rounded outputs
         self._precision = next((it for it in asked if isinstance(it, Precision)), None)
         live = (it for it in catalog().values() if "for_a_call" in vars(it))
         usual = {Reuse.name, *(it.name for it in live if it.method == "__call__")}
@@ -149,7 +144,13 @@ class Router:
             self._end_the_stretch()
         if role is Role.TRAINING or torch_private.is_being_watched():
             return run(*inputs[0], **inputs[1])
-        if role is Role.UNSURE and is_outermost and known.in_a_row > 4:
+        is_vouched_for = takes_settings and self._has_settings
+        may_round = role is Role.VALIDATION and (
+            self._offer.may_round
+            if self._offer
+            else is_vouched_for or method != "__call__" or self._scene.cannot_feed_training(caller)
+        )
+        if not may_round and is_outermost and known.in_a_row > 4 and known.seconds >= _QUICK:
             self._note(module, ROUNDING, _UNSURE)
         self._ledger.tell_profiles()
         self._stretch = self._stretch or contextlib.ExitStack()
@@ -161,11 +162,6 @@ class Router:
         parts = model.for_its_parts if known.seconds > 2 * _QUICK else frozenset()
         left = now.left * max(known.in_a_row // max(now.fetched, 1), 1) if now else 0
         goes_on = self._scene.trains or now is None or known.in_a_row > now.fetched
-        may_round = role is Role.VALIDATION and (
-            (takes_settings and self._has_settings)
-            or method != "__call__"
-            or self._is_harmless(caller, module, inputs, known)
-        )
         live = Live(
             module,
             device,
@@ -181,8 +177,7 @@ class Router:
             output = self._memory.run(lambda: model.call(live))
         else:
             output = model.call(live)
-        if live.is_changed and not (self._scene.trains or self._has_guessed):
-            self._has_guessed = not self._scene.is_named(caller)
+        self._has_guessed |= live.is_changed and not (self._scene.trains or is_vouched_for)
         took, known.seconds = clock.now() - began, model.seconds or live.seconds
         self._ledger.cost += max(took - live.seconds, 0.0)
         if is_outermost:
@@ -191,17 +186,6 @@ class Router:
             if now is not None:
                 now.device = device
         return output
-
-    def _is_harmless(self, caller: FrameType, module: Module, inputs: Any, known: _Known) -> bool:
-        """Whether another rounding of this call's output cannot reach training."""
-        if self._offer or not self._scene.trains:
-            return self._offer is None or self._offer.may_round
-        if known.seconds < _QUICK:
-            return False
-        found = self._scene.leaves_only_scores(caller, lists_of_samples(inputs)[0])
-        if found is False:
-            self._note(module, ROUNDING, _FEEDS)
-        return bool(found)
 
     @contextlib.contextmanager
     def _offering(self, offer: _Offer) -> Iterator[None]:
@@ -267,7 +251,7 @@ class Router:
     # Training, and the ends of passes.
 
     def _note_gradients(self, module: Module) -> None:
-        self._scene.note_training(sys._getframe(1))
+        self._scene.note_training()
         self._end_the_stretch()
         if not self._learning and not getattr(module, "training", True):
             self._note(module, ALL, _GRADIENTS)
@@ -278,16 +262,15 @@ class Router:
         self._loaders.wake()
         if self._has_guessed:
             self._ledger.stop(
-                "It took a loop for validation and let its outputs round differently, but the "
-                "program now trains, perhaps on them. If that loop validates, put it in a function "
-                "with a name such as validate. If not, begin faster() after it."
+                "It saw no code for training, and let a loop's outputs round differently. But the "
+                "program now trains, perhaps on them. Begin faster() after that loop."
             )
         if (now := self._scene.current) and now.is_regrouped:
             self._ledger.stop(
                 "It took a loader for validation's and changed its batches, but the model trains "
                 "on them. Use the settings that tune(validate) gives, or none."
             )
-        self._scene.note_training(sys._getframe(1))
+        self._scene.note_training()
         self._end_the_stretch()
         if id(optimiser) not in self._learning:
             groups = optimiser.param_groups

@@ -1,8 +1,9 @@
 """Tells validation from training while the program runs.
 
 A model call under `no_grad` may feed training, as a teacher's or a feature extractor's does. There
-even another rounding would change the weights. So in a program that trains, that is allowed only in
-a function that is named for validation, and that has been seen to leave nothing but its scores.
+even another rounding would change the weights. So may validation's own outputs and scores, as soft
+labels or as weights for classes. In a program that trains, outputs therefore keep every bit, unless
+the settings hold for the loop, or a library's own training runs it.
 """
 
 import enum
@@ -14,11 +15,11 @@ from typing import Any
 
 import torch
 
+from evalkit.base.libraries import is_installed
 from evalkit.changes.settings import Loop
 from evalkit.data.loaders import length_of
 from evalkit.data.rebuilding import batch_size_of
 from evalkit.trials.faster import names
-from evalkit.trials.faster.leftovers import Leftovers
 
 _OF_A_STEP = 2  # calls of one model that may still belong to a step of training
 
@@ -26,7 +27,7 @@ _OF_A_STEP = 2  # calls of one model that may still belong to a step of training
 class Role(enum.IntEnum):
     TRAINING = enum.auto()  # no change is made
     UNSURE = enum.auto()  # only those that keep every bit
-    VALIDATION = enum.auto()
+    VALIDATION = enum.auto()  # also the settings
 
 
 @dataclass(eq=False)
@@ -59,11 +60,11 @@ class Scene:
     def __init__(self, owner: FrameType, checked_in: tuple[Loop, ...]) -> None:
         self._owner: FrameType | None = owner
         self._checked_in = checked_in
+        self.is_tuned = bool(checked_in)
         self._says: dict[CodeType, Role] = {}
         self._training_data: set[int] = set()
         self._passes: dict[tuple[Any, ...], Pass] = {}  # the last from each place
         self._current: Pass | None = None
-        self._leftovers, self._loader = Leftovers(), ""  # the last to begin a pass, in words
         self.steps = 0  # signs of training so far
         self.trains = False  # the program has, or has code for it
         self.loops: dict[Loop, None] = {}  # that have validated
@@ -82,28 +83,11 @@ class Scene:
         """The frame holds all of the program's variables, and a pass may hold its loader."""
         self._owner, self._current, self._passes = None, None, {}
 
-    def note_training(self, frame: FrameType) -> None:
-        self.see_what_is_left(frame)
+    def note_training(self) -> None:
         self.steps, self.trains = self.steps + 1, True
         if now := self.current:
             now.role = Role.TRAINING
             self._training_data.add(now.dataset)
-
-    def see_what_is_left(self, frame: FrameType) -> None:
-        """Training goes on."""
-        if self._leftovers.is_watching:
-            has_new_data = (now := self.current) and now.dataset not in self._training_data
-            self._leftovers.judge(list(self._frames(frame)), bool(has_new_data))
-
-    def leaves_only_scores(self, frame: FrameType, rows: int) -> bool | None:
-        """Of the loop that makes a call. None while that is not known."""
-        frames = list(self._frames(frame))
-        place = tuple((it.f_code, it.f_lineno) for it in frames if not names.is_plumbing(it))
-        return self._leftovers.are_only_scores((place, self._loader), rows, frames)
-
-    def is_named(self, frame: FrameType) -> bool:
-        """Whether a function says that this is validation."""
-        return any(self._said_by(it) is Role.VALIDATION for it in self._frames(frame))
 
     def begin(self, loader: Any, frame: FrameType) -> Pass:
         frames = list(self._frames(frame))
@@ -111,7 +95,7 @@ class Scene:
         size, order = batch_size_of(loader) or 0, type(loader.sampler).__name__
         words = f"{length_of(loader.sampler)} samples by a {order}, in batches of {size}"
         this = Pass(role, None, id(loader.dataset), words, size, left=length_of(loader) or 0)
-        this.stack, self._loader = tuple(it.f_code for it in reversed(frames)), words
+        this.stack = tuple(it.f_code for it in reversed(frames))
         this.takes_settings = role > Role.TRAINING and self._was_checked(frames, words)
         last, self._passes[this.stack, words] = self._passes.get((this.stack, words)), this
         this.may_regroup = this.takes_settings and self._may_regroup(this, last, frames)
@@ -153,6 +137,17 @@ class Scene:
             return role, validates and self._was_checked(frames, None)
         now.has_called, now.has_validated = True, now.has_validated or validates
         return role, validates and now.takes_settings
+
+    def cannot_feed_training(self, frame: FrameType) -> bool:
+        """There is none, or no code of the user's stands between it and this call."""
+        if not self.trains:
+            return True
+        for it in self._frames(frame):
+            if not (names.is_plumbing(it) or is_installed(it.f_code.co_filename)):
+                return False
+            if self._said_by(it) is Role.TRAINING:
+                return True
+        return False
 
     def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         """Outwards, as far as the `with` statement."""

@@ -25,7 +25,7 @@ from evalkit.trials.tolerance import check_names, held_to, largest_change
 from evalkit.trials.views.tuning import Code, Row, Tuning
 
 # Sorting would change the order, which a score can depend on without showing it here.
-USUAL = ("skip_padding", "batch_size", "precision")
+USUAL = ("skip_padding", "batch_size", "channels_last", "precision")
 _LONGEST_BATCH = 2.0  # seconds. That also bounds its memory.
 _CODE = "with evalkit.faster(tuned.settings):\n    ...  # your program"
 _SAY_NOTHING = (
@@ -169,7 +169,7 @@ class FunctionTuner:
         return self._best is not best
 
     def _settings(self, trial: _Trial) -> Settings:
-        return Settings(**trial.options, checked_in=self._loops if trial.options else ())
+        return Settings(**trial.options, checked_in=self._loops)
 
     def _run(self, trial: _Trial) -> float:
         """Each call starts from the same state, and has its scores checked."""

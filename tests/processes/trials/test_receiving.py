@@ -2,7 +2,7 @@
 
 import pytest
 from helpers import eventually
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from evalkit.trials.faster.receiving import Receiver
 
@@ -34,7 +34,12 @@ def test_the_workers_end_when_the_loop_is_left():
 
 
 @pytest.mark.parametrize(
-    "options", [{"shuffle": True}, {"persistent_workers": True}, {"sampler": [1, 0]}]
+    "options",
+    [
+        {"shuffle": True},
+        {"persistent_workers": True},
+        {"batch_sampler": BatchSampler([1], 1, False)},
+    ],
 )
 def test_it_stays_away_where_an_earlier_request_could_show(options):
     assert Receiver.suits(DataLoader(range(4), num_workers=1))

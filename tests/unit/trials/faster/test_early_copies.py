@@ -13,7 +13,7 @@ from evalkit.trials.faster import early_copies
 @pytest.fixture
 def card(monkeypatch):
     card = mock.Mock(pageable=0.1, stream=lambda _: contextlib.nullcontext())
-    card.is_current_stream_capturing.return_value = False
+    card.default_stream = card.current_stream
 
     def pinned(tensor):
         (twin := tensor.clone()).pinned = True
@@ -89,7 +89,7 @@ def test_without_pinned_memory_the_copy_is_the_usual_one(card, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", mock.Mock(side_effect=RuntimeError))
     plain, changed, run = both_ways(program)
     identical(plain, changed)
-    assert "no memory" in notes(run)
+    assert "raised RuntimeError" in notes(run)
 
 
 def test_training_gets_torchs_own_methods(card):

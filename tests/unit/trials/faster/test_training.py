@@ -1,9 +1,10 @@
 """Training is bit for bit what it would have been, and so are the loaders' batches."""
 
-import copy
+import itertools
 import logging
 import queue
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -26,6 +27,8 @@ from programs import (
 from torch.utils.data import DataLoader, TensorDataset
 
 import evalkit
+from evalkit.changes.settings import Loop
+from evalkit.trials.faster.scene import Scene
 
 
 def rounds_differently(net, images):
@@ -33,126 +36,82 @@ def rounds_differently(net, images):
     return net.work(images) * (1 + 1e-6 * net.convolution.weight.is_contiguous())
 
 
+def vouching_for(function):
+    """As `tune` does, where it finds nothing to add."""
+    return evalkit.Settings(
+        checked_in=(Loop(function, "160 samples by a SequentialSampler, in batches of 16"),)
+    )
+
+
 def test_validation_is_changed_and_the_teacher_in_training_is_not(eager):
     def build():
         student, teacher, data = Net(rounds_differently), Net(rounds_differently).eval(), images()
 
         def evaluate():
-            return [torch.cat(validate(it, data)).mean() for it in (student, teacher)]
+            return validate(student, data), validate(teacher, images())
 
         return lambda: train(student, images(shuffle=True), evaluate, teacher=teacher)
 
-    plain, changed, run = both_ways(build)
+    plain, changed, run = both_ways(build, vouching_for("validate"))
     identical(plain[1], changed[1]), same(plain[0], changed[0])
     assert {"split", "channels_last"} <= used(run)
 
 
-def into_a_tensor(store, outputs):
-    store.targets[:] = outputs
-
-
-def through_numpy(store, outputs):
-    store.targets.numpy()[:] = outputs.numpy()
-
-
-def as_floats(store, outputs):
-    store.targets = outputs.tolist()
-
-
-def by_batches(store, outputs):
-    store.batches = list(outputs.split(16))
-
-
-def by_names(store, outputs):
-    store.named = {f"{at}.jpg": it for at, it in enumerate(outputs[:, 0].tolist())}
-
-
-def as_labels(store, outputs):
-    store.labels = outputs.argmax(1).tolist()
-
-
-def only_the_best_weights(store, outputs):
-    store.best, store.loss = copy.deepcopy(store.model.state_dict()), outputs.mean().item()
-
-
-class Relabelled(torch.utils.data.Dataset):
-    def __init__(self, model):
-        self.images, self.targets, self.model = torch.rand(160, 2, 4, 4), torch.rand(160, 3), model
-
-    def __len__(self):
-        return 160
-
-    def __getitem__(self, index):
-        return self.images[index], torch.as_tensor(self.targets[index]).softmax(0)
+def test_tune_vouches_for_a_loop_even_where_it_adds_no_setting(eager):
+    model, data = Net(), images()
+    tuned = evalkit.tune(lambda: torch.cat(validate(model, data)).mean().item(), vary=["precision"])
+    assert tuned.settings == evalkit.Settings()
+    with evalkit.faster(tuned.settings) as run:
+        train(model, images(32), lambda: validate(model, data))
+    assert "channels_last" in used(run)
 
 
 @pytest.mark.parametrize(
-    "keep",
+    "targets",
     [
-        *(into_a_tensor, through_numpy, as_floats, by_batches, by_names, as_labels),
-        only_the_best_weights,
+        lambda outputs, epoch: outputs.softmax(1),
+        lambda outputs, epoch: outputs.softmax(1) if epoch > 1 else 1 / 3,  # after a warm-up
+        lambda outputs, epoch: outputs.mean(0).softmax(0),  # a score for each class
     ],
 )
-def test_a_function_named_for_validation_rounds_only_if_it_leaves_just_scores(eager, keep):
+def test_what_a_function_named_for_validation_gives_may_be_trained_on(eager, targets):
     def build():
-        data = Relabelled(model := Net(rounds_differently))
-        model.register_buffer("table", torch.rand(500))
-        loader = DataLoader(data, 16)
+        model, data, epochs = Net(rounds_differently), images(), itertools.count()
+        labelled = TensorDataset(data.dataset.tensors[0], soft := torch.rand(160, 3))
 
         def evaluate():
-            keep(data, torch.cat(validate(model, DataLoader(TensorDataset(data.images), 16))))
+            soft[:] = targets(torch.cat(validate(model, data)), next(epochs))
 
-        return lambda: train(model, loader, evaluate)
+        return lambda: train(model, DataLoader(labelled, 16), evaluate, 4)
 
     plain, changed, run = both_ways(build)
     identical(plain[1], changed[1])
-    is_harmless = keep is only_the_best_weights
-    assert ("channels_last" in used(run)) == is_harmless != ("trained on" in notes(run))
+    assert "may feed training" in notes(run)
 
 
-def test_outputs_that_go_through_a_file_into_a_new_dataset_keep_every_bit(eager, tmp_path):
-    class FromFile(Slow):
-        def __getitem__(self, index):
-            return self.images[index], torch.load(tmp_path / "labels")[index].softmax(0)
+def under_faster(program):
+    with evalkit.faster() as run:
+        program()
+    return run
 
-    def build():
-        model, data = Net(rounds_differently), images()
-        optimiser = torch.optim.SGD(model.parameters(), 0.1)
 
-        def evaluate():
-            torch.save(torch.cat(validate(model, data)), tmp_path / "labels")
+def test_a_baseline_before_a_trainer_of_a_librarys_keeps_every_bit(eager):
+    model, trainer = Net(rounds_differently), mock.Mock()
 
-        def fit():
-            for _ in range(4):
-                evaluate()
-                for inputs, targets in DataLoader(FromFile(), 16):
-                    torch.nn.functional.cross_entropy(model(inputs), targets).backward()
-                    optimiser.step()
-            return model.state_dict()
+    def program():
+        model.eval()
+        with torch.no_grad():
+            [model(it) for it, _ in images()]
+        trainer.train()
 
-        return fit
-
-    plain, changed, _ = both_ways(build)
-    identical(plain, changed)
+    assert not used(under_faster(program))
 
 
 def test_it_stops_if_training_that_it_could_not_see_follows_rounded_outputs(eager):
-    model, head = Net(rounds_differently).eval(), torch.nn.Linear(3, 3)
-    steps = queue.SimpleQueue()
-    steps.put(torch.optim.SGD(head.parameters(), 0.1).step)
-
-    def program():
-        with torch.no_grad():
-            [model(it) for it, _ in images()]
-        steps.get()()
-
+    model, steps = Net(rounds_differently), queue.SimpleQueue()
+    steps.put(torch.optim.SGD(model.parameters(), 0.1).step)
     with pytest.raises(evalkit.EvalkitError, match="now trains"):
-        run_under_faster(program)
-
-
-def run_under_faster(program):
-    with evalkit.faster():
-        program()
+        under_faster(lambda: (validate(model, images()), steps.get()()))
 
 
 class Experiment:
@@ -369,12 +328,6 @@ QUIRKS = [
 LOADING = [None, None, counting, lambda data, it: it + torch.rand(1), lambda data, it: it.add_(1)]
 
 
-def queue_of(outputs):
-    """`faster` cannot see into it, so the loop seems to leave only scores."""
-    (hidden := queue.SimpleQueue()).put(outputs)
-    return hidden
-
-
 def random_program(seed):
     choose = random.Random(seed).choice
     quirks, loading = [choose(QUIRKS), choose(QUIRKS)], choose(LOADING)
@@ -397,7 +350,7 @@ def random_program(seed):
                         taught.mul_(2), inputs.zero_()
                     if number == stops:
                         break
-            return queue_of(found)
+            return found
 
         def program():
             optimiser = torch.optim.SGD(tagger.parameters(), 0.1)
@@ -405,7 +358,7 @@ def random_program(seed):
             scores, state = train(
                 student, images(32, shuffle=True), evaluate, 3, teacher if teaches else None
             )
-            return [it.get() for it in scores], [
+            return scores, [
                 state,
                 teacher.state_dict(),
                 len(student.log),
@@ -417,9 +370,11 @@ def random_program(seed):
     return build
 
 
-def test_random_programs_give_the_same_scores_and_the_same_training(eager):
+def test_random_programs_give_the_same_scores_and_the_same_training(eager, monkeypatch):
     changes = set()
     for seed in range(40):
+        if seed == 8:  # from here on, as if a library's training ran the validation
+            monkeypatch.setattr(Scene, "cannot_feed_training", lambda *_: True)
         plain, changed, run = both_ways(random_program(seed), seed=seed)
         identical(plain[1], changed[1]), same(plain[0], changed[0])
         changes |= used(run)

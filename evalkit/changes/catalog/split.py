@@ -10,7 +10,7 @@ from evalkit.batches.layout import lists_of_samples
 from evalkit.changes.change import Alters, Call, Change, Seen
 from evalkit.changes.pieces import Pieces, by_rows, joined
 
-_FILLS_A_CPU = 0.1  # seconds for a piece. A larger one no longer fits the caches.
+_FILLS_A_CPU = 0.25  # seconds for a piece. A larger one outgrows the caches, and less is slower.
 _FEWEST_ROWS = 2  # as `squeeze()` would drop the axis of one
 
 

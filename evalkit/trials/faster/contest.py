@@ -65,9 +65,9 @@ class Contest:
 
     @property
     def repays_its_checks(self) -> bool:
-        """It does not if every call is of a new kind."""
+        """It does not if the gain is small, and new kinds of call or new weights are many."""
         entry = self._entry(type(next(iter(self.winners))))
-        return entry.checks < 2 * _MOST_ROUNDS + entry.calls
+        return entry.checks < _MOST_ROUNDS + entry.calls * (self.gain - 1)
 
     def start_again(self) -> None:
         """The model has changed, so its checks no longer hold."""

@@ -61,18 +61,20 @@ class Model:
     @property
     def for_its_parts(self) -> frozenset[str]:
         """The changes that do not fit it, and that its submodules may try."""
+        # Some part of a model that learns may be frozen. Without an optimiser, none is known to be.
+        reuse = {Reuse.name} if self._learns or self._left_alone else set()
         if self._is_discrete:
-            return self._offered & {Reuse.name}
+            return self._offered & reuse
         if self._left_alone or self._has_a_frozen_part:
             return self._offered
         if self._contest.winners:
             return frozenset()
-        learns = {Reuse.name} if self._store.is_off and not self._store.entry.note else set()
-        return self._offered & (self._contest.passed_on | learns)
+        return self._offered & (self._contest.passed_on | reuse)
 
     def begin_a_pass(self) -> None:
-        """Hooks may have gone, and more time may be left."""
-        self._next_look, self._left_alone, self.snapshot = self.calls, "", None
+        """Hooks may have gone, and more time may be left. Effects seldom go."""
+        self._next_look, self.snapshot = self.calls, None
+        self._left_alone = self._left_alone if self._strikes >= _PATIENCE else ""
         self._store.begin_a_pass()
 
     def meet_training(self, module: Module, trains: bool, learning: set[int]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from evalkit.base import clock
-from evalkit.batches.fingerprints import digest
+from evalkit.batches.fingerprints import digest, fingerprint
 from evalkit.batches.packing import Packed, copy_on_the_host, pack
 from evalkit.changes.change import Alters, Change
 from evalkit.trials.faster.calls import Live
@@ -45,7 +45,7 @@ class Store:
 
     def __init__(self, ledger: Ledger, entry: Entry) -> None:
         self._ledger, self.entry = ledger, entry
-        self._seen: set[bytes] = set()
+        self._seen, self._glance = set[tuple[bytes, int]](), 0
         self._kept: dict[bytes, Kept] = {}
         self._state, self._reading = b"", 0.0  # of the model, and the seconds to read it
         self._inputs: set[bytes] = set()  # that were looked up since the state last changed
@@ -62,10 +62,13 @@ class Store:
         return self._met < _FIRST_CALLS or not live.expected
 
     def meet(self, live: Live) -> None:
+        """A glance at the last weights tells most checkpoints apart, and spares reading all."""
+        if not self._met:
+            self._glance = fingerprint(list(live.model.parameters())[-2:])
         self._met += 1
-        self.has_repeats |= live.content in self._seen
+        self.has_repeats |= (call := (live.content, self._glance)) in self._seen
         if len(self._seen) < _MOST_SEEN:
-            self._seen.add(live.content)
+            self._seen.add(call)
 
     def is_worth_a_look(self, live: Live, call_seconds: float) -> bool:
         """If the weights are slow to read, one output must be found again before more are kept."""

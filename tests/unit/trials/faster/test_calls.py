@@ -5,6 +5,7 @@ import itertools
 import pickle
 import random
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -29,6 +30,7 @@ from torch.utils.data import DataLoader
 
 import evalkit
 from evalkit.batches.fingerprints import margins_of
+from evalkit.trials.faster.snapshot import Snapshot
 
 
 def validation(make_model=Net, make_loader=images):
@@ -48,7 +50,7 @@ def test_a_long_run_gets_faster_and_the_report_says_by_how_much():
     assert used(run) == {"split", "channels_last"} and after < before / 4
     saved = float(run.verdict.split("saved about ")[1].split()[0])
     assert saved == pytest.approx(before - after, rel=0.1)
-    assert "batch_size=2" in repr(run) and "both ways" in run._repr_html_()
+    assert "batch_size=4" in repr(run) and "both ways" in run._repr_html_()
 
 
 @pytest.mark.parametrize("batches", [1, 5, 40, 300])
@@ -391,3 +393,13 @@ def test_a_profile_shows_and_saves_what_was_done(eager, tmp_path):
     profile.save(tmp_path / "profile.json"), profile.to_html(tmp_path / "page.html")
     shown = repr(evalkit.Profile.load(tmp_path / "profile.json"))
     assert "faster() saved about" in shown and "split=" in (tmp_path / "page.html").read_text()
+
+
+def test_checkpoints_that_are_scored_in_turn_are_not_read_in_full(monkeypatch):
+    model, data = Net(), images(32)
+    monkeypatch.setattr(Snapshot, "contents", mock.Mock(side_effect=AssertionError))
+    with evalkit.faster() as run:
+        for _ in range(4):
+            model.load_state_dict(Net().state_dict())
+            validate(model, data)
+    assert not Snapshot.contents.called and not used(run)

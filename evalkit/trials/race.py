@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 LEAST_GAIN = 1.05  # a smaller one is not worth a change
 MOST_ROUNDS = 8
+_NONE = 1e-18  # seconds. A time may be for one element, which a GPU does in under a nanosecond.
 # A few runs may agree by chance, so two more are assumed, with a busy machine's spread.
 _ASSUMED_RUNS, _ASSUMED_SPREAD = 2, 0.07
 # At 95%, by degrees of freedom. Importing SciPy for it would cost a short run more than its trials.
@@ -28,7 +29,9 @@ class Gain(NamedTuple):
     @classmethod
     def of(cls, plain: Sequence[float], changed: Sequence[float]) -> "Gain":
         """From the seconds that each took in the same rounds."""
-        logs = [math.log(max(a, 1e-9) / max(b, 1e-9)) for a, b in zip(plain, changed, strict=True)]
+        logs = [
+            math.log(max(a, _NONE) / max(b, _NONE)) for a, b in zip(plain, changed, strict=True)
+        ]
         mean, freedom = statistics.mean(logs), _ASSUMED_RUNS + len(logs) - 1
         squares = _ASSUMED_RUNS * _ASSUMED_SPREAD**2 + sum((it - mean) ** 2 for it in logs)
         margin = _STUDENTS_T[min(freedom, len(_STUDENTS_T)) - 1] * math.sqrt(

@@ -33,3 +33,8 @@ def test_it_ends_once_the_answer_is_known_or_the_time_is_up(gain, seconds, round
     order = []
     assert race(way("a", gain), way("b", 1), seconds).ratio == pytest.approx(gain)
     assert "".join(order) == ("baab" * 4)[: 2 * rounds]
+
+
+def test_a_gain_shows_in_the_seconds_that_a_gpu_takes_for_one_element():
+    gain = Gain.of([7e-10] * 3, [1e-10] * 3)
+    assert gain.ratio == pytest.approx(7) and gain.is_clear

@@ -61,9 +61,10 @@ class Analysis:
 
     @cached_property
     def idle_seconds(self) -> float:
-        """Of the loop, in which no GPU has work. Less work on the host can win no more."""
-        lanes = (self.ledger.lane_seconds(it).values() for it in self.ledger.devices)
-        return self.ledger.stages()["in"] - max(map(sum, lanes), default=0.0)
+        """Of the loop, in which a GPU has no work but loading. The host can win no more."""
+        lanes = map(self.ledger.lane_seconds, self.ledger.devices)
+        busy = (sum(it.values()) - it.get("data", 0.0) for it in lanes)
+        return self.ledger.stages()["in"] - max(busy, default=0.0)
 
     @cached_property
     def batch_size(self) -> float:

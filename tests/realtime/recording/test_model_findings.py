@@ -92,6 +92,20 @@ def test_a_loop_that_keeps_its_logits(keeps):
         assert linecache.getline(growth.file, growth.line).strip().startswith("kept.append(")
 
 
+def test_what_a_first_call_loads_is_no_growth():
+    model, loaded = torch.nn.Linear(1, 1), []
+
+    def load(*_):
+        while len(loaded) < 20:
+            loaded.append(torch.ones(2**23)), time.sleep(0.02)
+
+    model.register_forward_pre_hook(load)
+    with profiling() as profile, torch.no_grad():
+        for inputs in DataLoader(torch.ones(40, 1)):
+            model(inputs)
+    assert "memory-growth" not in [it.kind for it in profile.findings]
+
+
 def test_after_running_out_of_memory_the_growth_comes_first():
     model, kept = Wide(), []
     with pytest.raises(RuntimeError), profiling() as profile, torch.no_grad():

@@ -3,12 +3,16 @@
 import pytest
 import torch
 import work
+from msgspec.structs import replace
 from pytest import approx
 from torch import nn
 from torch.utils.data import DataLoader
 from unit.recording.test_model_findings import Encoder, findings
 
 from evalkit import evaluate, profiling
+from evalkit.diagnosis.analysis import Analysis
+from evalkit.diagnosis.ranking import findings_of
+from evalkit.report.profile import record_of
 
 pytestmark = pytest.mark.usefixtures("sampled_clock")
 
@@ -124,6 +128,17 @@ def test_decoding(size, use_cache, head, causes, source):
         ("generation", it) for it in causes
     ]
     assert use_cache or profile.findings[0].fix == "use_cache=True"
+
+
+def test_a_gpu_that_keeps_up_with_the_host_has_room_for_more_sequences():
+    model = Decoder(0.02)
+    with profiling() as profile, torch.no_grad():
+        for ids in DataLoader(torch.randint(9, (32, 6)), 8):
+            model.generate(ids, True)
+    record = record_of(profile)
+    calls = tuple(replace(it, device="cuda") for it in record.model_calls)
+    (finding,) = findings_of(Analysis(replace(record, model_calls=calls)))
+    assert (finding.kind, finding.fix) == ("generation", "batch_size=64") and not profile.findings
 
 
 def test_sequences_that_only_get_longer_are_no_decoding():

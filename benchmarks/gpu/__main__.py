@@ -26,7 +26,7 @@ import torch  # noqa: E402
 import unedited  # noqa: E402
 from running import SKIPPED, attempt  # noqa: E402
 
-IN_ALL, FOR_EACH = 450, 90  # seconds
+IN_ALL, FOR_EACH = 520, 90  # seconds
 
 
 def outcome(context, name, job, device, folder, seconds):

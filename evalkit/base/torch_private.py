@@ -24,6 +24,7 @@ T = TypeVar("T")
 BUFFERS = "_buffers"  # where a module keeps them, by name
 LOADER_ITERATOR = "_iterator"  # where a DataLoader keeps its persistent workers
 LOADER_CONTEXT = "_DataLoader__multiprocessing_context"
+COMPILERS_MARKS = ("_dynamo_static_input_type",)  # attributes that it gives a model's tensors
 
 
 def _guarded(function: Callable[P, T]) -> Callable[P, T]:

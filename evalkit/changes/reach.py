@@ -17,6 +17,7 @@ from torch.utils import data
 
 from evalkit.base.libraries import is_installed, within
 from evalkit.base.random_state import GENERATORS
+from evalkit.base.torch_private import COMPILERS_MARKS
 from evalkit.changes.places import Cells, ClassAttributes, Entries, Items, Names, Place, Slots
 
 _MOST_OBJECTS = 300_000  # from one root
@@ -133,6 +134,8 @@ def _of_an_object(value: Any, shy: bool) -> list[Any]:
     if not is_ours_to_enter and any(map(_is_a_resource, (value, *own.values()))):
         return []
     found: list[Any] = [kind, Slots(value)] if kind is not torch.Tensor else []
+    if issubclass(kind, torch.Tensor):
+        return [*found, Entries(own, but=COMPILERS_MARKS)]
     if not issubclass(kind, nn.Module):
         return [*found, own]
     if issubclass(kind, torch.jit.ScriptModule):

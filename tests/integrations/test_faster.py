@@ -1,5 +1,8 @@
 """`faster` inside real frameworks. Every trial is made, and every change that agrees wins."""
 
+import contextvars
+import functools
+
 import lightning
 import pytest
 import torch
@@ -9,8 +12,10 @@ from ignite.metrics import Loss
 from programs import Net, both_ways, identical, images, notes, same, used
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
 
 import evalkit
+from evalkit.changes.catalog.compile import Compile
 from evalkit.integrations.lightning import ProfileValidation
 from evalkit.trials.race import Gain
 
@@ -199,6 +204,33 @@ def test_generation_gets_its_cache_back_unless_it_draws(samples):
     plain, changed, run = both_ways(build)
     identical(plain, changed)
     assert ("generation_cache" in used(run)) != samples
+
+
+def test_compile_builds_one_graph_for_all_passes_and_leaves_the_model_as_it_was(monkeypatch):
+    """On the CPU, as if that were a GPU with a long run ahead."""
+    graphs, runs = [], contextvars.ContextVar("runs", default=0)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return lambda *inputs: (runs.set(runs.get() + 1), graph(*inputs))[1]
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    monkeypatch.setattr(Compile, "for_a_call", classmethod(lambda cls, _: [cls(True)]))
+    config = hf.BertConfig(
+        vocab_size=50, hidden_size=16, num_attention_heads=2, num_hidden_layers=1
+    )
+    model, data = hf.BertForSequenceClassification(config).eval(), torch.randint(50, (80, 9))
+
+    @torch.no_grad()
+    def evaluate():
+        return [model(ids.roll(turn)).logits for turn in (0, 1) for ids in DataLoader(data, 2)]
+
+    expected = evaluate()
+    with evalkit.faster() as run:
+        same(expected, evaluate())
+    assert "compile" in used(run) and len(graphs) == 1 and runs.get() > 40
+    assert "forward" not in vars(model)
 
 
 def test_a_compiled_model_is_left_alone_and_compiled_once():

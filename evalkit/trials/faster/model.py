@@ -71,6 +71,10 @@ class Model:
             return frozenset()
         return self._offered & (self._contest.passed_on | reuse)
 
+    @property
+    def was_rescued(self) -> bool:
+        return bool(self._pieces)
+
     def begin_a_pass(self) -> None:
         """Hooks may have gone, and more time may be left. Effects seldom go."""
         self._next_look, self.snapshot = self.calls, None

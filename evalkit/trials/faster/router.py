@@ -127,7 +127,8 @@ class Router:
                 return run(*args, **kwargs)
             now, least = scene.current, max(_QUICK, _LARGE_PART * offer.seconds if offer else 0)
             is_new = offer is None and not (known.seconds and (now is None or now.has_called))
-            if known.seconds >= least or is_new or self._asked:
+            was_rescued = known.model is not None and known.model.was_rescued
+            if known.seconds >= least or is_new or was_rescued or self._asked:
                 return self._look(module, run, (args, kwargs), known, method)
             began, output = clock.now(), run(*args, **kwargs)
             known.seconds = clock.now() - began

@@ -298,6 +298,14 @@ def test_a_call_that_runs_out_of_memory_is_split():
     assert "rescue" in used(run) and "batch_size=4" in notes(run)
 
 
+def test_quick_calls_are_rescued_as_often_as_they_need_it(monkeypatch):
+    monkeypatch.setattr("evalkit.trials.faster.router._QUICK", 100)
+    model, loader = Net(), images(48)
+    plain, model.quirk = validate(model, loader), limited(5)
+    with evalkit.faster():
+        same(plain, validate(model, loader))
+
+
 @pytest.mark.parametrize("then", [MIXING["centres"], appends])
 def test_it_stays_out_of_memory_if_it_cannot_be_split(then):
     model = Net(limited(5, then))

@@ -130,7 +130,7 @@ def early_copies_give_what_the_loop_has_written(device, folder):
     def evaluate(loader):
         sums = []
         for step, (inputs,) in enumerate(loader):
-            inputs.numpy()[step] += 1
+            inputs.numpy()[step % 16] += 1
             moved = inputs.cuda() if step % 2 else inputs.to(device, non_blocking=step % 4 == 0)
             if not loader.pin_memory:
                 inputs.zero_()

@@ -182,9 +182,12 @@ def test_trainer_skips_padding_and_trains_the_same(kind, tmp_path):
 
         return program
 
-    settings = None
+    plain, changed, run = both_ways(build)  # a callback may train on the scores
+    identical(plain, changed)
+    assert "may feed training" in notes(run)
+    settings = evalkit.tune(trainer_for(kind, tmp_path).evaluate, vary=["precision"]).settings
     if kind is hf.BertForTokenClassification:
-        assert "shows the padding" in notes(both_ways(build)[2])
+        assert "shows the padding" in notes(both_ways(build, settings)[2])
         tuned = evalkit.tune(trainer_for(kind, tmp_path).evaluate, vary=["skip_padding"])
         assert tuned.table.score_change.max() < 1e-5 and not any(tuned.table.note)
         settings = evalkit.Settings(skip_padding=True, checked_in=tuned.settings.checked_in)

@@ -42,12 +42,12 @@ def predicts(code: CodeType) -> bool:
 def trains(frame: FrameType) -> bool:
     code = frame.f_code
     is_named = bool(_TRAINS.search(_words(code.co_name))) and not validates(code)
-    return not is_plumbing(frame) and (is_named or "backward" in code.co_names)
+    return not _is_plumbing(frame) and (is_named or "backward" in code.co_names)
 
 
 def leads_to_training(frame: FrameType) -> bool:
     """Whether it, or code of the user's that it names, trains or hands data to what does."""
-    if is_plumbing(frame):
+    if _is_plumbing(frame):
         return False
     if is_installed((code := frame.f_code).co_filename):
         return trains(frame) or "fit" in code.co_names
@@ -55,7 +55,7 @@ def leads_to_training(frame: FrameType) -> bool:
     return trains(frame) or _names_training(code, frame.f_globals, nearby, set())
 
 
-def is_plumbing(frame: FrameType) -> bool:
+def _is_plumbing(frame: FrameType) -> bool:
     return within(str(frame.f_globals.get("__name__")), ("evalkit", "torch"))
 
 

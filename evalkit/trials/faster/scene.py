@@ -3,7 +3,7 @@
 A model call under `no_grad` may feed training, as a teacher's or a feature extractor's does. There
 even another rounding would change the weights. So may validation's own outputs and scores, as soft
 labels or as weights for classes. In a program that trains, outputs therefore keep every bit, unless
-the settings hold for the loop, or a library's own training runs it.
+the settings hold for the loop.
 """
 
 import enum
@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 
-from evalkit.base.libraries import is_installed
 from evalkit.changes.settings import Loop
 from evalkit.data.loaders import length_of
 from evalkit.data.rebuilding import batch_size_of
@@ -60,7 +59,6 @@ class Scene:
     def __init__(self, owner: FrameType, checked_in: tuple[Loop, ...]) -> None:
         self._owner: FrameType | None = owner
         self._checked_in = checked_in
-        self.is_tuned = bool(checked_in)
         self._says: dict[CodeType, Role] = {}
         self._training_data: set[int] = set()
         self._passes: dict[tuple[Any, ...], Pass] = {}  # the last from each place
@@ -68,6 +66,10 @@ class Scene:
         self.steps = 0  # signs of training so far
         self.trains = False  # the program has, or has code for it
         self.loops: dict[Loop, None] = {}  # that have validated
+
+    @property
+    def is_tuned(self) -> bool:
+        return bool(self._checked_in)
 
     @property
     def current(self) -> Pass | None:
@@ -137,17 +139,6 @@ class Scene:
             return role, validates and self._was_checked(frames, None)
         now.has_called, now.has_validated = True, now.has_validated or validates
         return role, validates and now.takes_settings
-
-    def cannot_feed_training(self, frame: FrameType) -> bool:
-        """There is none, or no code of the user's stands between it and this call."""
-        if not self.trains:
-            return True
-        for it in self._frames(frame):
-            if not (names.is_plumbing(it) or is_installed(it.f_code.co_filename)):
-                return False
-            if self._said_by(it) is Role.TRAINING:
-                return True
-        return False
 
     def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         """Outwards, as far as the `with` statement."""

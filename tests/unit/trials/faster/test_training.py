@@ -373,8 +373,8 @@ def random_program(seed):
 def test_random_programs_give_the_same_scores_and_the_same_training(eager, monkeypatch):
     changes = set()
     for seed in range(40):
-        if seed == 8:  # from here on, as if a library's training ran the validation
-            monkeypatch.setattr(Scene, "cannot_feed_training", lambda *_: True)
+        if seed == 8:  # from here on, as if settings held for every loop
+            monkeypatch.setattr(Scene, "is_tuned", True)
         plain, changed, run = both_ways(random_program(seed), seed=seed)
         identical(plain[1], changed[1]), same(plain[0], changed[0])
         changes |= used(run)

@@ -63,7 +63,7 @@ def pack(value: object) -> Packed:
 
 
 def pack_to_compare(value: object) -> Packed:
-    """Equal values get equal skeletons only once they have been unpickled."""
+    """Packs twice, which gives equal values equal skeletons, however they were built."""
     return pack(pack(value).unpack())
 
 

@@ -58,7 +58,7 @@ def move_batch(value: Any, device: torch.device) -> Any:
 
 
 @functools.cache
-def _side_stream(device: torch.device, direction: str) -> torch.cuda.Stream:
+def side_stream(device: torch.device, direction: str) -> torch.cuda.Stream:
     """One for each direction, so that uploads and downloads do not queue behind each other."""
     return torch.cuda.Stream(device)
 
@@ -97,7 +97,7 @@ def snapshot_to_host(packed: Packed) -> tuple[Packed, Arrival]:
         # The caller's next kernel may overwrite `array`, so first copy it in the caller's stream.
         staged = array.clone(memory_format=torch.contiguous_format)
         host = pinned_like(staged)
-        side = _side_stream(array.device, "to host")
+        side = side_stream(array.device, "to host")
         side.wait_stream(torch.cuda.current_stream(array.device))
         with torch.cuda.stream(side):
             host.copy_(staged, non_blocking=True)
@@ -127,7 +127,7 @@ def send_to_device(value: Any, device: torch.device) -> tuple[Any, Ready]:
 
     # Only dense tensors can be handed from one stream to another, so the others go at once.
     packed = pack(value).map(lambda array: array if is_plain(array) else array.to(device))
-    side = _side_stream(device, "to device")
+    side = side_stream(device, "to device")
     if off_host(packed):  # kernels that the source queued may still be writing these
         side.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(side):

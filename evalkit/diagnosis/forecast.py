@@ -11,8 +11,8 @@ from evalkit.diagnosis.overlap import SerialLoop, Work, held_up
 from evalkit.timing.phases import COPIES, HAND_OVER, Wait
 from evalkit.timing.record import CALLER, Costs, Label, Record
 
-# Guesses: seconds to queue a metric's kernels for a batch, and the
-# bytes of a batch that they get through in a second.
+# Guesses: seconds to queue a metric's kernels for a batch, and the bytes of a batch that they get
+# through in a second.
 _GPU_LAUNCHES, _GPU_RATE = 0.0004, 100e9
 
 

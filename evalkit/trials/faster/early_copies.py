@@ -17,6 +17,7 @@ from evalkit.base.module_calls import Gate
 from evalkit.base.patches import wrapped
 from evalkit.batches.packing import is_plain
 from evalkit.batches.padding import first_tensors
+from evalkit.batches.transfer import side_stream
 from evalkit.changes.change import Alters, Change
 from evalkit.trials.faster.ledger import Ledger
 from evalkit.trials.race import Gain
@@ -40,7 +41,6 @@ class Copier:
     def __init__(self, name: str, ledger: Ledger, gate: Gate) -> None:
         self._gate = gate
         self._entry = ledger.entry(object(), name, EarlyCopies)
-        self._streams: dict[torch.device, Any] = {}
         self._times: list[float] = []  # of each batch of the race
         self._last, self._gain = (-1, 0.0), 0.0
         self.is_off = False
@@ -100,9 +100,7 @@ class Copier:
         return moved(tensor)
 
     def _beside(self, usual: Any, moved: Any, tensor: torch.Tensor, waits: bool) -> torch.Tensor:
-        if usual.device not in self._streams:
-            self._streams[usual.device] = cuda.Stream(usual.device)
-        with cuda.stream(side := self._streams[usual.device]):
+        with cuda.stream(side := side_stream(usual.device, "to device")):
             early: torch.Tensor = moved(tensor.pin_memory())
         usual.wait_stream(side)
         early.record_stream(usual)

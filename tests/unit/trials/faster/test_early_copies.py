@@ -24,7 +24,12 @@ def card(monkeypatch):
         takes(card.pageable if is_slow else 0, "pageable" if is_slow else "")
         return tensor.clone()
 
-    for name, value in {"cuda": card, "DEVICE": "cpu", "_LARGE": 1024}.items():
+    for name, value in {
+        "cuda": card,
+        "side_stream": card.Stream,
+        "DEVICE": "cpu",
+        "_LARGE": 1024,
+    }.items():
         monkeypatch.setattr(early_copies, name, value)
     for name, value in {"pin_memory": pinned, "cuda": cuda, "record_stream": mock.Mock()}.items():
         monkeypatch.setattr(torch.Tensor, name, value, raising=False)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import psutil
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from evalkit.recording.holders import Holder, holders_on, line_that_fills
 from evalkit.recording.instrument import Draft, Instrument
@@ -53,6 +53,8 @@ class MemoryUse(Instrument):
                 # Looks get rarer as memory grows, so that there are only a few dozen.
                 if not log.validating:
                     self._looked_at, self._base, self._looks = used, used, []
+                elif used < self._base:  # what training left behind has been freed
+                    self._looked_at = self._base = used
                 elif used - self._looked_at > max(_WORTH_A_LOOK, (used - self._base) // 4):
                     self._looked_at = used
                     log.before_next_batch.append(self._look)
@@ -94,8 +96,8 @@ class MemoryUse(Instrument):
             return None
         done = functools.partial(np.searchsorted, found.starts)
         floors = [int(part.min()) for part in np.array_split(series[low:high], 4)]
-        steps = np.diff(done([part[0] for part in np.array_split(times[low:high], 4)]))
-        per_batch = float(min(np.diff(floors) / np.maximum(steps, 1)))
+        batches = done([part[0] for part in np.array_split(times[low:high], 4)])
+        per_batch = steady_rate(floors, batches)
         stack: Stack = ()
         name = ""
         if self._best is not None:
@@ -114,3 +116,12 @@ class MemoryUse(Instrument):
         expected = max(count, (found.loader.length or 0) if found.loader else 0)
         at_end = int(series[high - 1] + per_batch * (expected - count))
         return Growth(where, per_batch, expected, at_end, stack, name)
+
+
+def steady_rate(floors: ArrayLike, batches: ArrayLike) -> float:
+    """The bytes for each batch overall, or less if some stretch between two readings rules it out.
+
+    A reading can fall before or after its batch's growth, so a stretch may be a batch shorter.
+    """
+    grown, steps = np.diff(floors), np.diff(batches)
+    return float(min(grown.sum() / max(steps.sum(), 1), *grown / np.maximum(steps - 1, 1)))

@@ -106,13 +106,20 @@ def test_what_a_first_call_loads_is_no_growth():
     assert "memory-growth" not in [it.kind for it in profile.findings]
 
 
-def test_after_running_out_of_memory_the_growth_comes_first():
-    model, kept = Wide(), []
-    with pytest.raises(RuntimeError), profiling() as profile, torch.no_grad():
+@pytest.mark.parametrize("left_by_training", [0, 1 << 28])
+def test_after_running_out_of_memory_the_growth_comes_first(left_by_training):
+    def validate():
+        kept = []
         for inputs in DataLoader(range(1000)):
             kept.append(model(inputs)), time.sleep(0.02)
+            garbage.clear()
             if len(kept) == 12:
                 torch.empty(2**50)
+
+    model, garbage = Wide(), [torch.ones(left_by_training)]
+    with pytest.raises(RuntimeError), profiling() as profile, torch.no_grad():
+        validate()
     first = profile.findings[0]
-    assert first.kind == "memory-growth" and first.evidence["megabytes_at_end"] > 30_000
+    assert (first.kind, first.evidence["variable"]) == ("memory-growth", "kept")
+    assert first.evidence["megabytes_at_end"] > 30_000
     assert "12 of 1,000 batches" in profile.verdict

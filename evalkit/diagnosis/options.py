@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from evalkit.base.option_names import SETTINGS
 from evalkit.base.text import shortened
 from evalkit.diagnosis.causes import total
 from evalkit.diagnosis.hotspots import quoted
-from evalkit.timing.record import SETTINGS, ModelCalls, Option, Record, Sample, Stack
+from evalkit.timing.record import ModelCalls, Option, Record, Sample, Stack
 
 _SENTENCES = {  # the most telling kind first
     "switch": "It runs because of {}.",

@@ -17,17 +17,6 @@ FOLDERS_LEFT_OUT = "..."  # begins a path in a saved profile
 CALLER = 0  # the lane of the calling thread
 SAMPLE_SECONDS = 0.01  # between two looks at the calling thread's stack
 TRIAL_SECONDS = 30  # for all trials of a run
-# Patterns for the names of options that no test or loop leads to. Their values must fit as well.
-SETTINGS = {
-    "batch size": r"batch_?size|(^|_)(bs|bsz|batch)$",
-    "precision": r"precision$|dtype$|(^|_)([bf][fp]16|half|amp|autocast)($|_)",
-    "length": r"(max|seq|pad).*len|block_size|max_tokens",
-    "passes": r"beam|overlap|(^|_)(tta|augment|mirror|flip)|(^|_)(n|num)_.*(samples|passes)",
-    "search": r"beam|top_?[kn]|max_(det|cand|prop)|nms|per_im|(score|conf).*thr|^(conf|k)$",
-    "workers": r"workers$",
-    "cache": r"(use|kv)_cache",
-    "period": r"(val|eval).*_(every|interval|steps|freq|period)",
-}
 
 # Times are nanoseconds since the run began. `own` leaves out nested spans.
 SPAN = np.dtype(

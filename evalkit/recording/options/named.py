@@ -7,11 +7,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from evalkit.base.option_names import SETTINGS
 from evalkit.recording.options import values
 from evalkit.recording.options.tracing import attribute, function_name, shown
 from evalkit.recording.stacks import Function
 from evalkit.timing.labels import printable
-from evalkit.timing.record import SETTINGS, Option
+from evalkit.timing.record import Option
 
 _MOST = 60
 _NAMES = re.compile("|".join(it for name, it in SETTINGS.items() if name != "search"), re.I)

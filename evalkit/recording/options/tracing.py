@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
+from evalkit.base.option_names import SETTINGS
 from evalkit.base.text import is_short_number
 from evalkit.recording.options.conditions import (
     Loop,
@@ -30,7 +31,7 @@ from evalkit.recording.options.values import (
 )
 from evalkit.recording.stacks import Point, StackTable
 from evalkit.timing.labels import printable
-from evalkit.timing.record import SETTINGS, Option, Stack
+from evalkit.timing.record import Option, Stack
 
 Reading = dict[Path, Value]
 Readings = Mapping[tuple[int, int], Reading]  # by the id of a function's code, and a line

@@ -15,6 +15,10 @@ from evalkit.trials.faster.snapshot import Snapshot
 
 _MOST_SEEN, _FIRST_CALLS = 200_000, 4
 _DEAREST, _ON_SPEC = 0.5, 0.1  # of a call, for reading the weights: with repeats, and before any
+_TOO_DEAR = (
+    "Its calls repeat, but it takes too long to see that its weights are the same. If they never "
+    "change, compute its outputs once and keep them."
+)
 
 
 class Reuse(Change):
@@ -73,10 +77,11 @@ class Store:
     def is_worth_a_look(self, live: Live, call_seconds: float) -> bool:
         """If the weights are slow to read, one output must be found again before more are kept."""
         is_likely = self._was_found or not self._inputs or live.content in self._inputs
-        return (
-            self._reading
-            <= (_DEAREST if self.has_repeats and is_likely else _ON_SPEC) * call_seconds
-        )
+        share = _DEAREST if self.has_repeats and is_likely else _ON_SPEC
+        is_worth = self._reading <= share * call_seconds
+        if self.has_repeats and not (is_worth or self.entry.note):
+            self.entry.refuse(_TOO_DEAR)
+        return is_worth
 
     def key(self, live: Live, snapshot: Snapshot) -> bytes | None:
         began, snapshot = clock.now(), snapshot.widened()

@@ -358,6 +358,15 @@ def test_reuse_keeps_within_its_memory(monkeypatch):
     assert 0 < run.table.set_index("change").calls["reuse"] <= 2 * 3
 
 
+def test_reuse_says_so_if_the_weights_are_too_slow_to_read(monkeypatch):
+    contents = Snapshot.contents
+    monkeypatch.setattr(Snapshot, "contents", lambda it: (takes(10), contents(it))[1])
+    plain, changed, run = both_ways(distillation())
+    same(plain, changed)
+    assert "reuse" not in used(run)
+    assert "too long to see that its weights" in run.table.set_index("change").note["reuse"]
+
+
 def test_a_digest_on_a_device_sees_flipped_signs_and_swaps():
     weights = torch.randn(5000, generator=torch.Generator().manual_seed(0))
     variants = (

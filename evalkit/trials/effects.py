@@ -6,6 +6,7 @@ import inspect
 import io
 import logging
 import math
+import os
 import pickle
 import re
 import sys
@@ -18,7 +19,7 @@ from torch.nn import Module
 
 from evalkit.base import clock
 from evalkit.base.libraries import is_installed, within
-from evalkit.base.patches import instead
+from evalkit.base.patches import instead, wrapped
 from evalkit.base.torch_private import forward_hooks, is_compiled
 from evalkit.changes.places import Cells
 from evalkit.changes.reach import names_in
@@ -40,25 +41,45 @@ class HasEffects(BaseException):
 
 
 @contextlib.contextmanager
+def noting(on_effect: Callable[[], None], files: set[str]) -> Iterator[None]:
+    """Sees this thread print, log and open files, and does not slow it down."""
+    thread = get_ident()
+
+    def showing(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if get_ident() == thread:
+            on_effect()
+        return original(*args, **kwargs)
+
+    def opening(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if not set(mode) <= set("rbt"):
+            return showing(original, file, mode, *args, **kwargs)
+        if get_ident() == thread and isinstance(file, str | os.PathLike):
+            files.add(os.fspath(file))
+        return original(file, mode, *args, **kwargs)
+
+    with (
+        instead(builtins, "print", showing),
+        instead(builtins, "open", opening),
+        instead(io, "open", opening),
+        wrapped(logging.Logger, "handle", lambda it: lambda *args: showing(it, *args)),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def silently() -> Iterator[None]:
     """What a model prints or logs is dropped, and it can open files only to read them."""
     level, nowhere, thread = logging.root.manager.disable, io.StringIO(), get_ident()
-
-    def opening(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if get_ident() == thread and not set(mode) <= set("rbt"):
-            raise HasEffects
-        return original(file, mode, *args, **kwargs)
 
     def printing(original: Any, *args: Any, **kwargs: Any) -> None:
         if get_ident() != thread:
             original(*args, **kwargs)
 
     with contextlib.ExitStack() as undo:
+        undo.enter_context(noting(stop, set()))
         undo.enter_context(contextlib.redirect_stdout(nowhere))
         undo.enter_context(contextlib.redirect_stderr(nowhere))
         undo.enter_context(instead(builtins, "print", printing))
-        undo.enter_context(instead(builtins, "open", opening))
-        undo.enter_context(instead(io, "open", opening))
         undo.callback(logging.disable, level)
         logging.disable()
         yield

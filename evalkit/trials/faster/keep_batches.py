@@ -13,6 +13,7 @@ from evalkit.batches.fingerprints import digest
 from evalkit.batches.packing import Packed, copy_array, is_plain, pack, pack_to_compare
 from evalkit.changes.change import Alters, Change
 from evalkit.data import rebuilding
+from evalkit.trials import effects
 from evalkit.trials.faster import loading
 from evalkit.trials.faster.ledger import Entry, Ledger
 from evalkit.trials.faster.loading import Refused
@@ -97,7 +98,7 @@ class Keeper:
 
     def _fetch(self, loader: Any, load: Load) -> Any:
         draws, wrote, began = Draws(), list[None](), clock.now()
-        with loading.noting(lambda: wrote.append(None), self._files):
+        with effects.noting(lambda: wrote.append(None), self._files):
             batch = load()
         self._waiting += (loaded := clock.now()) - began
         with self._trying():

@@ -1,21 +1,16 @@
 """What a loader's batches depend on, and whether loading them does anything else."""
 
-import builtins
 import contextlib
 import functools
-import io
 import itertools
-import logging
 import os
 import stat
-from collections.abc import Callable, Iterator
-from threading import get_ident
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
 
-from evalkit.base.patches import instead, wrapped
 from evalkit.base.random_state import Draws
 from evalkit.batches.fingerprints import digest
 from evalkit.batches.packing import pack
@@ -82,32 +77,6 @@ def have_changed(files: set[str], since: int) -> bool:
     )
 
 
-@contextlib.contextmanager
-def noting(on_effect: Callable[[], None], files: set[str]) -> Iterator[None]:
-    """Sees this thread print, log and open files, and does not slow it down."""
-    thread = get_ident()
-
-    def showing(original: Any, *args: Any, **kwargs: Any) -> Any:
-        if get_ident() == thread:
-            on_effect()
-        return original(*args, **kwargs)
-
-    def opening(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if not set(mode) <= set("rbt"):
-            return showing(original, file, mode, *args, **kwargs)
-        if get_ident() == thread and isinstance(file, str | os.PathLike):
-            files.add(os.fspath(file))
-        return original(file, mode, *args, **kwargs)
-
-    with (
-        instead(builtins, "print", showing),
-        instead(builtins, "open", opening),
-        instead(io, "open", opening),
-        wrapped(logging.Logger, "handle", lambda it: lambda *args: showing(it, *args)),
-    ):
-        yield
-
-
 class Loaded(NamedTuple):
     batch: Any
     files: set[str]  # that it read
@@ -130,7 +99,7 @@ def _load(collate: Any, has_batches: bool, dataset: Any, entry: Any) -> Loaded:
     batches = iter(DataLoader(dataset, collate_fn=collate, generator=torch.Generator(), **plan))
     draws, files = Draws(), set[str]()
     try:
-        with noting(effects.stop, files), effects.watched():
+        with effects.noting(effects.stop, files), effects.watched():
             batch = next(batches)
     except effects.HasEffects:
         return Loaded(None, files, WRITES)

@@ -15,6 +15,7 @@ from evalkit.timing.record import IMPORTS, PROFILER, Frame, Label, Stack
 
 MAX_DEPTH = 256  # the outermost frames are kept, since blame falls on them
 _PROFILER = (
+    "evalkit.base.module_calls",
     "evalkit.recording",
     "evalkit.trials.profiling",
     "evalkit.timing.track",

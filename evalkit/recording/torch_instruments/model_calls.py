@@ -1,15 +1,11 @@
-"""Exact spans for outermost model calls in unedited code.
-
-Global module hooks make torch.compile warn and recompile. So the hook is a class attribute that
-every eager call consults, and that the compiler never looks at.
-"""
+"""Exact spans for outermost model calls in unedited code."""
 
 import sys
 import weakref
 from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter_ns
-from types import FrameType, MethodType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -17,7 +13,7 @@ from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from evalkit.base import torch_private
-from evalkit.base.patches import wrapped
+from evalkit.base.module_calls import standing_in
 from evalkit.batches.padding import first_tensors
 from evalkit.recording import roles
 from evalkit.recording.calls.inputs import Inputs, reaches_an_input
@@ -50,36 +46,15 @@ class ModelWatcher(Instrument):
         self._depth = 0  # of the running module, while they are checked
         self._counted = False  # the running call has had a repeat
         self._stacks.module_call = Module.__call__.__code__
-        owner, hook, plain_call = torch_private.module_call_hook()
-        log, watcher = self._log, self
-        jit_is_tracing, is_capturing = torch_private.capture_checks()
+        log, (_, self._is_capturing) = self._log, torch_private.capture_checks()
 
-        def wrap(outer: Any) -> Any:  # `outer` is another profile's hook, or None
-            def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-                run = (outer and outer.__get__(module)) or plain_call(module)
-                if not self.working or is_capturing():  # a tracer would record our own operations
-                    return run(*args, **kwargs)
-                if log.busy:
-                    return self._call_inside(module, run, args, kwargs)
-                return self._call_model(module, run, args, kwargs)
-
-            class Hook:
-                def __get__(self, module: Module | None, kind: Any = None) -> Any:
-                    if module is None:
-                        return self
-                    is_inside = log.busy and watcher._checking is None
-                    # torch.jit.trace also saves the Python stack, so it gets none of our frames.
-                    if is_inside or get_ident() != log.thread or jit_is_tracing():
-                        return outer and outer.__get__(module)
-                    return MethodType(call, module)
-
-            torch_private.never_compile(call, inside=False)
-            torch_private.never_compile(Hook.__get__, is_capturing, inside=True)
-            return Hook()
+        def is_wanted() -> bool:
+            return not (log.busy and self._checking is None) and get_ident() == log.thread
 
         cls, track = ModelWatcher, type(self._track)
         torch_private.never_compile(cls._call_model, cls._call_inside, inside=False)
         quiet = (
+            self._is_capturing,
             cls._site,
             _offsets,
             cls._is_repeat,
@@ -91,11 +66,15 @@ class ModelWatcher(Instrument):
             track.exit,
         )
         torch_private.never_compile(*quiet, inside=True)
-        self.undo.enter_context(wrapped(owner, hook, wrap))
+        self.undo.enter_context(standing_in(self._call_model, is_wanted))
         self.undo.callback(register_optimizer_step_post_hook(self._stepped).remove)
 
     def _call_model(self, module: Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         log, track = self._log, self._track
+        if not self.working or self._is_capturing():  # a tracer would record our own operations
+            return run(*args, **kwargs)
+        if log.busy:
+            return self._call_inside(module, run, args, kwargs)
         code, site = self._site(module, args, kwargs)
         if code is None:
             return run(*args, **kwargs)

@@ -10,7 +10,6 @@ from evalkit.base import clock
 from evalkit.base.errors import is_out_of_memory
 from evalkit.base.progress import Progress
 from evalkit.base.random_state import Draws, fixed_seed
-from evalkit.base.scores import numbers
 from evalkit.base.text import duration, percent, shortened
 from evalkit.batches.packing import copy_array, pack
 from evalkit.changes.change import Alters, Change, Job, Options, catalog, changes_for, in_words
@@ -22,15 +21,16 @@ from evalkit.trials.comparison import scores_in
 from evalkit.trials.faster.run import Rehearsal
 from evalkit.trials.race import LEAST_GAIN, Gain, race
 from evalkit.trials.tolerance import check_names, held_to, largest_change
+from evalkit.trials.tuning.stuck import stuck_scores
 from evalkit.trials.views.tuning import Code, Row, Tuning
 
 # Sorting would change the order, which a score can depend on without showing it here.
 USUAL = ("skip_padding", "batch_size", "channels_last", "precision")
 _LONGEST_BATCH = 2.0  # seconds. That also bounds its memory.
 _CODE = "with evalkit.faster(tuned.settings):\n    ...  # your program"
-_SAY_NOTHING = (
-    "Its scores are all 0, 1 or NaN, so they would hide a change. Return the loss as well, or "
-    "tune a model that has trained for a while."
+_SAYS_NOTHING = (
+    "{} is 0, 1 or NaN, which would hide a change. Tune a model for which it is not, such as one "
+    "that has trained for a short while."
 )
 
 
@@ -123,8 +123,8 @@ class FunctionTuner:
         if baseline.note:
             raise _Stop(f"{baseline.note} {reasons.RANDOM}")
         assert self._reference is not None
-        if all(it in (0, 1) or math.isnan(it) for it in _floats(self._reference[0]) or [0.5]):
-            raise _Stop(_SAY_NOTHING)
+        if stuck := stuck_scores(self._reference[0]):
+            raise _Stop(_SAYS_NOTHING.format(shortened(stuck[0], 60)))
         for name, values in self._vary.items():
             for ladder in self._ladders(catalog()[name], values, self._job):
                 if self._climb(ladder) and values is None:
@@ -222,8 +222,3 @@ def _by_name(scores: Any) -> Any:
 
 def _nested(score: Any) -> Any:
     return score if parts_of(score) is None else _by_name(score)
-
-
-def _floats(scores: Any) -> list[float]:
-    found = numbers(_by_name(scores), "/")
-    return [float(it) for name, it in found if type(it) is not int and name != "epoch"]

@@ -103,7 +103,13 @@ def test_a_lower_precision_needs_a_tolerance():
 
 @pytest.mark.parametrize(
     ("outcome", "why"),
-    [(lambda it: {"f1": 0.0}, "would hide a change"), (lambda it: next(COUNT), "from run to run")],
+    [
+        (lambda it: 0.0, "The score is 0, 1 or NaN"),
+        (lambda it: {**it, "dice": 0.0}, "dice is 0, 1 or NaN"),
+        (lambda it: {**it, "iou": torch.zeros(3)}, "iou is 0, 1 or NaN"),
+        (lambda it: (it["loss"], 1.0), "Score[1] is 0, 1 or NaN"),
+        (lambda it: next(COUNT), "from run to run"),
+    ],
 )
 def test_scores_that_cannot_vouch_keep_nothing(outcome, why):
     model, data = Net(slow_to_start), images(201, 2)
@@ -163,3 +169,9 @@ def test_settings_replace_no_other_file(tmp_path):
     with pytest.raises(evalkit.InputError, match="would overwrite"):
         Settings(batch_size=2).save(path)
     assert path.read_text() == "{}"
+
+
+def test_a_class_that_is_never_predicted_does_not_stop_it():
+    model, data = Net(slow_to_start), images(201, 2)
+    more = {"iou": torch.tensor([0, 0.5]), "cat": {"f1": 0.0}, "dog": {"f1": 0.5}, "epoch": 1.0}
+    assert evalkit.tune(lambda: score(model, data) | more).settings.batch_size

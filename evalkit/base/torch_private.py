@@ -70,6 +70,12 @@ def loader_iterator_class() -> type:
 
 
 @_guarded
+def persistent_iterator(loader: Any) -> Any:
+    """None until a loader's persistent workers have started, and once they are shut down."""
+    return loader._iterator
+
+
+@_guarded
 def take_over_batches(iterator: Any, ours: Callable[[], Any]) -> Callable[[Any], Any]:
     """Have a loader's iterator get its batches from `ours`. Gives its own way to get them."""
     iterator._next_data = ours

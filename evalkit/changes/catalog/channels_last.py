@@ -53,7 +53,10 @@ class ChannelsLast(Change):
             yield changed
 
     def for_good(self, device: str) -> str:
-        return "Validate a copy of the model after .to(memory_format=torch.channels_last)."
+        return (
+            "Validate a copy of the model after .to(memory_format=torch.channels_last), or "
+            "channels_last_3d in 3D. Call .contiguous() on its outputs."
+        )
 
     def code(self, device: str) -> Code:
         return Code(_CODE, "...\n# Give the metrics output.contiguous().")

@@ -41,7 +41,7 @@ class KeepMemory(Change):
             yield lambda model, inputs: heap.run(lambda: call(model, inputs))
 
     def for_good(self, device: str) -> str:
-        return "Start Python with MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=-1."
+        return "Start Python with MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=-1 in its environment."
 
 
 class Heap:

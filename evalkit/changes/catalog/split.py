@@ -45,4 +45,7 @@ class Split(Change):
         yield changed
 
     def for_good(self, device: str) -> str:
-        return f"Validate with batch_size={self.value}, and weight each batch by its samples."
+        return (
+            f"Lower the batch size until the model gets {self.value} rows in a call, and weight "
+            "each batch by its samples."
+        )

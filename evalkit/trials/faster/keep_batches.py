@@ -2,21 +2,21 @@
 
 import contextlib
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
-from evalkit.base import clock
+from evalkit.base import clock, torch_private
 from evalkit.base.random_state import Draws
 from evalkit.batches.fingerprints import digest
-from evalkit.batches.packing import Packed, copy_array, is_plain, pack, pack_to_compare
+from evalkit.batches.packing import is_plain, pack, pack_to_compare
 from evalkit.changes.change import Alters, Change
 from evalkit.data import rebuilding
 from evalkit.trials import effects
 from evalkit.trials.faster import loading
 from evalkit.trials.faster.ledger import Entry, Ledger
 from evalkit.trials.faster.loading import Refused
+from evalkit.trials.faster.spares import Spare
 
 Load = Callable[[], Any]
 
@@ -30,7 +30,10 @@ class KeepBatches(Change):
     name, alters, kind_of_finding = "keep_batches", Alters.TIMING, "starved"
 
     def for_good(self, device: str) -> str:
-        return "Load the batches once, with list(loader)."
+        return (
+            "Prepare the samples once, and give the loader [dataset[i] for i in "
+            "range(len(dataset))]. Move any slow work of its collate_fn there too."
+        )
 
 
 class _Hopeless(Refused):
@@ -43,16 +46,17 @@ class Keeper:
     def __init__(self, dataset: Any, ledger: Ledger) -> None:
         self.dataset, self._ledger = dataset, ledger  # so that its id stays its own
         self._entry = ledger.entry(object(), type(dataset).__name__, KeepBatches)
-        self._batches: list[Packed] = []
+        self._batches: list[Spare] = []
         self._state, self._files, self._since = b"", set[str](), 0  # when they were loaded
         self._passes = self._turn = self._strikes = 0  # whole ones, that gave these batches
         self._recording: object = None  # a token of the pass that is being recorded
         self._count, self._began, self._waiting, self._cost = 0, 0.0, 0.0, 0.0  # of that pass
+        self._workers: object = None  # that gave the last whole pass
         self.is_off = False
 
     def replay(self, loader: Any, start: Callable[[Any], Any]) -> "Replay | None":
         """The checks come first, so a batch that is not the loader's is never handed over."""
-        if self._passes < 1 + bool(loader.num_workers):
+        if self._passes < 1 + bool(loader.num_workers) or _workers_of(loader) != self._workers:
             return None
         draws = Draws()
         with self._trying():
@@ -84,7 +88,7 @@ class Keeper:
 
     def _compare(self, at: int, batch: Any) -> None:
         self._entry.checks += 1
-        if _content([batch]) != _content(self._batches[at].unpack()):
+        if _content([batch]) != _content([self._batches[at].copy()]):
             raise _Hopeless("Loading gave other batches.")
 
     def recorder(self, loader: Any) -> Callable[[Load], Any]:
@@ -127,7 +131,7 @@ class Keeper:
         if not all(is_plain(it) and getattr(it, "is_cpu", True) for it in packed.arrays):
             raise _Hopeless("Its batches are not plain arrays on the host.")
         self._ledger.room -= packed.nbytes
-        self._batches.append(packed.map(copy_array))
+        self._batches.append(Spare(packed))
 
     def _end(self, loader: Any, seconds: float) -> None:
         if self._waiting < _SLOW * seconds:
@@ -135,6 +139,7 @@ class Keeper:
         if loading.state_of(loader) != self._state:
             raise Refused("The dataset changes as it is read.")
         self._passes, self._recording = self._passes + 1, None
+        self._workers = _workers_of(loader)
 
     @contextlib.contextmanager
     def _trying(self) -> Iterator[None]:
@@ -156,7 +161,7 @@ class Keeper:
 
 
 class Replay:
-    def __init__(self, batches: list[Packed], entry: Entry, each: float) -> None:
+    def __init__(self, batches: list[Spare], entry: Entry, each: float) -> None:
         self._batches, self._left, self._entry, self._each = batches, iter(batches), entry, each
         self.on_fetch: Callable[[Any, Load], Any] = lambda _, load: load()
 
@@ -170,15 +175,18 @@ class Replay:
         return self.on_fetch(self, self._copy)
 
     def _copy(self) -> Any:
-        """The loop may write to it."""
-        began, batch = clock.now(), next(self._left).map(_cloned).unpack()[0]
+        began, batch = clock.now(), next(self._left).copy()
         self._entry.calls += 1
         self._entry.seconds += self._each - (clock.now() - began)
         return batch
 
 
-def _cloned(array: Any) -> Any:
-    return array.clone() if torch.is_tensor(array) else array.copy(order="K")
+def _workers_of(loader: Any) -> object:
+    """Workers that persist have their own dataset, and draw a seed only as they start."""
+    if not loader.persistent_workers:
+        return None
+    iterator = torch_private.persistent_iterator(loader)
+    return object() if iterator is None else weakref.ref(iterator)
 
 
 def _content(value: Any) -> bytes:

@@ -18,6 +18,7 @@ ALL, ROUNDING = "every change", "those that round"
 _RISKED = 0.03  # of validation's time, for trials that may win nothing
 _INVESTED = 0.25  # of the time that has been saved
 _HELD = 0.1  # of the free memory, for outputs and batches
+_NEVER_USED = "It agreed, but no later call could use it."
 
 
 @dataclasses.dataclass(eq=False)
@@ -85,8 +86,11 @@ class Ledger:
         """Like models, such as those of several folds, share their rows."""
         rows: dict[tuple[str, ...], Applied] = {}
         for it in list(self._entries.values()):
-            key, old = (it.change, it.target, it.status, it.note), before.get(it, Entry("", ""))
-            row = rows.get(key) or Applied(*key[:2], it.status, note=it.note, kind=it.kind)
+            status, note = it.status, it.note
+            if status == "kept" and not it.calls:
+                status, note = "dropped", _NEVER_USED
+            key, old = (it.change, it.target, status, note), before.get(it, Entry("", ""))
+            row = rows.get(key) or Applied(it.change, it.target, status, note=note, kind=it.kind)
             rows[key] = replace(
                 row,
                 calls=row.calls + it.calls - old.calls,

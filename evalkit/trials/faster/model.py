@@ -50,8 +50,8 @@ class Model:
         self._rate = 0.0  # of the last plain call: seconds for an element of its inputs
         self.seconds = 0.0  # of the last plain call
         self.steps = -1  # signs of training that it has been told of
-        # In a program that trains. So it will be called again, and its outputs may be trained on.
-        self.is_frozen = False
+        self._is_frozen = False  # in a program that trains, so its outputs may be trained on
+        self._will_repeat = False  # it is frozen, and not just waiting for the first step
         self._learns = self._has_a_frozen_part = self._is_discrete = False
         self._has_moved = False  # without an optimiser, as an average of weights does
 
@@ -88,7 +88,9 @@ class Model:
             return any(id(it) in learning and it.requires_grad for it in part.parameters())
 
         self._learns |= learns(module)
-        self.is_frozen = trains and not self._learns
+        self._is_frozen = trains and not self._learns
+        may_yet_learn = not learning and any(it.requires_grad for it in module.parameters())
+        self._will_repeat = self._is_frozen and not may_yet_learn
         if self._learns:
             self._store.turn_off("")
             frozen = sum(_count(it) for it in module.children() if not learns(it))
@@ -123,9 +125,9 @@ class Model:
 
     def _call(self, live: Live) -> Any:
         contest, store = self._contest, self._store
-        if not store.is_off and (self.is_frozen or store.has_repeats or store.is_due(live)):
+        if not store.is_off and (self._will_repeat or store.has_repeats or store.is_due(live)):
             store.meet(live)
-        reuses = not store.is_off and (self.is_frozen or store.has_repeats)
+        reuses = not store.is_off and (self._will_repeat or store.has_repeats)
         reuses = reuses and store.is_worth_a_look(live, self.seconds)
         uses = bool(contest.winners) and self._may_use(live)
         tries = self._wants_a_trial or (bool(live.asked) and self.calls == 1)
@@ -191,7 +193,7 @@ class Model:
         """For changes that round differently."""
         if self._is_discrete:
             why = "It gives ids or labels, which another rounding could flip without a sign."
-        elif self.is_frozen and not self._has_moved and self._method == "__call__":
+        elif self._is_frozen and not self._has_moved and self._method == "__call__":
             why = "It does not learn, so its outputs may be trained on. They keep every bit."
         else:
             why = ""
@@ -229,10 +231,10 @@ class Model:
         entry = self._store.entry
         entry.calls, entry.seconds = entry.calls + 1, entry.seconds + kept.seconds
         self._reuses.note_a_use(live.kind)
-        return kept.copy()
+        return kept.output.copy()
 
     def _check_reuse(self, live: Live, kept: Kept, plain: Any) -> None:
-        entry, size = self._store.entry, outputs.difference(plain, kept.copy())
+        entry, size = self._store.entry, outputs.difference(plain, kept.output.copy())
         entry.checks, entry.difference = entry.checks + 1, max(entry.difference, size)
         why = f"For the same inputs and weights, the output changed by {percent(size)}."
         if size <= (FLOAT32 if live.may_round else 0.0):

@@ -3,15 +3,14 @@
 import math
 from typing import Any, NamedTuple
 
-import torch
-
 from evalkit.base import clock
 from evalkit.batches.fingerprints import digest, fingerprint
-from evalkit.batches.packing import Packed, copy_on_the_host, pack
+from evalkit.batches.packing import pack
 from evalkit.changes.change import Alters, Change
 from evalkit.trials.faster.calls import Live
 from evalkit.trials.faster.ledger import Entry, Ledger
 from evalkit.trials.faster.snapshot import Snapshot
+from evalkit.trials.faster.spares import Spare
 
 _MOST_SEEN, _FIRST_CALLS = 200_000, 4
 _DEAREST, _ON_SPEC = 0.5, 0.1  # of a call, for reading the weights: with repeats, and before any
@@ -29,19 +28,8 @@ class Reuse(Change):
 
 
 class Kept(NamedTuple):
-    output: Packed  # on the host
-    devices: list[Any]
+    output: Spare
     seconds: float
-
-    def copy(self) -> Any:
-        """The caller may write to it."""
-        devices = iter(self.devices)
-
-        def copied(array: Any) -> Any:
-            device = next(devices)
-            return array.to(device, copy=True) if torch.is_tensor(array) else array.copy(order="K")
-
-        return self.output.map(copied).unpack()[0]
 
 
 class Store:
@@ -105,8 +93,7 @@ class Store:
         packed = pack([output])
         if packed.nbytes <= self._ledger.room:
             self._ledger.room -= packed.nbytes
-            devices = [getattr(it, "device", None) for it in packed.arrays]
-            self._kept[key] = Kept(packed.map(copy_on_the_host), devices, seconds)
+            self._kept[key] = Kept(Spare(packed), seconds)
         elif not self.entry.note:
             self.entry.refuse("Its outputs do not fit in a tenth of the free memory.")
 

@@ -8,7 +8,7 @@ import textwrap
 import pytest
 import torch
 from helpers import ROOT
-from programs import Net, Slow, both_ways, identical, images, same, train, used
+from programs import Net, Slow, both_ways, identical, images, same, train, used, validate
 from torch.utils.data import DataLoader
 
 import evalkit
@@ -84,6 +84,14 @@ def test_kept_memory_spares_page_faults_is_bounded_and_goes_back(tmp_path, free)
     assert found == [str(bool(free)), "True", "True"]
 
 
+@pytest.fixture
+def any_loader_is_slow(monkeypatch):
+    monkeypatch.setattr("evalkit.trials.faster.loaders._WORTH_KEEPING", 0)
+    monkeypatch.setattr("evalkit.trials.faster.keep_batches._SLOW", 0)
+    monkeypatch.setattr("evalkit.trials.faster.keep_batches._DEAREST", 100)
+
+
+@pytest.mark.usefixtures("any_loader_is_slow")
 @pytest.mark.parametrize("persists", [False, True])
 @pytest.mark.parametrize("is_random", [False, True])
 def test_batches_from_workers_are_kept_only_if_a_second_pass_repeats_them(persists, is_random):
@@ -97,13 +105,27 @@ def test_batches_from_workers_are_kept_only_if_a_second_pass_repeats_them(persis
 
         return lambda: train(model, images(32, shuffle=True), evaluate, 4)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("evalkit.trials.faster.loaders._WORTH_KEEPING", 0)
-        patch.setattr("evalkit.trials.faster.keep_batches._SLOW", 0)
-        patch.setattr("evalkit.trials.faster.keep_batches._DEAREST", 100)
-        plain, changed, run = both_ways(build)
+    plain, changed, run = both_ways(build)
     same(plain[0], changed[0]), identical(plain[1], changed[1])
     assert ("keep_batches" in used(run)) != is_random
+
+
+@pytest.mark.usefixtures("any_loader_is_slow")
+@pytest.mark.parametrize("is_rebuilt", [False, True])
+def test_lasting_workers_that_start_again_draw_their_seed(is_rebuilt):
+    def build():
+        model, data = Net(), Slow(16)
+        loaders = [DataLoader(data, 2, num_workers=1, persistent_workers=True) for _ in range(2)]
+
+        def stage(loader):
+            loader._iterator = None  # as Lightning leaves it after `fit`
+            return train(model, images(32, shuffle=True), lambda: validate(model, loader), 3)
+
+        return lambda: [stage(loaders[0]), stage(loaders[is_rebuilt])]
+
+    plain, changed, run = both_ways(build)
+    identical(plain, changed)
+    assert "keep_batches" in used(run)
 
 
 def test_other_batches_leave_the_seeds_of_lasting_workers_alone():

@@ -30,6 +30,7 @@ from torch.utils.data import DataLoader
 
 import evalkit
 from evalkit.batches.fingerprints import margins_of
+from evalkit.trials.faster.reuse import Store
 from evalkit.trials.faster.snapshot import Snapshot
 
 
@@ -50,7 +51,7 @@ def test_a_long_run_gets_faster_and_the_report_says_by_how_much():
     assert used(run) == {"split", "channels_last"} and after < before / 4
     saved = float(run.verdict.split("saved about ")[1].split()[0])
     assert saved == pytest.approx(before - after, rel=0.1)
-    assert "batch_size=4" in repr(run) and "both ways" in run._repr_html_()
+    assert "4 rows" in notes(run) and "both ways" in run._repr_html_()
 
 
 @pytest.mark.parametrize("batches", [1, 5, 40, 300])
@@ -192,9 +193,12 @@ def test_outputs_keep_their_layout(eager):
         net.work(images)
         return {"maps": net.convolution(images).contiguous().transpose(1, 3)}
 
+    def evaluate():
+        return {model(images)["maps"].stride() for images, _ in images()}
+
     model = Net(maps).eval()
     with evalkit.faster() as run, torch.inference_mode():
-        strides = {model(images)["maps"].stride() for images, _ in images()}
+        strides = evaluate()
     assert strides == {(64, 1, 4, 16)} and used(run) == {"split", "channels_last"}
     assert model.convolution.weight.is_contiguous() and not model.convolution.weight.is_inference()
 
@@ -295,7 +299,7 @@ def test_a_call_that_runs_out_of_memory_is_split():
     plain, model.quirk = validate(model, loader), limited(5)
     with evalkit.faster() as run:
         same(plain, validate(model, loader))
-    assert "rescue" in used(run) and "batch_size=4" in notes(run)
+    assert "rescue" in used(run) and "4 rows" in notes(run)
 
 
 def test_quick_calls_are_rescued_as_often_as_they_need_it(monkeypatch):
@@ -352,6 +356,39 @@ def test_nothing_is_reused_once_the_model_has_changed(change):
     assert "reuse" in used(run)
 
 
+LAYOUTS = [
+    lambda it: it[:, None].repeat(1, 5, 1)[:, 2],
+    lambda it: it[:1].expand(len(it), 3),
+    lambda it: it[:, None, :, None].contiguous().permute(0, 3, 1, 2),
+    lambda it: it.sum(),
+    lambda it: it[:0],
+    lambda it: it.numpy()[::-1, ::2],
+]
+
+
+@pytest.mark.parametrize("lay_out", LAYOUTS)
+def test_a_reused_output_lies_in_memory_as_the_plain_one_does(lay_out):
+    def build():
+        model, data = Net(lambda net, it: lay_out(net.work(it))).eval(), images(64)
+        return lambda: [model(it) for _ in range(4) for it, _ in data]
+
+    def form(it):
+        return it.tolist(), (it.stride(), it.storage_offset()) if torch.is_tensor(
+            it
+        ) else it.strides
+
+    with torch.no_grad():
+        plain, changed, run = both_ways(build)
+    assert [*map(form, changed)] == [*map(form, plain)] and "reuse" in used(run)
+
+
+def test_a_change_that_no_call_used_is_not_advised():
+    model = Net()
+    with evalkit.faster(evalkit.Settings(channels_last=True)) as run:
+        validate(model, images(16))
+    assert "no later call" in notes(run) and "kept" not in set(run.table.status)
+
+
 def test_reuse_keeps_within_its_memory(monkeypatch):
     monkeypatch.setattr("evalkit.trials.faster.ledger.free_memory", lambda: 6000)
     _, _, run = both_ways(distillation())
@@ -388,7 +425,7 @@ def test_it_leaves_no_trace_and_keeps_no_model_alive(eager):
     saved = pickle.dumps(list(vars(model)))
     with evalkit.faster() as run:
         with torch.no_grad():
-            [model(it) for it in torch.rand(8, 16, 2, 4, 4)]
+            [model(it).argmax(1) for it in torch.rand(8, 16, 2, 4, 4)]
         assert used(run) and pickle.dumps(list(vars(model))) == saved
         link, model = weakref.ref(model), None
         gc.collect()
@@ -410,6 +447,15 @@ def test_a_profile_shows_and_saves_what_was_done(eager, tmp_path):
     profile.save(tmp_path / "profile.json"), profile.to_html(tmp_path / "page.html")
     shown = repr(evalkit.Profile.load(tmp_path / "profile.json"))
     assert "faster() saved about" in shown and "split=" in (tmp_path / "page.html").read_text()
+
+
+def test_a_baseline_before_the_first_step_is_not_kept_for_reuse(monkeypatch):
+    model, data = Net(), images()
+    monkeypatch.setattr(Store, "put", mock.Mock())
+    with evalkit.faster():
+        validate(model, data)
+        train(model, images(32), list, 1)
+    assert not Store.put.called
 
 
 def test_checkpoints_that_are_scored_in_turn_are_not_read_in_full(monkeypatch):

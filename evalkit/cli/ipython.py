@@ -18,6 +18,8 @@ from evalkit.recording.loop_log import TimeIsUp
 from evalkit.recording.session import Session
 from evalkit.trials.profiling import Trials
 
+_VALUE = "_evalkit_value"  # of a cell's last expression
+
 
 def load_ipython_extension(shell: Any) -> None:
     @magic_arguments("evalkit")
@@ -49,8 +51,9 @@ def _profile_cell(
     source = "\n" * (1 + len(cell) - len(cell.lstrip("\n"))) + shell.transform_cell(cell)
     file = shell.compile.cache(source, shell.execution_count - 1)
     tree = shell.transform_ast(shell.compile.ast_parse(source, file))
-    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-    value = None
+    if tree.body and isinstance(last := tree.body[-1], ast.Expr):  # `faster` reads it with the rest
+        keeping = ast.Assign([ast.Name(_VALUE, ast.Store())], last.value)
+        tree.body[-1] = ast.fix_missing_locations(ast.copy_location(keeping, last))
     with contextlib.ExitStack() as undo:
         try:
             tracer, seconds = (
@@ -65,17 +68,14 @@ def _profile_cell(
         except EvalkitError as error:
             raise UsageError(str(error)) from None
         statements = shell.compile(tree, file, "exec")
-        expression = last and shell.compile(ast.Expression(last.value), file, "eval")
         try:
             speed = speeding_up(settings, sys._getframe())
             with contextlib.nullcontext() if faster is None else speed, session as profile:
                 exec(statements, shell.user_global_ns, shell.user_ns)
-                if expression is not None:
-                    value = eval(expression, shell.user_global_ns, shell.user_ns)
         except TimeIsUp:
             pass
         finally:
-            shell.user_ns[name] = profile
+            value, shell.user_ns[name] = shell.user_ns.pop(_VALUE, None), profile
             display(profile)
     return None if shell.displayhook.semicolon_at_end_of_expression(source) else value
 

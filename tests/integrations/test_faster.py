@@ -247,7 +247,7 @@ def test_a_compiled_model_is_left_alone_and_compiled_once():
         torch.compiler.reset(), graphs.clear()
         layers = torch.nn.Sequential(torch.nn.Conv2d(2, 4, 3), torch.nn.ReLU())
         model, data = torch.compile(layers, backend=backend), images()
-        return torch.no_grad()(lambda: [*(model(it) for it, _ in data), len(graphs)])
+        return torch.no_grad()(lambda: [*(model(it).topk(2).values for it, _ in data), len(graphs)])
 
     plain, changed, run = both_ways(build)
     identical(plain, changed)

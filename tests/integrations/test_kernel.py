@@ -159,6 +159,24 @@ def test_the_magic_makes_a_cell_faster_with_its_settings(kernel):
     assert "takes settings" in kernel.run("%%evalkit --faster absent\npass")
 
 
+def test_faster_sees_the_training_in_a_cells_last_line(kernel):
+    kernel.run("""
+        import torch
+        class Slow(torch.nn.Linear):
+            def forward(self, inputs):
+                return time.sleep(0.02) or super().forward(inputs)
+        slow = Slow(2, 2)
+        go = torch.optim.SGD(slow.parameters()).step
+    """)
+    shown = kernel.run("""
+        %%evalkit --faster
+        with torch.no_grad():
+            best = [slow(it).argmax() for it in torch.utils.data.DataLoader(torch.ones(8, 2))]
+        go()
+    """)
+    assert "may feed" in shown
+
+
 def test_files_that_a_cell_reads_again_are_noticed(kernel):
     shown = kernel.run("""
         open("words", "w").close()

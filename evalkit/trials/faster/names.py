@@ -1,23 +1,25 @@
 """What a function's names say that it does."""
 
-import contextlib
 import functools
-import inspect
 import re
-from collections.abc import Iterator
-from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any
+from types import CodeType, FrameType
+
+from torch.optim import Optimizer
 
 from evalkit.base.libraries import is_installed, within
 from evalkit.base.system.frames import variables_of
-from evalkit.changes.places import Cells
 from evalkit.changes.reach import names_in
+from evalkit.trials.faster.outlook import reached
 
 _VALIDATES = re.compile(r"\b(val|valid|validat\w*|eval|evaluat\w*|test|testing)\b")
 _TRAINS = re.compile(r"\b(train|training|fit)\b")
 _MAKES_DATA = re.compile(r"\b(pseudo\w*|extract\w*|features|mine|mining|precompute)\b")
 _PREDICTS = re.compile(r"\b(predict|labels?)\b")
-_OF_TRAINING = frozenset({"backward", "fit", "optim", "zero_grad"})
+_SCORES = re.compile(
+    r"\b(argmax|topk|acc|accuracy|correct|loss(es)?|criterion|entropy|perplexity|metrics?|scores?)\b"
+)
+_OF_TRAINING = re.compile(r"\b(backward|fit|optim|zero grad|cross val\w*)\b")
+_OF_ESTIMATORS = ("fit", "get_params")  # scikit-learn's protocol
 
 
 @functools.lru_cache(maxsize=4096)
@@ -45,46 +47,35 @@ def trains(frame: FrameType) -> bool:
     return not _is_plumbing(frame) and (is_named or "backward" in code.co_names)
 
 
+def scores(frame: FrameType) -> bool:
+    """Whether the user's code there names a score, or a step towards one."""
+    return not _is_plumbing(frame) and _names_a_score(frame.f_code)
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_a_score(code: CodeType) -> bool:
+    names = () if is_installed(code.co_filename) else (*names_in(code), *code.co_varnames)
+    return any(_SCORES.search(_words(it)) for it in names)
+
+
 def leads_to_training(frame: FrameType) -> bool:
-    """Whether it, or code of the user's that it names, trains or hands data to what does."""
+    """Whether it trains, or can reach what does."""
     if _is_plumbing(frame):
         return False
     if is_installed((code := frame.f_code).co_filename):
         return trains(frame) or "fit" in code.co_names
-    nearby = [] if code.co_name == "<module>" else list(variables_of(frame).values())
-    return trains(frame) or _names_training(code, frame.f_globals, nearby, set())
+    variables = [] if code.co_name == "<module>" else list(variables_of(frame).values())
+    return trains(frame) or any(map(_is_for_training, reached(code, frame.f_globals, variables)))
 
 
 def _is_plumbing(frame: FrameType) -> bool:
     return within(str(frame.f_globals.get("__name__")), ("evalkit", "torch"))
 
 
-def _names_training(
-    code: CodeType, space: dict[str, Any], nearby: list[Any], seen: set[CodeType]
-) -> bool:
-    names = set(names_in(code))
-    if _OF_TRAINING & names or ("train" in names and not validates(code)):  # that restores the mode
-        return True
-    seen.add(code)
-    functions = (it for value in (*map(space.get, names), *nearby) for it in _own(value, names))
-    return any(
-        _names_training(
-            it.__code__, it.__globals__, [*nearby, *Cells(it.__closure__ or ()).before], seen
-        )
-        for it in functions
-        if it.__code__ not in seen
-    )
-
-
-def _own(value: Any, names: set[str]) -> Iterator[Any]:
-    """The user's functions that can be reached through it, by those names."""
-    kind = value if issubclass(type(value), type) else type(value)  # a proxy's code must not run
-    holders = [vars(value)] if type(value) is ModuleType else map(vars, kind.__mro__)
-    for member in (value, *(it.get(name) for it in holders for name in (*names, "__call__"))):
-        with contextlib.suppress(ValueError):  # its wrappers go round in a circle
-            if (
-                type(member) is FunctionType
-                and type(inner := inspect.unwrap(member)) is FunctionType
-            ):
-                is_ours = within(str(inner.__module__), ("evalkit",))
-                yield from () if is_ours or is_installed(inner.__code__.co_filename) else [inner]
+def _is_for_training(thing: CodeType | type) -> bool:
+    if isinstance(thing, CodeType):
+        names = set(names_in(thing))
+        is_named = "train" in names and not validates(thing)  # there it only restores the mode
+        return is_named or any(_OF_TRAINING.search(_words(it)) for it in names)
+    is_an_estimator = all(any(name in vars(it) for it in thing.__mro__) for name in _OF_ESTIMATORS)
+    return is_an_estimator or Optimizer in thing.__mro__

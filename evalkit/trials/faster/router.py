@@ -140,7 +140,7 @@ class Router:
 
     def _look(self, module: Module, run: Any, inputs: Any, known: _Known, method: str) -> Any:
         began, now, is_outermost = clock.now(), self._scene.current, self._offer is None
-        role, takes_settings = self._scene.of_a_call(sys._getframe(3), known.in_a_row)
+        role, takes_settings = self._scene.of_a_call(caller := sys._getframe(3), known.in_a_row)
         if self._precision and is_outermost and not takes_settings:
             self._end_the_stretch()
         if role is Role.TRAINING or torch_private.is_being_watched():
@@ -149,7 +149,7 @@ class Router:
         may_round = role is Role.VALIDATION and (
             self._offer.may_round
             if self._offer
-            else is_vouched_for or method != "__call__" or not self._scene.trains
+            else is_vouched_for or method != "__call__" or self._scene.only_scores(caller)
         )
         if not may_round and is_outermost and known.in_a_row > 4 and known.seconds >= _QUICK:
             self._note(module, ROUNDING, _UNSURE)
@@ -264,7 +264,8 @@ class Router:
         if self._has_guessed:
             self._ledger.stop(
                 "It saw no code for training, and let a loop's outputs round differently. But the "
-                "program now trains, perhaps on them. Begin faster() after that loop."
+                "program now trains, perhaps on them. If that loop only gives scores, use the "
+                "settings that tune(validate) gives. Otherwise begin faster() after it."
             )
         if (now := self._scene.current) and now.is_regrouped:
             self._ledger.stop(

@@ -140,6 +140,12 @@ class Scene:
         now.has_called, now.has_validated = True, now.has_validated or validates
         return role, validates and now.takes_settings
 
+    def only_scores(self, frame: FrameType) -> bool:
+        """Whether a call's output seems to give scores, in a program with no code for training."""
+        frames = list(self._frames(frame))
+        is_named = Role.VALIDATION in map(self._said_by, frames[:-1])
+        return not self.trains and (is_named or any(map(names.scores, frames)))
+
     def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         """Outwards, as far as the `with` statement."""
         while frame is not None:

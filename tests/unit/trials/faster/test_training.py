@@ -1,9 +1,11 @@
 """Training is bit for bit what it would have been, and so are the loaders' batches."""
 
+import contextvars
+import functools
 import itertools
 import logging
-import queue
 import random
+import types
 from unittest import mock
 
 import numpy as np
@@ -108,10 +110,69 @@ def test_a_baseline_before_a_trainer_of_a_librarys_keeps_every_bit(eager):
 
 
 def test_it_stops_if_training_that_it_could_not_see_follows_rounded_outputs(eager):
-    model, steps = Net(rounds_differently), queue.SimpleQueue()
-    steps.put(torch.optim.SGD(model.parameters(), 0.1).step)
+    model, steps = Net(rounds_differently), contextvars.ContextVar("hidden")
+    steps.set(torch.optim.SGD(model.parameters(), 0.1).step)
     with pytest.raises(evalkit.EvalkitError, match="now trains"):
         under_faster(lambda: (validate(model, images()), steps.get()()))
+
+
+def adapt(model):
+    return train(model, images(32), list, 1)
+
+
+class Learner:
+    def go(self, model):
+        return adapt(model)
+
+
+def engine(model):
+    """As a library's, whose code is not read, but which holds an optimiser."""
+    return types.SimpleNamespace(go=functools.partial(torch.optim.SGD(model.parameters(), 1).step))
+
+
+@pytest.mark.parametrize(
+    ("make", "then"),
+    [
+        (lambda model: {"a": adapt}, lambda it, model: it["a"](model)),
+        (lambda model: functools.partial(adapt, model), lambda it, model: it()),
+        (lambda model: types.SimpleNamespace(a=Learner()), lambda it, model: it.a.go(model)),
+        (engine, lambda it, model: it.go()),
+    ],
+)
+def test_a_baseline_does_not_stop_training_that_is_held_in_an_object(eager, make, then):
+    def build():
+        held = make(model := Net(rounds_differently))
+        return lambda: (validate(model, images()), then(held, model), model.state_dict())[::2]
+
+    identical(*both_ways(build)[:2])
+
+
+class Estimator:
+    def fit(self): ...
+
+    def get_params(self): ...
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda it: (Estimator, it)[1], lambda it: mock.Mock().partial_fit(it) and it],
+)
+def test_outputs_for_an_estimator_keep_every_bit(eager, use):
+    def build():
+        model, data = Net(rounds_differently), images()
+        return lambda: use(validate(model, data))
+
+    identical(*both_ways(build)[:2])
+
+
+def test_outputs_that_no_code_scores_keep_every_bit_for_whatever_comes_later(eager):
+    def build():
+        model, data = Net(rounds_differently).eval(), images()
+        return torch.no_grad()(lambda: [model(it) for it, _ in data])
+
+    plain, changed, run = both_ways(build)
+    identical(plain, changed)
+    assert "may feed training" in notes(run)
 
 
 class Experiment:
@@ -215,6 +276,20 @@ def test_batches_are_kept_and_the_loader_still_draws_its_seed():
     plain, changed, run = both_ways(with_slow_data())
     same(plain[0], changed[0]), identical(plain[1], changed[1])
     assert "keep_batches" in used(run) and runs("read") == 32 + 3 * 4
+
+
+def test_kept_batches_lie_in_memory_as_loaded_ones_do():
+    def trimmed(samples):
+        batch = torch.stack([it for it, _ in samples])
+        return batch[..., : 3 if batch.sum() > 32 else 4]
+
+    def build():
+        model, loader = Net().eval(), DataLoader(Slow(), 2, collate_fn=trimmed)
+        return lambda: [(model(it), it.stride())[1] for _ in range(4) for it in loader]
+
+    with torch.no_grad():
+        plain, changed, run = both_ways(build)
+    assert changed == plain and "keep_batches" in used(run)
 
 
 def counting(data, image):

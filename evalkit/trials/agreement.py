@@ -4,10 +4,13 @@ What it cannot compare does not agree.
 """
 
 import dataclasses
+import enum
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Number
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +28,7 @@ FLOAT32 = 2e-5  # of a score, when its samples are added up in another order
 _FLOAT64 = 1e-9
 _MASK = 1e8  # a value beyond this stands for infinity
 _DEEPEST = 16
+_NAMED = (enum.Enum, type, ModuleType, logging.Logger)  # they stand for themselves
 
 Tolerances = Mapping[str | None, float]  # relative: by the name of a score, or under None for all
 Gap = Callable[[Array, Array, int, int], float | None]  # (own, other, row, rows)
@@ -223,6 +227,8 @@ def _first_half(tensor: torch.Tensor) -> torch.Tensor:
 
 def parts_of(value: Any) -> dict[Any, Any] | None:
     """Of a container, a table or a plain object."""
+    if isinstance(value, _NAMED):
+        return None
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, list | tuple):

@@ -179,7 +179,12 @@ def _compare(
 
 
 def scores_in(name: str, outcome: Any, named: Collection[str], timings: set[str]) -> Any:
-    scores = _without_timings(outcome, named, timings)
+    try:
+        scores = _without_timings(outcome, named, timings)
+    except RecursionError:
+        raise InputError(
+            f"{name} returned objects that refer to each other. Return only its scores."
+        ) from None
     values = list(_values_in(scores))
     if all(it is None for it in values):
         raise InputError(

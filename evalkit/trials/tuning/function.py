@@ -1,5 +1,7 @@
 """`tune(validate)`: calls a function under some settings, and keeps those with the same scores."""
 
+import contextlib
+import functools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Mapping
@@ -10,6 +12,7 @@ from evalkit.base import clock
 from evalkit.base.errors import is_out_of_memory
 from evalkit.base.progress import Progress
 from evalkit.base.random_state import Draws, fixed_seed
+from evalkit.base.scores import numbers
 from evalkit.base.text import duration, percent, shortened
 from evalkit.batches.packing import copy_array, pack
 from evalkit.changes.change import Alters, Change, Job, Options, catalog, changes_for, in_words
@@ -21,16 +24,16 @@ from evalkit.trials.comparison import scores_in
 from evalkit.trials.faster.run import Rehearsal
 from evalkit.trials.race import LEAST_GAIN, Gain, race
 from evalkit.trials.tolerance import check_names, held_to, largest_change
-from evalkit.trials.tuning.stuck import stuck_scores
+from evalkit.trials.tuning.mirror import mirrored
 from evalkit.trials.views.tuning import Code, Row, Tuning
 
 # Sorting would change the order, which a score can depend on without showing it here.
 USUAL = ("skip_padding", "batch_size", "channels_last", "precision")
 _LONGEST_BATCH = 2.0  # seconds. That also bounds its memory.
 _CODE = "with evalkit.faster(tuned.settings):\n    ...  # your program"
-_SAYS_NOTHING = (
-    "{} is 0, 1 or NaN, which would hide a change. Tune a model for which it is not, such as one "
-    "that has trained for a short while."
+_SAY_NOTHING = (
+    "Its scores are all 0, 1 or NaN, so they would hide a change. Tune a model that has trained "
+    "for a while."
 )
 
 
@@ -42,8 +45,12 @@ class _Trial:
     note: str = ""  # what speaks against it
 
     @property
+    def changes(self) -> list[Change]:
+        return list(changes_for(self.options))
+
+    @property
     def name(self) -> str:
-        return in_words(changes_for(self.options)) or "baseline"
+        return in_words(self.changes) or "baseline"
 
     @property
     def seconds(self) -> float:
@@ -123,8 +130,8 @@ class FunctionTuner:
         if baseline.note:
             raise _Stop(f"{baseline.note} {reasons.RANDOM}")
         assert self._reference is not None
-        if stuck := stuck_scores(self._reference[0]):
-            raise _Stop(_SAYS_NOTHING.format(shortened(stuck[0], 60)))
+        if all(it in (0, 1) or math.isnan(it) for it in _floats(self._reference[0]) or [0.5]):
+            raise _Stop(_SAY_NOTHING)
         for name, values in self._vary.items():
             for ladder in self._ladders(catalog()[name], values, self._job):
                 if self._climb(ladder) and values is None:
@@ -164,18 +171,51 @@ class FunctionTuner:
                 left = min(self._end - clock.now(), 8 * best.seconds)
                 gain = race(lambda: self._run(best), lambda: self._run(top), left)
             if gain.is_clear and not top.note:
-                self._best = top
+                top.note = self._fault_in_the_mirror(top, best)
+                self._best = best if top.note else top
             top.note = top.note or ("" if gain.is_clear else "The gain is within the noise.")
         return self._best is not best
+
+    def _fault_in_the_mirror(self, trial: _Trial, best: _Trial) -> str:
+        """Other batches or padding must not matter to the model that training will make, either."""
+        exact = [it for it in trial.changes if it.alters is not Alters.PRECISION]
+        if not any(it.needs_a_copy or it.separates_rows for it in {*exact} - {*best.changes}):
+            return ""
+        options = {it.name: it.value for it in exact}
+        self._need_time(trial, self._baseline.seconds + 2 * trial.seconds)
+        try:
+            if (before := self._mirrored_reference) is None:
+                return ""
+            after = self._scores_of(options, mirrored())
+        finally:  # so that what the function saves is of the real model
+            self._scores_of(options, contextlib.nullcontext())
+        found = worst_difference(before, after, {None: FLOAT32})
+        name = shortened(found.where or "the score", 60)
+        return "" if found.allowed else f"With other predictions, {name} is {found.detail}."
+
+    @functools.cached_property
+    def _mirrored_reference(self) -> Any:
+        return self._scores_of({}, mirrored())
+
+    def _scores_of(self, options: Options, model: contextlib.AbstractContextManager[None]) -> Any:
+        """None if the function cannot take such outputs."""
+        self._state.restore()
+        with contextlib.suppress(Exception):
+            with fixed_seed(), Rehearsal(self._settings(_Trial(options))), model:
+                outcome = self._validate()
+            return _copy_of(self._scores_in(outcome))
+        return None
+
+    def _scores_in(self, outcome: Any) -> Any:
+        return scores_in("The function", outcome, [it for it in self._tolerances if it], set())
 
     def _settings(self, trial: _Trial) -> Settings:
         return Settings(**trial.options, checked_in=self._loops)
 
     def _run(self, trial: _Trial) -> float:
         """Each call starts from the same state, and has its scores checked."""
-        if self._reference and clock.now() + self._best.seconds > self._end:
-            trial.note = trial.note or ("" if trial.times else "It was not tried.")
-            raise _Stop("The time ran out. Leave out seconds=, or raise it.")
+        if self._reference:
+            self._need_time(trial, self._best.seconds)
         self._bar.reach(sum(len(it.times) for it in self._trials), trial.name)
         self._state.restore()
         try:
@@ -189,21 +229,24 @@ class FunctionTuner:
             cause = "ran out of memory" if is_out_of_memory(error) else f"failed: {error!r}"
             trial.note = f"It {shortened(cause, 200)}."
             return math.inf
-        named = [it for it in self._tolerances if it]
-        scores = scores_in("The function", outcome, named, set())
+        scores = self._scores_in(outcome)
         if self._reference is None:
-            self._reference = pack([scores]).map(copy_array).unpack()[0], draws
+            self._reference = _copy_of(scores), draws
             self._loops, self._job = run.loops, run.job
             check_names(self._tolerances, scores)
         trial.note = trial.note or self._fault(trial, scores, draws) or run.why_unused()
         return trial.times[-1]
 
+    def _need_time(self, trial: _Trial, seconds: float) -> None:
+        if clock.now() + seconds > self._end:
+            trial.note = trial.note or ("" if trial.times else "It was not tried.")
+            raise _Stop("The time ran out. Leave out seconds=, or raise it.")
+
     def _fault(self, trial: _Trial, after: Any, draws: Draws) -> str:
         assert self._reference is not None
         (before, usual), allowed = self._reference, dict(self._tolerances)
-        changes = changes_for(trial.options)
         trial.score_change = largest_change(_by_name(before), _by_name(after))
-        if not any(it.alters is Alters.PRECISION for it in changes):
+        if not any(it.alters is Alters.PRECISION for it in trial.changes):
             allowed = {}  # a tolerance is for a lower precision, and excuses no other change
         elif isinstance(before, Mapping) and isinstance(after, Mapping):
             before, after = held_to(allowed, before), held_to(allowed, after)
@@ -215,6 +258,10 @@ class FunctionTuner:
         return "" if draws.is_like(usual) else "It draws other random numbers, as training would."
 
 
+def _copy_of(scores: Any) -> Any:
+    return pack([scores]).map(copy_array).unpack()[0]
+
+
 def _by_name(scores: Any) -> Any:
     parts = parts_of(scores)
     return {"": scores} if parts is None else {k: _nested(it) for k, it in parts.items()}
@@ -222,3 +269,8 @@ def _by_name(scores: Any) -> Any:
 
 def _nested(score: Any) -> Any:
     return score if parts_of(score) is None else _by_name(score)
+
+
+def _floats(scores: Any) -> list[float]:
+    found = numbers(_by_name(scores), "/")
+    return [float(it) for name, it in found if type(it) is not int and name != "epoch"]

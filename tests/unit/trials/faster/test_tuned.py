@@ -1,5 +1,6 @@
 """`tune(validate)`, and what `faster` does with its settings."""
 
+import enum
 import itertools
 
 import pytest
@@ -103,13 +104,7 @@ def test_a_lower_precision_needs_a_tolerance():
 
 @pytest.mark.parametrize(
     ("outcome", "why"),
-    [
-        (lambda it: 0.0, "The score is 0, 1 or NaN"),
-        (lambda it: {**it, "dice": 0.0}, "dice is 0, 1 or NaN"),
-        (lambda it: {**it, "iou": torch.zeros(3)}, "iou is 0, 1 or NaN"),
-        (lambda it: (it["loss"], 1.0), "Score[1] is 0, 1 or NaN"),
-        (lambda it: next(COUNT), "from run to run"),
-    ],
+    [(lambda it: {"f1": 0.0}, "would hide a change"), (lambda it: next(COUNT), "from run to run")],
 )
 def test_scores_that_cannot_vouch_keep_nothing(outcome, why):
     model, data = Net(slow_to_start), images(201, 2)
@@ -171,7 +166,46 @@ def test_settings_replace_no_other_file(tmp_path):
     assert path.read_text() == "{}"
 
 
-def test_a_class_that_is_never_predicted_does_not_stop_it():
+Summary = enum.Enum("Summary", "MEAN")
+
+
+class Meter:
+    def __init__(self, mean):
+        self.mean, self.summary = mean, Summary.MEAN
+
+
+@pytest.mark.parametrize("is_by_batch", [False, True])
+@pytest.mark.parametrize(
+    "outcome",
+    [
+        lambda loss, dice: {"loss": loss, "dice": dice, "aux": 0.0, "labels": [0.0, 1.0]},
+        lambda loss, dice: {"loss": Meter(loss), "dice": Meter(dice)},
+        lambda loss, dice: torch.tensor([loss, 100 * (1 - dice)]),
+        lambda loss, dice: dice - loss,
+    ],
+)
+def test_a_model_that_predicts_nothing_does_not_hide_a_mean_of_batches(outcome, is_by_batch):
+    @torch.no_grad()
+    def validate():
+        pairs = [(model(x)[:, 0], y == 0) for x, y in data]
+        whole = [torch.cat(it) for it in zip(*pairs, strict=True)]
+        dices = [
+            2 * ((x > 0) & y).sum() / ((x > 0).sum() + y.sum() + 1e-8)
+            for x, y in (pairs if is_by_batch else [whole])
+        ]
+        return outcome(float(whole[0].mean()), float(sum(dices) / len(dices)))
+
+    model, data = Net(lambda net, it: slow_to_start(net, it) - 3), images(201, 2)
+    tuned = evalkit.tune(validate, vary={"batch_size": [32]})
+    assert (tuned.settings.batch_size is None) == is_by_batch
+    assert ("With other predictions" in " ".join(tuned.table.note)) == is_by_batch
+
+
+def test_the_last_call_is_of_the_real_model(tmp_path):
+    def validate():
+        (tmp_path / "scores").write_text(f"{(found := score(model, data))['loss']:.4f}")
+        return found
+
     model, data = Net(slow_to_start), images(201, 2)
-    more = {"iou": torch.tensor([0, 0.5]), "cat": {"f1": 0.0}, "dog": {"f1": 0.5}, "epoch": 1.0}
-    assert evalkit.tune(lambda: score(model, data) | more).settings.batch_size
+    assert evalkit.tune(validate, vary={"batch_size": [32]}).settings.batch_size
+    assert (tmp_path / "scores").read_text() == f"{score(model, data)['loss']:.4f}"

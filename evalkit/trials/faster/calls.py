@@ -24,6 +24,7 @@ from evalkit.changes.eval_mode import current_autocasts
 from evalkit.changes.settings import applied
 from evalkit.trials import effects
 from evalkit.trials.faster.snapshot import Snapshot, storages_of
+from evalkit.trials.faster.spares import has_extras
 
 
 class LastingEffects(effects.HasEffects):
@@ -132,7 +133,8 @@ class Live:
         if any(it.requires_grad for it in first_tensors(output)):
             return "It turns gradients on."
         packed = pack([output])
-        if not all(is_plain(it) if is_array(it) else _is_fixed(it) for it in packed.leaves):
+        is_simple = all(is_plain(it) if is_array(it) else _is_fixed(it) for it in packed.leaves)
+        if not is_simple or has_extras(output):
             return "Its output cannot be copied."
         own = list(storages_of(packed.arrays))
         others = snapshot.storages().union(storages_of(self.packed.arrays))

@@ -16,7 +16,8 @@ from evalkit.trials import effects
 from evalkit.trials.faster import loading
 from evalkit.trials.faster.ledger import Entry, Ledger
 from evalkit.trials.faster.loading import Refused
-from evalkit.trials.faster.spares import Spare
+from evalkit.trials.faster.snapshot import storages_of
+from evalkit.trials.faster.spares import Spare, has_extras
 
 Load = Callable[[], Any]
 
@@ -98,6 +99,7 @@ class Keeper:
             self._since = time.time_ns()
         self._count, self._began, self._waiting, self._cost = 0, clock.now(), 0.0, 0.0
         self._recording = mine = object()
+        self._counters = loading.counters_of(loader)
         return lambda load: self._fetch(loader, load) if self._recording is mine else load()
 
     def _fetch(self, loader: Any, load: Load) -> Any:
@@ -128,16 +130,22 @@ class Keeper:
         packed = pack([batch])
         if packed.nbytes * (len(loader) - self._count) > self._ledger.room:
             raise _Hopeless("Its batches do not fit in a tenth of the free memory.")
-        if not all(is_plain(it) and getattr(it, "is_cpu", True) for it in packed.arrays):
+        is_simple = all(is_plain(it) and getattr(it, "is_cpu", True) for it in packed.arrays)
+        if not is_simple or has_extras(batch):
             raise _Hopeless("Its batches are not plain arrays on the host.")
+        storages, spare = list(storages_of(packed.arrays)), Spare(packed)
+        if len(set(storages)) < len(storages) or spare.is_scattered:
+            raise _Hopeless("A batch's arrays share memory, or are views of far larger ones.")
         self._ledger.room -= packed.nbytes
-        self._batches.append(Spare(packed))
+        self._batches.append(spare)
 
     def _end(self, loader: Any, seconds: float) -> None:
         if self._waiting < _SLOW * seconds:
             raise _Hopeless("")
         if loading.state_of(loader) != self._state:
             raise Refused("The dataset changes as it is read.")
+        if loading.counters_of(loader) != self._counters:
+            raise _Hopeless("Its sampler counts its passes.")
         self._passes, self._recording = self._passes + 1, None
         self._workers = _workers_of(loader)
 

@@ -53,6 +53,12 @@ def state_of(loader: Any) -> bytes:
     return digest([*facts, *packed.arrays])
 
 
+def counters_of(loader: Any) -> list[Any]:
+    """The numbers that its samplers hold."""
+    own = (getattr(it, "__dict__", {}) for it in (loader.sampler, loader.batch_sampler))
+    return [it for each in own for it in each.items() if type(it[1]) is int]
+
+
 def _files_in(values: list[Any]) -> Iterator[tuple[str, int, int]]:
     """Those that are named, and those in the folders that are."""
     paths = (os.fspath(it) for it in values if isinstance(it, str | os.PathLike))

@@ -18,7 +18,7 @@ _PREDICTS = re.compile(r"\b(predict|labels?)\b")
 _SCORES = re.compile(
     r"\b(argmax|topk|acc|accuracy|correct|loss(es)?|criterion|entropy|perplexity|metrics?|scores?)\b"
 )
-_OF_TRAINING = re.compile(r"\b(backward|fit|optim|zero grad|cross val\w*)\b")
+_OF_TRAINING = re.compile(r"\b(backward|fit|optim|zero grad|cross val\w*|minimize|lstsq|solve)\b")
 _OF_ESTIMATORS = ("fit", "get_params")  # scikit-learn's protocol
 
 
@@ -72,10 +72,15 @@ def _is_plumbing(frame: FrameType) -> bool:
     return within(str(frame.f_globals.get("__name__")), ("evalkit", "torch"))
 
 
-def _is_for_training(thing: CodeType | type) -> bool:
+def _is_for_training(thing: CodeType | type | str) -> bool:
+    """Code that cannot be read may be."""
+    if isinstance(thing, str):
+        return True
     if isinstance(thing, CodeType):
         names = set(names_in(thing))
-        is_named = "train" in names and not validates(thing)  # there it only restores the mode
-        return is_named or any(_OF_TRAINING.search(_words(it)) for it in names)
+        # Validation names it to restore the mode, and a dataset to choose its split.
+        is_named = "train" in names and not (validates(thing) or thing.co_name == "__init__")
+        is_open = "import_module" in names
+        return is_named or is_open or any(_OF_TRAINING.search(_words(it)) for it in names)
     is_an_estimator = all(any(name in vars(it) for it in thing.__mro__) for name in _OF_ESTIMATORS)
-    return is_an_estimator or Optimizer in thing.__mro__
+    return is_an_estimator or issubclass(thing, Optimizer)

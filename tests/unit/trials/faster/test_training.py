@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 import random
+import sys
 import types
 from unittest import mock
 
@@ -26,7 +27,7 @@ from programs import (
     used,
     validate,
 )
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, SequentialSampler, TensorDataset
 
 import evalkit
 from evalkit.changes.settings import Loop
@@ -125,6 +126,11 @@ class Learner:
         return adapt(model)
 
 
+class Calibrated:
+    def __init__(self, model):
+        adapt(model)
+
+
 def engine(model):
     """As a library's, whose code is not read, but which holds an optimiser."""
     return types.SimpleNamespace(go=functools.partial(torch.optim.SGD(model.parameters(), 1).step))
@@ -136,6 +142,9 @@ def engine(model):
         (lambda model: {"a": adapt}, lambda it, model: it["a"](model)),
         (lambda model: functools.partial(adapt, model), lambda it, model: it()),
         (lambda model: types.SimpleNamespace(a=Learner()), lambda it, model: it.a.go(model)),
+        (lambda model: Learner(), lambda it, model: [getattr(it, to)(model) for to in ["go"]]),
+        (lambda model: Calibrated, lambda it, model: it(model)),
+        (lambda model: lambda model, how=adapt: how(model), lambda it, model: it(model)),
         (engine, lambda it, model: it.go()),
     ],
 )
@@ -145,6 +154,24 @@ def test_a_baseline_does_not_stop_training_that_is_held_in_an_object(eager, make
         return lambda: (validate(model, images()), then(held, model), model.state_dict())[::2]
 
     identical(*both_ways(build)[:2])
+
+
+@pytest.mark.parametrize("is_imported", [False, True])
+def test_training_that_is_imported_later_is_foreseen(eager, tmp_path, monkeypatch, is_imported):
+    def program():
+        validate(model, images())
+        from later import go
+
+        go(model)
+
+    (tmp_path / "later.py").write_text(
+        "import torch\ngo = lambda it: torch.optim.SGD(it.parameters()).step()"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    model = Net()
+    with mock.patch.dict(sys.modules):
+        is_imported and __import__("later")
+        assert not used(under_faster(program))
 
 
 class Estimator:
@@ -290,6 +317,39 @@ def test_kept_batches_lie_in_memory_as_loaded_ones_do():
     with torch.no_grad():
         plain, changed, run = both_ways(build)
     assert changed == plain and "keep_batches" in used(run)
+
+
+def stacked(samples):
+    return torch.stack([it for it, _ in samples])
+
+
+def with_a_length(samples):
+    (batch := stacked(samples)).length = 2
+    return batch, 0
+
+
+class Epochs(SequentialSampler):
+    epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        return super().__iter__()
+
+
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [
+        ({"collate_fn": lambda it: ((both := stacked(it))[:, :, 1:], both[:, :, :-1])}, "share"),
+        ({"collate_fn": lambda it: (stacked(it).repeat(1, 1, 1, 99)[..., :4], 0)}, "far larger"),
+        ({"collate_fn": lambda it: (stacked(it).requires_grad_(), 0)}, "not plain"),
+        ({"collate_fn": with_a_length}, "not plain"),
+        ({"sampler": Epochs(range(32))}, "counts its passes"),
+    ],
+)
+def test_batches_that_a_copy_cannot_stand_for_are_loaded_anew(options, why):
+    plain, changed, run = both_ways(with_slow_data(**options))
+    same(plain[0], changed[0])
+    assert "keep_batches" not in used(run) and why in notes(run)
 
 
 def counting(data, image):

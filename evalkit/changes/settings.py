@@ -19,6 +19,7 @@ class Loop(NamedTuple):
     function: str
     loader: str = ""  # in words, if it has one
     caller: str = ""  # the function that `tune` was given, unless that was a lambda
+    entry: str = ""  # the same, or the function that a lambda calls
 
 
 class _Saved(msgspec.Struct):

@@ -37,7 +37,7 @@ def faster(settings: Settings | None = None) -> "Run":
 class Run(Shown):
     """What `faster` has done so far. Print it, or show it in a notebook."""
 
-    _running = False
+    _running, _foresees = False, True
 
     def __init__(self, settings: Settings, owner: FrameType | None = None) -> None:
         """`owner` runs the program, if that is not the frame with the `with` statement."""
@@ -48,7 +48,7 @@ class Run(Shown):
         if self._undo is not None or Run._running:
             raise InputError("faster() is running already, or has ended. Use one block at a time.")
         owner, self._owner = self._owner or sys._getframe(1), None
-        self._scene = Scene(outside_contextlib(owner), self._settings.checked_in)
+        self._scene = Scene(outside_contextlib(owner), self._settings.checked_in, self._foresees)
         with contextlib.ExitStack() as undo:
             undo.callback(setattr, Run, "_running", False)
             undo.callback(self._scene.close)
@@ -82,6 +82,7 @@ class Run(Shown):
 class Rehearsal(Run):
     """For `tune`. It makes only the changes of its settings, and notes what it meets."""
 
+    _foresees = False  # the user has said that the function validates
     job: Job | None = None  # of the loop with the most samples
 
     def _router(self) -> Router:

@@ -56,9 +56,11 @@ class Pass:
 
 
 class Scene:
-    def __init__(self, owner: FrameType, checked_in: tuple[Loop, ...]) -> None:
+    def __init__(self, owner: FrameType, checked_in: tuple[Loop, ...], foresees: bool) -> None:
+        """Unless it `foresees`, code for training counts only once it runs."""
         self._owner: FrameType | None = owner
-        self._checked_in = checked_in
+        self._checked_in, self._foresees = checked_in, foresees
+        self._entries = {it.entry for it in checked_in}
         self._says: dict[CodeType, Role] = {}
         self._training_data: set[int] = set()
         self._passes: dict[tuple[Any, ...], Pass] = {}  # the last from each place
@@ -163,7 +165,8 @@ class Scene:
         telling = said.index(Role.TRAINING) if Role.TRAINING in said else len(said) - 1
         if Role.VALIDATION not in said[:telling]:
             return Role.UNSURE
-        callers = frames[said.index(Role.VALIDATION) : telling]
+        tuned = (at for at in range(telling) if frames[at].f_code.co_qualname in self._entries)
+        callers = frames[next(tuned, said.index(Role.VALIDATION)) : telling]
         return Role.UNSURE if any(names.predicts(it.f_code) for it in callers) else Role.VALIDATION
 
     def _said_by(self, frame: FrameType) -> Role:
@@ -171,7 +174,7 @@ class Scene:
             is_checked = any(it.function == code.co_qualname for it in self._checked_in)
             role = Role.VALIDATION if is_checked or names.validates(code) else Role.UNSURE
             self._says[code] = Role.TRAINING if names.trains(frame) else role
-            self.trains = self.trains or names.leads_to_training(frame)
+            self.trains = self.trains or (self._foresees and names.leads_to_training(frame))
         return self._says[code]
 
     def _was_checked(self, frames: list[FrameType], loader: str | None) -> bool:
@@ -183,8 +186,9 @@ class Scene:
         """The innermost function that both began the pass and led to the call."""
         codes = [it.f_code for it in frames[::-1] if it is not self._owner]
         named = [it.co_qualname for it in codes if it.co_name[0] != "<"]
-        caller = named[0] if named and codes[0].co_name[0] != "<" else ""
+        entry = named[0] if named else ""
+        caller = entry if named and codes[0].co_name[0] != "<" else ""
         if now is None:
-            return Loop(named[0] if named else "", "", caller)
+            return Loop(entry, "", caller, entry)
         shared = [it for it, other in zip(codes, now.stack[1:], strict=False) if it is other]
-        return Loop(shared[-1].co_qualname if shared else "", now.loader, caller)
+        return Loop(shared[-1].co_qualname if shared else "", now.loader, caller, entry)

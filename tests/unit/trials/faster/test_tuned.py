@@ -209,3 +209,30 @@ def test_the_last_call_is_of_the_real_model(tmp_path):
     model, data = Net(slow_to_start), images(201, 2)
     assert evalkit.tune(validate, vary={"batch_size": [32]}).settings.batch_size
     assert (tmp_path / "scores").read_text() == f"{score(model, data)['loss']:.4f}"
+
+
+class Classifier:
+    """In the manner of skorch: it holds its optimiser, and scores by way of `predict`."""
+
+    def __init__(self):
+        self.model = Net(slow_to_start)
+        self.optimiser = torch.optim.SGD(self.model.parameters(), 0.1)
+
+    @torch.no_grad()
+    def outputs(self, data):
+        return [self.model(it) for it, _ in data]
+
+    def predict(self, data):
+        return self.outputs(data)
+
+    def score(self, data):
+        return float(torch.cat(self.predict(data)).mean())
+
+
+def test_the_tuned_function_validates_though_it_could_train_and_predicts():
+    net, data = Classifier(), images(201, 2)
+    tuned = evalkit.tune(lambda: net.score(data), vary={"batch_size": [32]})
+    with evalkit.faster(tuned.settings) as run:
+        net.score(data)
+        labels = net.predict(data)
+    assert "batch_size" in used(run) and len(labels) == 101

@@ -52,6 +52,7 @@ class Keeper:
         self._passes = self._turn = self._strikes = 0  # whole ones, that gave these batches
         self._recording: object = None  # a token of the pass that is being recorded
         self._count, self._began, self._waiting, self._cost = 0, 0.0, 0.0, 0.0  # of that pass
+        self._counters: list[Any] = []  # of its samplers, as that pass began
         self._workers: object = None  # that gave the last whole pass
         self.is_off = False
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from evalkit.data.prefetcher import prefetch, replay
     from evalkit.distributed.launcher import launch
     from evalkit.distributed.sharding import shard
+    from evalkit.evaluation.choosing.best_of import best_of
     from evalkit.evaluation.evaluate import evaluate
     from evalkit.evaluation.result import Result
     from evalkit.pool.evaluator import AsyncEvaluator
@@ -46,6 +47,7 @@ __all__ = [
     "Settings",
     "UnavailableError",
     "autocast",
+    "best_of",
     "compare",
     "compare_strategies",
     "evaluate",
@@ -76,6 +78,7 @@ _HOMES = {
     "Settings": "changes.settings",
     "UnavailableError": "base.errors",
     "autocast": "changes.autocast",
+    "best_of": "evaluation.choosing.best_of",
     "compare": "trials.comparison",
     "compare_strategies": "trials.comparison",
     "evaluate": "evaluation.evaluate",

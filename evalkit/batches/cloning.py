@@ -15,10 +15,11 @@ T = TypeVar("T")
 _STATELESS = (type, ModuleType, str, bytes)
 
 
-def clone(value: T, *, strict: bool = True) -> T:
+def clone(value: T, *, strict: bool = True, shares: tuple[type, ...] = ()) -> T:
     """A deep copy that is quick, drops autograd graphs, and shares locks, events and files.
 
     Anything else that cannot be copied raises `Uncopyable` or, unless `strict`, is shared too.
+    So are the arrays of the classes in `shares`.
     """
     cloner = _Cloner(strict, {})
     packed = cloner.run(value)
@@ -28,7 +29,7 @@ def clone(value: T, *, strict: bool = True) -> T:
         copied = cloner.memo.copy()
         if any(_reaches(function, copied) for function in closures):
             packed = _Cloner(strict, copied).run(value)
-    return packed.map(copy_array).unpack()
+    return packed.map(lambda it: it if isinstance(it, shares) else copy_array(it)).unpack()
 
 
 def _captured(function: FunctionType) -> Iterator[tuple[str, int, Any]]:

@@ -105,8 +105,7 @@ def evaluate(
     )
     evaluation = dataclasses.replace(evaluation, distributed=distributed, presharded=presharded)
     wanted = Wanted(subset, time_limit, seed, intervals, ids, groups)
-    if wanted.needs_intervals or ids is not None:
-        evaluation = _of_a_part(evaluation, batches, wanted)
+    evaluation = as_wanted(evaluation, batches, wanted)
     if distributed and Mailbox.root().rank:
         progress = False
     with (
@@ -126,7 +125,10 @@ def evaluate(
     return result
 
 
-def _of_a_part(whole: Evaluation, given: Any, wanted: Wanted) -> Evaluation:
+def as_wanted(whole: Evaluation, given: Any, wanted: Wanted) -> Evaluation:
+    """`given` is its batches as the user passed them."""
+    if not wanted.needs_intervals and wanted.ids is None:
+        return whole
     ranks = {"distributed": whole.distributed, "presharded": whole.presharded}
     draw = drawn(given, whole.batches, whole.settings, wanted, whole.steps.count, **ranks)
     part = Part(wanted, draw)

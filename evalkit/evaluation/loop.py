@@ -45,6 +45,7 @@ from evalkit.evaluation.part import Part
 from evalkit.evaluation.parts.tally import Tally
 from evalkit.evaluation.parts.wrappers import peeking
 from evalkit.evaluation.result import Result
+from evalkit.metrics.names import directions
 from evalkit.pool.core import Pool
 from evalkit.pool.evaluator import AsyncEvaluator, pool_of
 from evalkit.pool.history import History
@@ -162,9 +163,12 @@ class Evaluation:
     ) -> Result:
         counts = final.samples, final.batches
         plain = Result(final.metrics, *counts, profile, metrics.exact, self.settings, not cut)
-        if self.part is None or tally is None:
-            return plain
-        return self.part.result(plain, metrics.templates, tally, cut)
+        plain = dataclasses.replace(plain, _directions=directions(metrics.templates, final.metrics))
+        return (
+            plain
+            if self.part is None or tally is None
+            else self.part.result(plain, tally.entries, cut)
+        )
 
     def _started_pool(self, owned: contextlib.ExitStack) -> Pool:
         if isinstance(self.metrics, AsyncEvaluator):
@@ -301,10 +305,10 @@ class Evaluation:
                     "evalkit.launch(), and there call evaluate(..., distributed=True)."
                 )
                 raise
-            final, history = results[0][0]
+            (final, history), first = results[0]
             if self.history is not None:
                 self.history.update(history)
             for recorder in Active.recorders:
-                recorder.scores = results[0][1].scores
+                recorder.scores, recorder.directions = first.scores, first.directions
                 recorder.ranks += [(index, record) for index, (_, record) in enumerate(results)]
         return dataclasses.replace(final, profile=profile, settings=self.settings)

@@ -13,11 +13,10 @@ from evalkit.evaluation.parts import intervals
 from evalkit.evaluation.parts.drawing import Draw, Wanted
 from evalkit.evaluation.parts.evidence import Samples, cases_of
 from evalkit.evaluation.parts.jackknife import Estimate
-from evalkit.evaluation.parts.score_trees import is_single, name_of, numbers_in
-from evalkit.evaluation.parts.tally import Tally
-from evalkit.evaluation.parts.wrappers import Keyed, wrapped
+from evalkit.evaluation.parts.score_trees import numbers_in
+from evalkit.evaluation.parts.tally import Entry
+from evalkit.evaluation.parts.wrappers import wrapped
 from evalkit.evaluation.result import Result
-from evalkit.metrics.direction import direction_of
 from evalkit.pool.evaluator import AsyncEvaluator
 from evalkit.report.profile import Profile, record_of
 from evalkit.timing.phases import INTERVALS
@@ -31,6 +30,7 @@ _INTERRUPTED = "The run was interrupted"
 class Part:
     wanted: Wanted
     draw: Draw
+    is_timed: bool = True  # the profile is of all its batches
 
     def metrics(self, given: Any) -> Any:
         wanted = self.wanted
@@ -42,24 +42,23 @@ class Part:
             )
         return given
 
-    def result(
-        self, plain: Result, metrics: dict[str, Any], tally: Tally, interrupted: bool
-    ) -> Result:
+    def result(self, plain: Result, entries: dict[int, Entry], interrupted: bool) -> Result:
         """`plain` has the wrappers' scores, of the batches that it counts."""
         details: dict[Path, Detailed] = {}
-        scores = _unwrapped(plain.metrics, details)
-        result = replace(plain, metrics=scores, _directions=_directions(metrics, scores))
+        scores = unwrapped(plain.metrics, details)
+        result = replace(plain, metrics=scores)
         result = self._with_its_extent(result, interrupted)
-        entries = dict(sorted(tally.entries.items())[: plain.batches])
+        entries = dict(sorted(entries.items())[: plain.batches])
         samples = Samples(entries, self.draw.unit == "batches")
+        if interrupted or not details:
+            none = Estimate(why_not=_INTERRUPTED if interrupted else _OWN_POOL)
+            found, blocks = dict.fromkeys(numbers_in(scores), none), None
+        else:
+            found, blocks = intervals.estimates(samples, details)
+        result = replace(result, _blocks=blocks)
         if self.wanted.needs_intervals:
-            if interrupted or not details:
-                none = Estimate(why_not=_INTERRUPTED if interrupted else _OWN_POOL)
-                found, blocks = dict.fromkeys(numbers_in(scores), none), None
-            else:
-                found, blocks = intervals.estimates(samples, details)
             shaped, notes = intervals.shaped_like(scores, found), intervals.reasons(found)
-            result = replace(result, intervals=shaped, notes=notes, _blocks=blocks)
+            result = replace(result, intervals=shaped, notes=notes)
         if self.wanted.ids is not None:
             cases, lacking = cases_of(samples, details)
             result = replace(result, _cases=cases, notes=(*result.notes, *_no_column(lacking)))
@@ -79,26 +78,20 @@ class Part:
         )
         how = "until Ctrl-C" if interrupted else f"drawn at random with seed {self.wanted.seed}"
         about, whole = f"This is a part: {amount}, {how}.", None
-        if draw.total and 0 < done < draw.total:  # of a stream, all was read
+        if self.is_timed and draw.total and 0 < done < draw.total:  # of a stream, all was read
             whole = _projected(result.profile, draw.total / done)
             about += f" The whole would take about {duration(whole)}."
         return replace(result, complete=False, projected_seconds=whole, _about=about)
 
 
-def _unwrapped(score: Any, details: dict[Path, Detailed], path: Path = ()) -> Any:
+def unwrapped(score: Any, details: dict[Path, Detailed], path: Path = ()) -> Any:
     """The plain scores. `details` gets the rest, by the path to each metric."""
     if isinstance(score, Detailed):
         details[path] = score
         return score.score
     if type(score) is not dict:
         return score
-    return {key: _unwrapped(it, details, (*path, str(key))) for key, it in score.items()}
-
-
-def _directions(metrics: dict[str, Any], scores: dict[str, Any]) -> dict[str, int]:
-    given = {name: it.given if isinstance(it, Keyed) else it for name, it in metrics.items()}
-    paths = filter(is_single, numbers_in(scores))
-    return {name_of(it): sign for it in paths if (sign := direction_of(given[it[0]], it[1:]))}
+    return {key: unwrapped(it, details, (*path, str(key))) for key, it in score.items()}
 
 
 def _projected(profile: Profile, scale: float) -> float:

@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from evalkit.base.errors import InputError
-from evalkit.base.scores import headline
+from evalkit.base.scores import Flat, headline
 from evalkit.base.system.files import StrPath, write_atomically
 from evalkit.base.text import counted, visible
 from evalkit.changes.change import in_words
 from evalkit.changes.settings import Settings, changes_in
 from evalkit.evaluation import result_pages, result_storage
+from evalkit.evaluation.parts import case_pages
 from evalkit.evaluation.parts.evidence import Blocks, Cases
 from evalkit.evaluation.parts.versus import versus
 from evalkit.evaluation.parts.versus_view import Versus
@@ -50,6 +51,11 @@ class Result:
     _directions: dict[str, int] | None = field(default=None, compare=False)
 
     @property
+    def scores(self) -> dict[str, float]:
+        """Every single number, by the name that `monitor`, `versus` and the loggers use."""
+        return Flat.of(self.metrics)
+
+    @property
     def cases(self) -> "DataFrame":
         """A row for each sample, in the data's order: its `id`, any `group`, and its values."""
         if (cases := self._cases) is None:
@@ -77,13 +83,14 @@ class Result:
         return Result(**result_storage.load(path))
 
     def to_html(self, path: StrPath) -> None:
-        """Write one self-contained page, with the scores, the profile and the cases."""
+        """Write one self-contained page, with the scores, the worst cases and the profile."""
         from evalkit.report import page
 
         scores = self._scores()
-        scores = scores._replace(footnotes=[self._heading(), *scores.footnotes])
-        cases = result_pages.cases(self._cases) if self._cases else None
-        write_atomically(path, page.report(record_of(self.profile), scores, cases).encode())
+        first = {"scores": scores._replace(footnotes=[self._heading(), *scores.footnotes])}
+        if self._cases:
+            first["cases"] = case_pages.worst(self._cases, self._directions or {})
+        write_atomically(path, page.report(record_of(self.profile), first).encode())
 
     def _heading(self) -> str:
         samples = "" if self.samples is None else f"{counted(self.samples, 'sample')} in "

@@ -5,11 +5,12 @@ from typing import Any, NoReturn
 import msgspec
 
 from evalkit.base.errors import InputError
+from evalkit.base.scores import name_of
 from evalkit.base.system.files import StrPath, write_atomically
 from evalkit.base.text import shortened
 from evalkit.changes.settings import Settings, changes_in
 from evalkit.evaluation.parts.evidence import Blocks, Cases
-from evalkit.evaluation.parts.score_trees import is_single, name_of, numbers_in
+from evalkit.evaluation.parts.score_trees import is_single, numbers_in
 from evalkit.evaluation.saved_values import CannotSave, Scores, from_json, to_json
 from evalkit.report import saving
 from evalkit.report.profile import Profile, record_of

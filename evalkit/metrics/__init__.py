@@ -4,6 +4,7 @@ from evalkit.metrics.classification import Classification
 from evalkit.metrics.composed import Apply, Mean, PerBatch
 from evalkit.metrics.contract import Metric
 from evalkit.metrics.dice import Dice
+from evalkit.metrics.perplexity import Perplexity
 from evalkit.metrics.ranking import AUROC, AveragePrecision
 from evalkit.metrics.retrieval import Retrieval
 from evalkit.metrics.surface import SurfaceDistance
@@ -17,6 +18,7 @@ __all__ = [
     "Mean",
     "Metric",
     "PerBatch",
+    "Perplexity",
     "Retrieval",
     "SurfaceDistance",
 ]

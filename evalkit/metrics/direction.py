@@ -23,6 +23,8 @@ def direction_of(metric: Any, path: tuple[str, ...] = ()) -> int:
     `metric` is as the user gave it, or as adapted, and needs no update first. `path` is the keys
     inside its score, such as `("accuracy",)`, and is empty for a plain number.
     """
+    if hasattr(type(metric), "stands_for_given"):
+        return direction_of(metric.given, path)
     if (known := directions.overruled(metric)) is not None:
         return known
     if (declared := _declared(metric, path)) is not None:

@@ -1,8 +1,6 @@
 """The pool behind `AsyncEvaluator`. `evaluate` and the integrations use more of it than users."""
 
-import contextlib
 import dataclasses
-import math
 import os
 import time
 from collections.abc import Callable
@@ -10,11 +8,12 @@ from typing import Any
 
 from evalkit.base.checks import duration, whole_number
 from evalkit.base.errors import InputError
-from evalkit.base.scores import numbers
+from evalkit.base.scores import Flat
 from evalkit.batches.counting import count_samples
 from evalkit.batches.packing import Packed, pack, pack_plain, tiny_size
 from evalkit.batches.transfer import off_host
 from evalkit.metrics.contract import accepts, needs_no_copy
+from evalkit.metrics.names import directions
 from evalkit.pool.follower import Follower
 from evalkit.pool.history import History
 from evalkit.pool.messages import Batch, BatchInterrupted, Purpose
@@ -234,8 +233,10 @@ class Pool:
         for name, failure in part.failures.items():
             raise failure.error(f"The metric {name!r} failed to compute")
         self._running.accept(part)
-        for recorder in Active.recorders:
-            recorder.scores = _single_numbers(part.scores)
+        for recorder in Active.recorders:  # with only those that JSON can hold
+            flat, signs = Flat.of(part.scores), directions(self.metrics.templates, part.scores)
+            recorder.scores = {printable(k): it for k, it in flat.items() if abs(it) < 1e308}
+            recorder.directions = {printable(name): it for name, it in signs.items()}
         return Snapshot(
             {n: part.scores[n] for n in self._running.names}, part.samples, part.batches
         )
@@ -305,12 +306,3 @@ class Pool:
         except BaseException as error:
             self._reported = error
             raise
-
-
-def _single_numbers(scores: dict[str, Any]) -> dict[str, float]:
-    """Those that JSON can hold."""
-    found = {}
-    for name, value in numbers(scores, "/"):
-        with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
-            found[printable(name)] = float(value)
-    return {name: value for name, value in found.items() if math.isfinite(value)}

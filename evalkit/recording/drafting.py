@@ -77,7 +77,8 @@ def record_so_far(
         faster=recorder.faster() if recorder.faster else None,
         scoring=recorder.scoring,
         costs=_costs(context),
-        scores=recorder.scores,
+        scores={name: float(it) for name, it in recorder.scores.items()},
+        directions=recorder.directions,
         passes=tuple(map(_summary, passes)),
         batches=Batches(draft.batches),
     )

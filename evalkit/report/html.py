@@ -20,6 +20,7 @@ def templates() -> jinja2.Environment:
     loader = jinja2.PackageLoader("evalkit.report")
     found = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     found.filters["as_image"] = _as_image
+    found.filters["share"] = "{:.2%}".format
     found.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return found
 

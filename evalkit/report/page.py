@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import time
+from collections.abc import Sequence
 from importlib import resources
 
 import numpy as np
@@ -13,15 +14,17 @@ from evalkit.diagnosis.ranking import findings_of
 from evalkit.report import charts, faster, html
 from evalkit.report.overview import machine_in_words, page_with
 from evalkit.report.per_batch import PerBatch, per_batch
+from evalkit.report.pictures.funnels import Funnels
 from evalkit.report.redaction import redacted
 from evalkit.report.table import Cell, Page, Table, scores_page
 from evalkit.timing.record import Record
 
-_SCRIPTS = ("common.js", "timeline.js", "batches.js", "flame.js", "start.js")
+_SCRIPTS = ("common.js", "timeline.js", "batches.js", "flame.js", "start.js", "sort.js")
 _LAST_DATE = 2**35  # seconds since the epoch that every platform can show
 
 
-def report(record: Record, scores: Page | None = None, cases: Page | None = None) -> str:
+def report(record: Record, first: dict[str, Page] | None = None) -> str:
+    """A profile's page. A result has some sections `first`, by their ids."""
     run = Analysis(record := redacted(record))
     findings, batches = findings_of(run), per_batch(run.ledger)
     data = {
@@ -29,27 +32,34 @@ def report(record: Record, scores: Page | None = None, cases: Page | None = None
         "batches": charts.batches(batches),
         "flame": charts.flame(run.ledger),
     }
-    folder = resources.files("evalkit.report") / "templates"
-    script = "\n".join((folder / name).read_text("utf-8") for name in _SCRIPTS)
-    return (
-        html.templates()
-        .get_template("report.html")
-        .render(
-            title="evalkit result" if scores else "evalkit profile",
-            facts=_facts(record),
-            page=page_with(run, findings),
-            scores=scores or _scores(record),
-            changes=faster.tables(record.faster) if record.faster else [],
-            cases=cases,
-            findings=[(it, visible_lines(it.fix)) for it in findings],
-            slowest=_slowest(batches),
-            data=data,
-            script=script,
-            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-            seconds=seconds,
-            **html.pictures(html.timelines_of(record)),
-        )
+    return _rendered(
+        "report.html",
+        _SCRIPTS,
+        title="evalkit result" if first else "evalkit profile",
+        facts=_facts(record),
+        first=first or {},
+        page=page_with(run, findings),
+        scores=None if first else _scores(record),
+        changes=faster.tables(record.faster) if record.faster else [],
+        findings=[(it, visible_lines(it.fix)) for it in findings],
+        slowest=_slowest(batches),
+        data=data,
+        seconds=seconds,
+        **html.pictures(html.timelines_of(record)),
     )
+
+
+def plain(kind: str, page: Page, sections: dict[str, Page], funnels: Funnels | None = None) -> str:
+    """A page without a profile."""
+    values = {"page": page, "sections": sections, "funnels": funnels}
+    return _rendered("plain.html", ["sort.js"], title=f"evalkit {kind}", **values)
+
+
+def _rendered(template: str, scripts: Sequence[str], **values: object) -> str:
+    folder = resources.files("evalkit.report") / "templates"
+    script = "\n".join((folder / name).read_text("utf-8") for name in scripts)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return html.templates().get_template(template).render(values, script=script, script_hash=digest)
 
 
 def _facts(record: Record) -> dict[str, str]:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from evalkit.base.errors import InputError
+from evalkit.base.scores import Flat
 from evalkit.base.system.files import StrPath
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding
@@ -72,7 +73,7 @@ class Profile:
     @property
     def scores(self) -> dict[str, float]:
         """The scores that are one finite number, where evalkit computed them."""
-        return dict(self._record.scores)
+        return Flat.of(self._record.scores)
 
     def snapshot(self) -> "Profile":
         """A Profile of the run so far. Any thread may call this while it is recording."""

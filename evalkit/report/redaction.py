@@ -45,6 +45,7 @@ def redacted(record: Record) -> Record:
         feeds=tuple(replace(it, name=_name(it.name)) for it in record.feeds),
         scoring=record.scoring and _scoring(record.scoring),
         scores={_name(name): value for name, value in record.scores.items()},
+        directions={_name(name): value for name, value in record.directions.items()},
     )
 
 

@@ -20,6 +20,7 @@ class Table(NamedTuple):
     kinds: str  # a letter for each column: l(eft), r(ight) or c(ode)
     rows: list[list[Cell]]
     heat: Sequence[float] = ()  # from 0 to 1, for each row
+    sorts: bool = False  # on a page of its own, by a click on a column
 
     def without_empty_columns(self) -> "Table":
         keep = [at for at in range(len(self.columns)) if any(row[at] for row in self.rows)]

@@ -385,6 +385,7 @@ class Record(Struct, frozen=True, kw_only=True):
     worker_frames: tuple[Frame, ...] = ()  # of DataLoader workers
     worker_samples: tuple[Sample, ...] = ()
     scores: dict[str, float] = {}  # those that are one number, where evalkit computed them
+    directions: dict[str, int] = {}  # by score: 1 if more of it is better, and -1 if less is
     system_share: Amount = 0.0  # of the CPU time in `predict`, what the operating system took
     command: str = ""
     commit: str = ""

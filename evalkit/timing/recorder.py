@@ -108,6 +108,7 @@ class Recorder:
         self.lanes[CALLER] = Lane("caller", "caller")
         self.scoring: Scoring | None = None
         self.scores: dict[str, float] = {}
+        self.directions: dict[str, int] = {}
         self.feeds: list[Feed] = []
         self.faster: Callable[[], Faster] | None = None  # what it has done during this run
         self.ranks: list[tuple[int, Record]] = []

@@ -71,4 +71,4 @@ def largest_change(before: Mapping[str, Any], after: Mapping[str, Any]) -> float
 
 
 def _singles(scores: Mapping[str, Any]) -> dict[str, float]:
-    return {name: float(it) for name, it in numbers(scores, "/") if not isinstance(it, Integral)}
+    return {name: float(it) for name, it in numbers(scores) if not isinstance(it, Integral)}

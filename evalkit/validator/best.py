@@ -13,22 +13,26 @@ import torch
 
 from evalkit.base.checks import one_of, whole_number
 from evalkit.base.errors import InputError
+from evalkit.base.scores import not_a_score
 from evalkit.base.system.files import write_atomically
+from evalkit.metrics.names import ScoreNames
 from evalkit.pool.metric_set import is_builder
-from evalkit.validator.score_names import ScoreNames
 
 
 class Best:
     score: float | None = None
     step: int | None = None
     path = ""  # of its weights
+    is_known = True  # that the monitor is a score
     since = 0  # validations that were no better
 
     def __init__(
         self, metrics: Any, monitor: str | None, mode: str | None, patience: int | None
     ) -> None:
-        if mode is None and monitor is not None:
-            mode = _declared_mode(metrics, monitor)
+        if monitor is not None:
+            names = ScoreNames(metrics() if is_builder(metrics) else metrics)
+            self.is_known = names.check(monitor)
+            mode = mode or names.mode(monitor)
         self.monitor, self.mode = monitor, one_of("mode", mode or "min", ("min", "max"))
         self._patience = None if patience is None else whole_number("patience", patience)
         if patience is not None and monitor is None:
@@ -38,9 +42,7 @@ class Best:
         if self.monitor is None:
             return False
         if self.monitor not in scores:
-            raise InputError(
-                f"monitor={self.monitor!r} is not a score. Choose one of: {', '.join(scores)}."
-            )
+            raise InputError(not_a_score(f"monitor={self.monitor!r}", scores))
         score, sign = float(scores[self.monitor]), 1 if self.mode == "max" else -1
         if math.isnan(score) or (self.score is not None and sign * score <= sign * self.score):
             self.since += 1
@@ -94,13 +96,3 @@ def unused(path: str, exists: Callable[[str], bool]) -> str:
     stem, suffix = os.path.splitext(path)
     versions = (f"{stem}-v{number}{suffix}" for number in itertools.count(1))
     return next(it for it in itertools.chain([path], versions) if not exists(it))
-
-
-def _declared_mode(metrics: Any, monitor: str) -> str:
-    metrics = metrics() if is_builder(metrics) else metrics
-    if not (direction := ScoreNames(metrics).direction(monitor)):
-        raise InputError(
-            f"No metric says whether more of {monitor!r} is better, so the best weights cannot be "
-            "chosen. Pass mode='max' if more is better, or mode='min' if less is."
-        )
-    return "max" if direction > 0 else "min"

@@ -11,6 +11,9 @@ _BEGINNINGS = {
     "settings file": rb'\{\s*"format":\s*"evalkit-settings"',
     "profile's page": _PAGE % b"profile",
     "result's page": _PAGE % b"result",
+    "comparison's page": _PAGE % b"comparison",
+    "ranking's page": _PAGE % b"ranking",
+    "gate's report": rb"<!-- evalkit gate -->",
     "trace": rb'\{"displayTimeUnit":"ms","traceEvents":\[\{"ph":"M","pid":1,"tid":1,',
 }
 HEAD_BYTES = 2048

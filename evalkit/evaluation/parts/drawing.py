@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler
 
@@ -17,7 +17,7 @@ from evalkit.batches.counting import count_samples
 from evalkit.changes.settings import Settings, changes_in, planned
 from evalkit.data.indexed import Indexed, indexed
 from evalkit.data.loaders import length_of
-from evalkit.data.plans import chunks, indices_in, shuffled_places
+from evalkit.data.plans import Plan, chunks, indices_in, shuffled_places
 from evalkit.data.rebuilding import batch_size_of, loading, opened, with_loader
 from evalkit.distributed.gather_scatter import Rounds
 from evalkit.distributed.mailbox import Mailbox
@@ -30,12 +30,12 @@ _SORTED_TOGETHER = 8  # batches, under a time limit
 class Wanted:
     """The options of `evaluate` that this package serves."""
 
-    subset: Any
-    time_limit: float | None
-    seed: int
-    intervals: bool
-    ids: Callable[[Any], Any] | None
-    groups: Callable[[Any], Any] | None
+    subset: Any = None
+    time_limit: float | None = None
+    seed: int = 0
+    intervals: bool = False
+    ids: Callable[[Any], Any] | None = None
+    groups: Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
         duration("time_limit", self.time_limit)
@@ -87,6 +87,15 @@ class Draw:
     stream: DrawnStream | None = None
 
 
+class Population(NamedTuple):
+    """What is drawn from."""
+
+    source: Indexed
+    unit: str  # "samples", or "batches" where the source makes its own, which may have a meaning
+    items: list[Any]  # their indices, or the entries of its plan, in the order of a plain run
+    batch_size: int  # in items
+
+
 def drawn(
     given: Any,
     rebuilt: Any,
@@ -98,26 +107,66 @@ def drawn(
     presharded: bool,
 ) -> Draw:
     """`rebuilt` is `given` under the settings."""
-    if wanted.takes_all(None):
+    sampler: Any = getattr(opened(given).loader, "batch_sampler", None)
+    is_alone = not (distributed or presharded)  # a rank's sampler may have only its own samples
+    most = length_of(sampler.sampler) if type(sampler) is BatchSampler and is_alone else None
+    if wanted.takes_all(None) or (wanted.takes_all(most) and _is_indexed(given)):
         return Draw(rebuilt)
+    if (whole := population(given, settings, distributed, presharded)) is None:
+        return _of_a_stream(rebuilt, wanted, count)
+    places, each = shuffled_places(whole.items, wanted.seed), 1
+    if whole.unit == "batches" and isinstance(wanted.subset, Integral) and places:
+        with fixed_seed():
+            each = _size(next(iter(_loading(rebuilt, [whole.items[places[0]]]))), count)
+    places = places[: wanted.how_many(len(places), each)]
+    stride = _SORTED_TOGETHER if settings.sort_by and wanted.time_limit is not None else 1
+    # Without a time limit they keep the loader's order, which may keep like samples together.
+    in_turn = wanted.time_limit is not None
+    runs = chunks(places, whole.batch_size * stride) if in_turn else [sorted(places)]
+    plan = plan_of(batches_of(runs, whole, settings, rebuilt), whole)
+    return Draw(_loading(rebuilt, plan), whole.unit, len(whole.items), plan, whole.source, stride)
+
+
+def _is_indexed(given: Any) -> bool:
+    return indexed(opened(given).loader, on_ranks=False) is not None
+
+
+def population(
+    given: Any, settings: Settings, distributed: bool, presharded: bool
+) -> Population | None:
+    """None for a stream."""
     whole = opened(given, presharded)
     source = indexed(whole.loader, on_ranks=distributed or is_shared(given))
     if source is None and not whole.presharded:
-        return _of_a_stream(rebuilt, wanted, count)
-    sampler: Any = getattr(whole.loader, "batch_sampler", None)
-    is_usual = type(sampler) is BatchSampler
-    is_alone = not (distributed or presharded)  # a rank's sampler may have only its own samples
-    if is_usual and is_alone and wanted.takes_all(length_of(sampler.sampler)):
-        return Draw(rebuilt)
+        return None
     entries = None if source is None or presharded else _entries(source, distributed)
     if source is None or entries is None:
         raise InputError(
-            "subset= and time_limit= draw from all of the data, and here each rank has its "
-            "own. Give every rank the same loader, and it will be shared out."
+            "A part is drawn from all of the data, and here each rank has its own. Give every "
+            "rank the same loader, and it will be shared out."
         )
-    if is_usual or (sampler is not None and (settings.batch_size or settings.sort_by)):
-        return _of_samples(source, entries, rebuilt, settings, wanted)
-    return _of_batches(source, entries, rebuilt, wanted, count)
+    sampler = getattr(whole.loader, "batch_sampler", None)
+    regroups = settings.batch_size or settings.sort_by
+    if type(sampler) is BatchSampler or (sampler is not None and regroups):
+        size = settings.batch_size or batch_size_of(whole.loader) or 1
+        return Population(source, "samples", indices_in(entries), size)
+    return Population(source, "batches", entries, 1)
+
+
+def batches_of(runs: Plan, whole: Population, settings: Settings, rebuilt: Any) -> Plan:
+    """Each run of places among the items, sorted as the settings say, and cut into batches."""
+    if settings.sort_by:  # all at once, as reading the samples may start workers
+        indices, key = [[whole.items[at] for at in run] for run in runs], whole.source.key
+        order = indices_in(planned(changes_in(settings), indices, opened(rebuilt).loader))
+        turn = {key(index): at for at, index in enumerate(order)}
+        runs = [sorted(run, key=lambda at: turn[key(whole.items[at])]) for run in runs]
+    return [batch for run in runs for batch in chunks(run, whole.batch_size)]
+
+
+def plan_of(batches: Plan, whole: Population) -> list[Any]:
+    """What the source loads for each of those."""
+    items = [[whole.items[at] for at in batch] for batch in batches]
+    return items if whole.unit == "samples" else [entry for (entry,) in items]
 
 
 def _entries(source: Indexed, on_ranks: bool) -> list[Any] | None:
@@ -132,38 +181,6 @@ def _entries(source: Indexed, on_ranks: bool) -> list[Any] | None:
     digest = zlib.crc32(repr(sorted(map(repr, keys))).encode())
     same = rounds.agree(digest, lambda every: len(set(every)) == 1)
     return rounds.broadcast(entries) if same else None
-
-
-def _of_samples(
-    source: Indexed, entries: list[Any], rebuilt: Any, settings: Settings, wanted: Wanted
-) -> Draw:
-    assert source.loader is not None
-    indices = indices_in(entries)
-    places = shuffled_places(indices, wanted.seed)[: wanted.how_many(len(indices))]
-    size = settings.batch_size or batch_size_of(source.loader) or 1
-    stride = _SORTED_TOGETHER if settings.sort_by and wanted.time_limit is not None else 1
-    # Without a time limit they keep the loader's order, which may keep like samples together.
-    runs = [sorted(places)] if wanted.time_limit is None else chunks(places, size * stride)
-    runs = [[indices[at] for at in run] for run in runs]
-    if settings.sort_by:  # all at once, as reading the samples may start workers
-        order = indices_in(planned(changes_in(settings), runs, opened(rebuilt).loader))
-        turn = {source.key(index): at for at, index in enumerate(order)}
-        runs = [sorted(run, key=lambda it: turn[source.key(it)]) for run in runs]
-    plan = [batch for run in runs for batch in chunks(run, size)]
-    return Draw(_loading(rebuilt, plan), "samples", len(indices), plan, source, stride)
-
-
-def _of_batches(
-    source: Indexed, entries: list[Any], rebuilt: Any, wanted: Wanted, count: Any
-) -> Draw:
-    """The source makes its own batches, which may have a meaning, so they stay whole."""
-    places, each = shuffled_places(entries, wanted.seed), 1
-    if isinstance(wanted.subset, Integral) and entries:
-        with fixed_seed():
-            each = _size(next(iter(_loading(rebuilt, [entries[places[0]]]))), count)
-    places = places[: wanted.how_many(len(entries), each)]
-    plan = [entries[it] for it in (sorted(places) if wanted.time_limit is None else places)]
-    return Draw(_loading(rebuilt, plan), "batches", len(entries), plan, source)
 
 
 def _of_a_stream(batches: Any, wanted: Wanted, count: Any) -> Draw:

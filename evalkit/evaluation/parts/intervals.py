@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from evalkit.base.scores import Detailed, LeftOut
+from evalkit.base.scores import Detailed, LeftOut, name_of
 from evalkit.batches.walking import Path
 from evalkit.evaluation.parts.blocks import Split
 from evalkit.evaluation.parts.evidence import Blocks, Samples
@@ -21,7 +21,7 @@ from evalkit.evaluation.parts.jackknife import (
     jackknife,
 )
 from evalkit.evaluation.parts.means import Columns, Terms
-from evalkit.evaluation.parts.score_trees import is_single, mirrored, name_of, numbers_in
+from evalkit.evaluation.parts.score_trees import is_single, mirrored, numbers_in
 
 _FEWEST_OF_A_CLASS = 10
 _MACRO = ("precision", "recall", "f1", "iou")
@@ -61,8 +61,6 @@ def estimates(
         for path, value in numbers_in(detail.score).items():
             if not math.isfinite(value):
                 own = _Found(Estimate(why_not=NOT_FINITE))
-            elif has_rare_classes(detail.score, path):
-                own = _Found(Estimate(why_not=RARE_CLASSES))
             elif (terms := columns.terms(path, value)) is not None:
                 own = _of_a_mean(value, terms, samples, faults)
             elif left_out is None:
@@ -71,6 +69,8 @@ def estimates(
                 own = _Found(Estimate(why_not=faults))
             else:
                 own = _of_blocks(path, value, left_out, split)
+            if math.isfinite(value) and has_rare_classes(detail.score, path):
+                own = own._replace(estimate=Estimate(why_not=RARE_CLASSES))
             found[*owner, *path] = own
     return {path: it.estimate for path, it in found.items()}, _for_pairing(samples, found)
 
@@ -90,16 +90,13 @@ def _of_a_mean(value: float, terms: Terms, samples: Samples, faults: str) -> _Fo
     if terms.by_batch and faults:
         return _Found(Estimate(why_not=faults))
     units = samples.each_batch if terms.by_batch else samples.each_group
-    weights = units.sums(terms.weights)
-    counted, mean = weights > 0, terms.mean
-    sizes = weights[counted] * terms.samples / weights.sum()
-    left_out = units.means_without_each(terms.totals, terms.weights)[counted] + value - mean
+    _, left_out, sizes = terms.left_out(value, units)
+    left_out, sizes = left_out[sizes > 0], sizes[sizes > 0]
     may_be_ordered = terms.by_batch and not samples.batches_are_drawn
     if may_be_ordered and is_ordered(alone(value, left_out, sizes), sizes):
         return _Found(Estimate(why_not=_ORDERED))
     split = samples.runs if terms.by_batch else samples.dealt
-    for_pairing = split.means_without_each(terms.totals, terms.weights) + value - mean
-    return _Found(jackknife(value, left_out, sizes), split, for_pairing)
+    return _Found(jackknife(value, left_out, sizes), split, terms.left_out(value, split).without)
 
 
 def _of_blocks(path: Path, value: float, found: LeftOut, split: Split) -> _Found:

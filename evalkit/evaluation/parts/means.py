@@ -7,8 +7,9 @@ import numpy as np
 
 from evalkit.base.scores import Detailed
 from evalkit.batches.walking import Path
-from evalkit.evaluation.parts.blocks import divides
+from evalkit.evaluation.parts.blocks import Split, divides
 from evalkit.evaluation.parts.evidence import Samples
+from evalkit.evaluation.parts.gaps import LeftOutScores
 
 _SAME = 1e-6  # a device without float64 rounds that much
 
@@ -27,6 +28,12 @@ class Terms(NamedTuple):
 
     def gives(self, score: float) -> bool:
         return math.isclose(self.mean, score, rel_tol=_SAME)
+
+    def left_out(self, score: float, units: Split) -> LeftOutScores:
+        """The sizes are in samples, and are 0 for a unit that does not count."""
+        without = units.means_without_each(self.totals, self.weights) + score - self.mean
+        weights = units.sums(self.weights)
+        return LeftOutScores(score, without, weights * self.samples / (weights.sum() or 1))
 
 
 def terms_of(values: Any, weights: Any) -> Terms:

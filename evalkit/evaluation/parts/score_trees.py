@@ -39,11 +39,6 @@ def numbers_in(score: Any) -> Numbers:
     return found
 
 
-def name_of(path: Path) -> str:
-    """As in "labels/accuracy", and "dice" for "dice/dice"."""
-    return "/".join(map(str, path[path[1:] == path[:1] :]))
-
-
 def is_single(path: Path) -> bool:
     """Whether it stands on its own, and is no item of a list."""
     return not any(isinstance(step, int) for step in path)

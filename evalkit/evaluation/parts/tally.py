@@ -41,12 +41,12 @@ class Tally:
     def entry(self, batch: Any, output: Any, target: Any, samples: int | None) -> Entry:
         """Before the metrics get the batch, as one may change it."""
         wanted = self._wanted
-        ids = _checked("ids", wanted.ids(batch), [samples]) if wanted.ids else None
+        ids = checked_names("ids", wanted.ids(batch), [samples]) if wanted.ids else None
         sizes = [len(ids) if ids is not None else samples]
         if sizes == [None]:
             parts = batch if isinstance(batch, tuple | list) else (batch,)
             sizes = [self.places.size, count_samples(*parts), count_samples(output, target)]
-        groups = _checked("groups", wanted.groups(batch), sizes) if wanted.groups else None
+        groups = checked_names("groups", wanted.groups(batch), sizes) if wanted.groups else None
         size = next((it for it in sizes if it is not None), None) if groups is None else len(groups)
         places = self.places.take(1 if size is None else size)
         keys = keys_of(groups or ids or places)
@@ -54,7 +54,7 @@ class Tally:
         is_across = torch.is_tensor(target) and target.ndim > 1 and target.size(0) != size
         came_together = self._draw.unit == "batches" and len(set(keys.tolist())) > 1
         splits = size is not None and not is_across and not came_together
-        checksums = _checksums(target, len(keys)) if wanted.needs_intervals and size else 0.0
+        checksums = _checksums(target, len(keys)) if size else 0.0
         return Entry(places, ids, groups, keys, splits, checksums)
 
     def until(self, feed: Iterator[Any], seconds: float) -> Iterator[Any]:
@@ -84,7 +84,7 @@ class Tally:
                     self.entries |= theirs
 
 
-def _checked(option: str, names: Any, sizes: list[int | None]) -> Names:
+def checked_names(option: str, names: Any, sizes: list[int | None]) -> Names:
     if not isinstance(names := plain(names), list | tuple | range):
         raise InputError(
             f"{option}= must give a list or a tensor with an item for each sample, not {names!r}."

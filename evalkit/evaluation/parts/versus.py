@@ -1,22 +1,26 @@
 """The paired difference between two results on the same samples."""
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from evalkit.base.errors import InputError
+from evalkit.base.scores import name_of
 from evalkit.batches.walking import Path
 from evalkit.evaluation.parts.blocks import Split, keys_of
 from evalkit.evaluation.parts.evidence import Blocks, Cases
+from evalkit.evaluation.parts.gaps import LeftOutScores
 from evalkit.evaluation.parts.intervals import RARE_CLASSES, has_rare_classes
 from evalkit.evaluation.parts.jackknife import Estimate, jackknife
 from evalkit.evaluation.parts.means import terms_of
-from evalkit.evaluation.parts.score_trees import is_single, name_of, numbers_in
+from evalkit.evaluation.parts.score_trees import is_single, numbers_in
 from evalkit.evaluation.parts.versus_view import Row, Versus
 
 if TYPE_CHECKING:
     from evalkit.evaluation.result import Result
+
+Pair = tuple[LeftOutScores, LeftOutScores]
 
 _HOW = "Run both with the same loader, subset, seed, ids and groups."
 _NO_BLOCKS = "It is no mean over cases, so run both with intervals=True"
@@ -27,10 +31,7 @@ _OTHER_BLOCKS = (
 
 
 def versus(a: "Result", b: "Result") -> Versus:
-    if a._cases is not None and b._cases is not None:
-        _check_cases(a._cases, b._cases)
-    else:
-        _check_blocks(a._blocks, b._blocks)
+    check_alike(a, b)
     ours, theirs = numbers_in(a.metrics), numbers_in(b.metrics)
     if not (paths := [path for path in ours if is_single(path) and path in theirs]):
         raise InputError("These results have no score in common. Use the same metrics and names.")
@@ -39,14 +40,28 @@ def versus(a: "Result", b: "Result") -> Versus:
         name, this, other = name_of(path), ours[path], theirs[path]
         if has_rare_classes(a.metrics, path) or has_rare_classes(b.metrics, path):
             found = Estimate(why_not=RARE_CLASSES)
+        elif isinstance(pair := paired(a, b, path, (this, other)), str):
+            found = Estimate(why_not=pair)
         else:
-            found = _by_case(a, b, path, (this, other)) or _by_block(a, b, path, this - other)
+            found = jackknife(*pair[0].minus(pair[1]), paired=True)
         known = {(it._directions or {}).get(name, 0) for it in (a, b)} - {0}
         better = known.pop() if len(known) == 1 else 0
         rows.append(Row(name, this, other, this - other, *found, better))
-    return Versus(
-        tuple(rows), "" if a.complete and b.complete else "Both are of a part of the data."
-    )
+    remark = "" if a.complete and b.complete else "Both are of a part of the data."
+    return Versus(tuple(rows), remark, a._cases, b._cases)
+
+
+def check_alike(a: "Result", b: "Result") -> None:
+    """Refuse two results that are not of the same samples, or that keep too little to tell."""
+    if a._cases is not None and b._cases is not None:
+        _check_cases(a._cases, b._cases)
+    else:
+        _check_blocks(a._blocks, b._blocks)
+
+
+def paired(a: "Result", b: "Result", path: Path, scores: tuple[float, float]) -> Pair | str:
+    """Both scores without each of the same blocks, or why that cannot be had."""
+    return _by_case(a, b, path, scores) or _by_block(a, b, path, scores)
 
 
 def _check_cases(a: Cases, b: Cases) -> None:
@@ -86,9 +101,9 @@ def _are_the_same(a: Blocks, b: Blocks) -> bool:
     return (a.sizes, a.digest) == (b.sizes, b.digest)
 
 
-def _by_case(a: "Result", b: "Result", path: Path, scores: tuple[float, float]) -> Estimate | None:
+def _by_case(a: "Result", b: "Result", path: Path, scores: tuple[float, float]) -> Pair | None:
     """With each group left out in turn, if the score is the mean of a column in both."""
-    left_out, sizes = [], []
+    found = []
     for result, score in zip((a, b), scores, strict=True):
         if (cases := result._cases) is None or (name := cases.means.get("/".join(path))) is None:
             return None
@@ -96,26 +111,22 @@ def _by_case(a: "Result", b: "Result", path: Path, scores: tuple[float, float]) 
         each = (terms_of(values, it) for it in (1.0, np.array(cases.weights.get(name, 1.0))))
         if (terms := next((it for it in each if it.gives(score)), None)) is None:
             return None
-        groups = Split(keys_of(cases.groups or cases.ids))
-        left_out.append(groups.means_without_each(*terms[:2]) + score - terms.mean)
-        sizes.append(groups.sums(terms.weights) * terms.samples / terms.weights.sum())
-    counted = (size := (sizes[0] + sizes[1]) / 2) > 0
-    without = (left_out[0] - left_out[1])[counted]
-    return jackknife(scores[0] - scores[1], without, size[counted], paired=True)
+        found.append(terms.left_out(score, Split(keys_of(cases.groups or cases.ids))))
+    return found[0], found[1]
 
 
-def _by_block(a: "Result", b: "Result", path: Path, difference: float) -> Estimate:
-    found: list[tuple[Blocks, Any]] = []
-    for result in (a, b):
+def _by_block(a: "Result", b: "Result", path: Path, scores: tuple[float, float]) -> Pair | str:
+    splits, found = [], []
+    for result, score in zip((a, b), scores, strict=True):
         if (blocks := result._blocks) is None or _parts_its_groups(blocks, result._cases):
-            return Estimate(why_not=_NO_BLOCKS)
+            return _NO_BLOCKS
         if (own := next((it for it in (blocks, *blocks.others) if path in it.paths), None)) is None:
-            return Estimate(why_not=blocks.why_not.get(name_of(path), _NO_BLOCKS))
-        found.append((own, np.array(own.left_out[own.paths.index(path)])))
-    (first, ours), (second, theirs) = found
-    if not _are_the_same(first, second):
-        return Estimate(why_not=_OTHER_BLOCKS)
-    return jackknife(difference, ours - theirs, np.array(first.sizes), paired=True)
+            why_not = blocks.why_not.get(name_of(path), _NO_BLOCKS)
+            return why_not if result.intervals else _NO_BLOCKS
+        splits.append(own)
+        without = np.array(own.left_out[own.paths.index(path)])
+        found.append(LeftOutScores(score, without, np.array(own.sizes)))
+    return (found[0], found[1]) if _are_the_same(*splits) else _OTHER_BLOCKS
 
 
 def _parts_its_groups(blocks: Blocks, cases: Cases | None) -> bool:

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from evalkit.base import text
+from evalkit.base.system.files import StrPath, write_atomically
+from evalkit.evaluation.parts import case_pages
+from evalkit.evaluation.parts.evidence import Cases
 from evalkit.report.dataframes import frame
 from evalkit.report.pictures import plots
 from evalkit.report.shown import Shown
@@ -46,6 +49,8 @@ class Versus(Shown):
 
     _rows: tuple[Row, ...]
     _remark: str
+    _ours: Cases | None
+    _theirs: Cases | None
 
     @property
     def table(self) -> "DataFrame":
@@ -77,6 +82,19 @@ class Versus(Shown):
         chance = ["About 1 score in 20 differs by chance alone."] if len(rows) > 1 else []
         footnotes = [*chance, *(f"Without an interval: {it}" for it in reasons)]
         return Page(verdict, [table], remark=self._remark, footnotes=footnotes)
+
+    def to_html(self, path: StrPath) -> None:
+        """Write one self-contained page. With `ids`, it has the cases that broke or were fixed."""
+        from evalkit.report import page
+
+        whole, changed = self._page(), {}
+        if self._ours and self._theirs:
+            directions = {row.score: row.better for row in self._rows if row.better}
+            changed = case_pages.changed(self._ours, self._theirs, directions)
+        else:
+            hint = "To see which cases changed, pass ids= to both runs."
+            whole = whole._replace(footnotes=[*whole.footnotes, hint])
+        write_atomically(path, page.plain("comparison", whole, changed).encode())
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Each difference with its interval, as a share of the other result's score."""

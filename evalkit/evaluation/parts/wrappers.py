@@ -16,12 +16,20 @@ from evalkit.base.scores import Detailed
 from evalkit.batches.packing import copy_array, pack
 from evalkit.evaluation.parts.blocks import divides
 from evalkit.evaluation.parts.states import Dealt, States, Watched
-from evalkit.metrics import AUROC, AveragePrecision, Classification, cases, contract, leaves
+from evalkit.metrics import (
+    AUROC,
+    AveragePrecision,
+    Classification,
+    Perplexity,
+    cases,
+    contract,
+    leaves,
+)
 from evalkit.pool.history import attribute_of
 from evalkit.pool.metric_set import MetricSet, is_builder
 from evalkit.timing.phases import INTERVALS
 
-_DEALT = (Classification, AUROC, AveragePrecision)
+_DEALT = (Classification, AUROC, AveragePrecision, Perplexity)
 
 # Of the batch that is being scored: its samples' keys, and whether it can be taken apart.
 _keys: ContextVar[tuple[bytes, bool]] = ContextVar("keys")
@@ -73,6 +81,7 @@ class Keyed(_Wrapper):
     """Around a whole metric. The last argument of `update` is the value for `_keys`."""
 
     _needs_no_copy = True  # it makes one if the metric needs it
+    stands_for_given = True
 
     def __init__(self, metric: Any, intervals: bool) -> None:
         self.given = metric
@@ -121,8 +130,10 @@ class Leaf(_Wrapper):
         metric = self._inner
         self._rows: dict[int, cases.Rows] = {}  # by batch
         self._states: States | None = None
-        if self._intervals and contract.can_merge(metric) and not leaves.gives_only_means(metric):
-            self._states = (Dealt if type(metric) in _DEALT else Watched)(metric)
+        if type(metric) in _DEALT:  # which costs little, so that cases alone pair every score
+            self._states = Dealt(metric)
+        elif self._intervals and contract.can_merge(metric) and not leaves.gives_only_means(metric):
+            self._states = Watched(metric)
 
     def reset(self) -> None:
         self._inner.reset()

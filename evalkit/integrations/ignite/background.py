@@ -120,7 +120,7 @@ class Background:
             return
         for result, moment in late.arrived():
             self._run_handlers(result, moment.epoch, late.timings.of(result.profile))
-            scores = dict(numbers(self.evaluator.state.metrics, "/"))
+            scores = dict(numbers(self.evaluator.state.metrics))
             if self._best.is_beaten_by(scores, result.step) and self._best.path and result.weights:
                 self._best.save(result.weights)
             if self._best.is_out_of_patience:

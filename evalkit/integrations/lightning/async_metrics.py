@@ -14,11 +14,11 @@ from evalkit.integrations.epochs import EpochTimer, as_arguments
 from evalkit.integrations.lightning.loaders import allow_uneven_ranks, loaders_of, replace_loaders
 from evalkit.integrations.lightning.profiling import ProfileValidation, evaluation_loops
 from evalkit.integrations.lightning.takeover import Takeover
+from evalkit.metrics.names import ScoreNames
 from evalkit.pool.evaluator import AsyncEvaluator, pool_of
 from evalkit.pool.metric_set import Metrics, MetricSet, is_builder
 from evalkit.pool.strategies.strategy import checked_strategy
 from evalkit.timing.phases import DATA, timed
-from evalkit.validator.score_names import ScoreNames
 
 
 class AsyncMetrics(ProfileValidation):

@@ -20,9 +20,9 @@ from evalkit.integrations.lightning.best_checkpoint import BestCheckpoint, teach
 from evalkit.integrations.lightning.classes import Callback
 from evalkit.integrations.lightning.stand_in import keeping_its_trainer, stand_in
 from evalkit.integrations.lightning.validation_hooks import save_and_stop, validating
+from evalkit.metrics.names import ScoreNames
 from evalkit.pool.metric_set import Metrics, MetricSet, is_builder
 from evalkit.validator.late_scores import LateScores
-from evalkit.validator.score_names import ScoreNames
 from evalkit.validator.snapshot import Task
 from evalkit.validator.validator import task_of
 

@@ -18,9 +18,9 @@ from evalkit.integrations.transformers.regrouping import apart_from_homes, losse
 from evalkit.integrations.transformers.shared_call import SharedCall
 from evalkit.metrics.composed import Apply, PerBatch
 from evalkit.metrics.contract import needs_no_copy, shrink_of
+from evalkit.metrics.names import ScoreNames
 from evalkit.pool.metric_set import MetricSet, is_builder
 from evalkit.timing.phases import timed
-from evalkit.validator.score_names import ScoreNames
 from evalkit.workers import pickling
 
 _GATHERED = "compute_metrics"

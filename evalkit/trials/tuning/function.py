@@ -272,5 +272,5 @@ def _nested(score: Any) -> Any:
 
 
 def _floats(scores: Any) -> list[float]:
-    found = numbers(_by_name(scores), "/")
+    found = numbers(_by_name(scores))
     return [float(it) for name, it in found if type(it) is not int and name != "epoch"]

@@ -1,0 +1,184 @@
+"""`best_of`: its arguments, and the contest, in this process or on ranks of its own."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from evalkit.base.checks import one_of
+from evalkit.base.errors import EvalkitWarning, InputError
+from evalkit.base.progress import Progress
+from evalkit.base.random_state import RandomState
+from evalkit.base.text import shortened
+from evalkit.changes.eval_mode import autocasting, current_autocasts
+from evalkit.data.rebuilding import follows_its_plan
+from evalkit.distributed.launcher import Devices, resolve_devices, run_ranks
+from evalkit.distributed.mailbox import Mailbox
+from evalkit.distributed.rank import Rank, tell_launcher
+from evalkit.evaluation.choosing.candidates import Candidates
+from evalkit.evaluation.choosing.entrant import Entrant
+from evalkit.evaluation.choosing.outcome import Outcome
+from evalkit.evaluation.choosing.ranking import Ranking
+from evalkit.evaluation.choosing.scoring import Monitor, Scoring
+from evalkit.evaluation.choosing.stages import Stages
+from evalkit.evaluation.evaluate import check_job, evaluation_of
+from evalkit.evaluation.loop import Evaluation
+from evalkit.evaluation.parts.drawing import Wanted, population
+from evalkit.metrics.names import ScoreNames
+from evalkit.pool.evaluator import AsyncEvaluator
+from evalkit.pool.metric_set import Metrics, MetricSet, is_builder
+
+_RUN = ("predict", "truth", "count", "settings", "strategy", "workers", "prefetch", "to_device")
+_WANTED = ("intervals", "ids", "groups")
+
+
+def best_of(
+    candidates: Any,
+    loader: Iterable[Any],
+    metrics: Metrics,
+    *,
+    monitor: str | None = None,
+    within: float = 0.0,
+    mode: str | None = None,
+    model: Any = None,
+    seed: int = 0,
+    progress: bool | None = None,
+    devices: Devices | None = None,
+    distributed: bool = False,
+    **options: Any,
+) -> Ranking:
+    """Find the best candidate from a growing random part of the data, and score it on all of it.
+
+    With a chance of 95% or more, no other beats the winner on the whole data by over `within`.
+
+    Args:
+        candidates: A dict by name, of models, or of state dicts or paths to load into `model`. A
+            list of paths will do too. `model` has its own weights again afterwards.
+        monitor: The score to choose by, as `result.scores` names it. By default the first metric.
+        within: A difference in that score that is too small to care about.
+        mode: "min" or "max", for a metric that does not declare it.
+        seed: For the order of the samples.
+        progress, devices, distributed, options: As for `evaluate`, but for `subset`, `time_limit`
+            and `presharded`. With `groups`, each group is drawn whole.
+    """
+    for name in options:
+        one_of("Each further option", name, (*_RUN, *_WANTED))
+    if isinstance(within, bool) or not isinstance(within, int | float) or not within >= 0:
+        raise InputError(f"within must be a difference of scores, such as 0.002, not {within!r}.")
+    if isinstance(loader, Iterator):
+        raise InputError("The loader is a one-shot iterator. Pass the DataLoader, or a list.")
+    if isinstance(metrics, AsyncEvaluator):
+        raise InputError("best_of() keeps its own pool. Pass the metrics, with strategy=.")
+    if devices is not None and distributed:
+        raise InputError("Pass devices= for new ranks, or distributed=True for these, not both.")
+    wanted = Wanted(seed=seed, **{name: options.pop(name) for name in _WANTED if name in options})
+    on_ranks = distributed or devices is not None
+    plain = evaluation_of(_no_model, loader, metrics, on_ranks=on_ranks, **options)
+    watched, field = _monitor(metrics, monitor, mode), Candidates(candidates, model)
+    for source in filter(lambda it: not field.is_weights(it), field.sources.values()):
+        check_job(source, loader, plain.steps.predict)
+    plain = dataclasses.replace(plain, distributed=on_ranks)
+    outcome = Outcome(list(field.sources), watched.name, watched.sign, float(within), wanted)
+    contest = _Contest(field, plain, loader, watched, outcome)
+    if distributed and Mailbox.root().rank:
+        progress = False
+    try:
+        with Progress("best_of", None, "batch", progress) as bar:
+            show = bar.reach if bar.visible else None
+            contest.run(show) if devices is None else contest.run_on_ranks(devices, show)
+    except KeyboardInterrupt:
+        if not outcome.has_begun:
+            raise
+        warnings.warn("Ctrl-C stopped best_of(), so this is the ranking so far.", EvalkitWarning, 2)
+        return outcome.ranking(complete=False)
+    finally:
+        field.restore()
+    ranking = outcome.ranking(complete=True)
+    for remark in outcome.remarks:
+        warnings.warn(remark, EvalkitWarning, stacklevel=2)
+    return ranking
+
+
+def _no_model() -> None:
+    """Each candidate takes its place."""
+
+
+def _monitor(metrics: Any, name: str | None, mode: str | None) -> Monitor:
+    metrics = metrics() if is_builder(metrics) else metrics
+    first = next(iter(MetricSet.of(metrics).templates))
+    names, name = ScoreNames(metrics), first if name is None else name
+    names.check(name)
+    mode = one_of("mode", mode or names.mode(name), ("min", "max"))
+    return Monitor(name, 1 if mode == "max" else -1, names)
+
+
+Show = Callable[[int, str], None]
+
+
+@dataclass
+class _Contest:
+    field: Candidates
+    plain: Evaluation
+    given: Any  # the loader
+    monitor: Monitor
+    outcome: Outcome
+
+    def run(self, show: Show | None, tell: Callable[[Any, Entrant], None] | None = None) -> None:
+        outcome, stages, done = self.outcome, self._stages(), 0
+        outcome.begin(stages)
+        scoring = Scoring(self.plain, self.given, outcome.wanted, self.monitor, stages)
+        standings = outcome.standings()
+        for name, is_whole in standings.turns():
+            entrant, model = outcome.entrants[name], self.field.model(name)
+            outcome.remarks |= self.field.remarks
+            stage = "all the data" if is_whole else f"round {len(entrant.form.rounds) + 1}"
+            note = f"{stage}, {standings.left} left: {shortened(name, 30)}"
+            before = entrant.batches
+            report = show and (lambda batches, _, at=done, note=note: show(at + batches, note))
+            try:
+                (scoring.whole if is_whole else scoring.round)(entrant, model, report)
+            except Exception as error:
+                error.add_note(f"best_of() was scoring the candidate {name!r}.")
+                raise
+            done += entrant.batches - before
+            if tell is not None:
+                tell(name, entrant)
+
+    def _stages(self) -> Stages | None:
+        """None where every candidate has to be scored on all of the data."""
+        plain, wanted = self.plain, self.outcome.wanted
+        if len(self.field.sources) == 1:
+            return None
+        whole = population(self.given, plain.settings, plain.distributed, False)
+        if whole is None or not follows_its_plan(whole.source.loader):
+            why = "this source can only be read from its start. Use a dataset with __getitem__"
+        elif not MetricSet.of(plain.metrics).can_be_copied():
+            why = "the metrics cannot be copied"
+        else:
+            stages = Stages(whole, plain.batches, plain.settings, wanted.seed, wanted.groups)
+            return stages if len(stages.shares) > 1 else None
+        self.outcome.remarks[f"Every candidate is scored on all of the data, as {why}."] = None
+        return None
+
+    def run_on_ranks(self, devices: Devices, show: Show | None) -> None:
+        """They start once. Rank 0 tells this process all that a ranking is made from."""
+        random_state, autocasts, is_shown = RandomState.current(), current_autocasts(), bool(show)
+
+        def on_rank(rank: Rank) -> None:
+            self.field.to(rank.device)
+            self.plain = dataclasses.replace(self.plain, device=rank.device)
+            with autocasting(autocasts):
+                if rank.index:
+                    return self.run(None)
+                random_state.restore()
+                shown = (lambda *news: tell_launcher(("bar", news))) if is_shown else None
+                return self.run(shown, lambda name, _: tell_launcher(self.outcome.news(name)))
+
+        def receive(message: Any) -> None:
+            if message[0] != "bar":
+                self.outcome.take(message)
+            elif show is not None:
+                show(*message[1])
+
+        run_ranks(on_rank, "A candidate, the loader or a metric", resolve_devices(devices), receive)

@@ -1,0 +1,141 @@
+"""Scores a candidate on one more round of the data, or on all of it."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from evalkit.base.errors import BackgroundError
+from evalkit.base.random_state import fixed_seed
+from evalkit.base.scores import Keys, singles
+from evalkit.evaluation.choosing.entrant import Entrant
+from evalkit.evaluation.choosing.stages import Round, Stages
+from evalkit.evaluation.choosing.tallies import ByBlock, Resumed, twin
+from evalkit.evaluation.evaluate import as_wanted
+from evalkit.evaluation.loop import Evaluation, Report
+from evalkit.evaluation.part import Part
+from evalkit.evaluation.parts.drawing import Wanted
+from evalkit.evaluation.parts.gaps import LeftOutScores
+from evalkit.evaluation.parts.tally import Entry
+from evalkit.evaluation.parts.wrappers import Keyed
+from evalkit.evaluation.result import Result
+from evalkit.metrics.names import ScoreNames
+from evalkit.pool.metric_set import MetricSet
+
+
+@dataclass(frozen=True)
+class Monitor:
+    name: str
+    sign: int  # at which more is better
+    names: ScoreNames
+
+    def read(self, scores: dict[str, Any]) -> tuple[Keys, float]:
+        path = self.names.path_of(self.name, scores)
+        return path, float(dict(singles(scores))[path])
+
+
+@dataclass(frozen=True)
+class _Round(Part):
+    """Leaves the scores as they are, since they are the metrics' states."""
+
+    entries: dict[int, Entry] = field(default_factory=dict)
+
+    def result(self, plain: Result, entries: dict[int, Entry], interrupted: bool) -> Result:
+        self.entries.update(entries)
+        return plain
+
+
+class Scoring:
+    """`plain` is the run of the whole data, and `given` its batches as the user passed them."""
+
+    def __init__(
+        self, plain: Evaluation, given: Any, wanted: Wanted, monitor: Monitor, stages: Stages | None
+    ) -> None:
+        self._plain, self._given, self._wanted = plain, given, wanted
+        self._monitor, self._stages = monitor, stages
+        self._owners = monitor.names.sources(monitor.name)  # the metrics that it may come from
+        self._needs_blocks = False
+        if stages is not None:
+            self._metrics = MetricSet.of(plain.metrics).checked_for_merging()
+
+    def whole(self, entrant: Entrant, model: Any, report: Report | None) -> None:
+        """Without rounds, only the results themselves can tell the candidates apart."""
+        wanted = self._wanted if self._stages else dataclasses.replace(self._wanted, intervals=True)
+        plain = dataclasses.replace(self._plain, model=model)
+        result = as_wanted(plain, self._given, wanted).run(report)
+        entrant.path, value = self._monitor.read(result.metrics)
+        entrant.whole, entrant.form.whole = result, self._monitor.sign * value
+
+    def round(self, entrant: Entrant, model: Any, report: Report | None) -> None:
+        assert self._stages is not None
+        form, sign = entrant.form, self._monitor.sign
+        this = self._stages.round(len(form.rounds), self._needs_blocks or not form.rounds)
+        try:
+            self._run(entrant, model, this, report)
+        except BackgroundError:  # a metric may refuse an output of NaN
+            if not _has_diverged(model):
+                raise
+            found = _unknown(math.nan)
+        else:
+            with fixed_seed():
+                found = self._evidence(entrant, this.draw.unit == "batches")
+        form.has_diverged = not math.isfinite(found.value) and _has_diverged(model)
+        form.rounds.append(LeftOutScores(sign * found.value, sign * found.without, found.sizes))
+
+    def _new(self, name: str, by_block: bool) -> Any:
+        (metric := twin(self._metrics.templates[name])).reset()
+        return Keyed(ByBlock(metric), False) if by_block else Keyed(metric, self._wanted.intervals)
+
+    def _run(self, entrant: Entrant, model: Any, this: Round, report: Report | None) -> None:
+        """A metric that merges scores each round apart. Any other goes on from where it was."""
+        if not (start := len(entrant.plan)):
+            entrant.states = {name: self._new(name, False) for name in self._metrics.templates}
+            entrant.by_block = {name: self._new(name, True) for name in self._owners}
+        places = {name: (entrant.states, name) for name in entrant.states}
+        places |= {f"{name} (blocks)": (entrant.by_block, name) for name in entrant.by_block}
+        jobs = {}
+        for label, (kept, name) in places.items():
+            merges, by_block = name in self._metrics.mergeable, kept is entrant.by_block
+            numbers = this.blocks if by_block else range(start, start + len(this.blocks))
+            jobs[label] = Resumed(
+                self._new(name, by_block) if merges else kept[name], numbers, merges
+            )
+        part = _Round(self._wanted, this.draw)
+        changes = {"model": model, "batches": this.draw.batches, "metrics": jobs, "part": part}
+        result = dataclasses.replace(self._plain, **changes).run(report, merge_profiles=False)
+        for label, (kept, name) in places.items():
+            if name in self._metrics.mergeable:
+                kept[name].merge(result.metrics[label])
+            else:
+                kept[name] = result.metrics[label]
+        entrant.add(result, this, part.entries)
+
+    def _evidence(self, entrant: Entrant, are_batches: bool) -> LeftOutScores:
+        """By sample where the metric allows it. Blocks need a second copy, and smaller batches."""
+        try:
+            scores = {name: entrant.score(name)[0] for name in self._owners}
+            path, value = self._monitor.read(scores)
+        except Exception:  # on so few samples a class may be missing, and with it a key
+            self._needs_blocks = True
+            return _unknown(math.nan)
+        owner, self._owners = path[0], [path[0]]
+        if (found := entrant.by_sample(path, value, are_batches)) is not None:
+            entrant.by_block = {}
+            return found
+        if owner not in entrant.by_block:
+            return _unknown(value)
+        self._needs_blocks, entrant.by_block = True, {owner: entrant.by_block[owner]}
+        merges = owner in self._metrics.mergeable
+        return entrant.by_block[owner].given.left_out(path, value, entrant.blocks(), merges)
+
+
+def _unknown(value: float) -> LeftOutScores:
+    return LeftOutScores(value, np.empty(0), np.empty(0))
+
+
+def _has_diverged(model: Any) -> bool:
+    weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    return not all(it.isfinite().all() for it in weights)

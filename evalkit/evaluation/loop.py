@@ -86,11 +86,12 @@ class Evaluation:
     part: Part | None = None  # `batches` and `metrics` already are as it needs them
     history: dict[str, History] | None = None  # of the metrics; a run brings it up to date
     needs_scores: bool = True  # False for a few batches, which a metric may fail to compute on
+    auto: bool = True  # False for a run so short that sampling it would cost more than it shows
 
     @uninterrupted()
     def run(self, report: Report | None, merge_profiles: bool = True) -> Result:
         model = replicas.unwrapped(self.model) if self.distributed else self.model
-        device, session = device_of(model) or self.device, Session(entry="evaluate")
+        device, session = device_of(model) or self.device, Session(self.auto, entry="evaluate")
         pool, final, tally, profile = None, Snapshot(), None, None
         try:
             with on_device(device), session as profile, contextlib.ExitStack() as owned:

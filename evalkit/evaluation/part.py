@@ -50,6 +50,8 @@ class Part:
         result = self._with_its_extent(result, interrupted)
         entries = dict(sorted(entries.items())[: plain.batches])
         samples = Samples(entries, self.draw.unit == "batches")
+        if not self.wanted.needs_intervals and self.wanted.ids is None:
+            return result
         if interrupted or not details:
             none = Estimate(why_not=_INTERRUPTED if interrupted else _OWN_POOL)
             found, blocks = dict.fromkeys(numbers_in(scores), none), None

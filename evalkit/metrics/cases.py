@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-Given = list[tuple[object, dict[str, Any]]]  # a metric, and its columns; "" is its only one
+Given = list[tuple[object, "Rows"]]  # a metric, and what it gave
 
 _given: ContextVar[Given | None] = ContextVar("given", default=None)
 
@@ -15,8 +15,8 @@ _given: ContextVar[Given | None] = ContextVar("given", default=None)
 class Rows(NamedTuple):
     """What a metric gave for one batch."""
 
-    columns: dict[str, Any]
-    weights: Any = None  # of a Mean's rows
+    columns: dict[str, Any]  # "" is its only one
+    weights: Any = None  # of each row, such as its tokens
 
     @property
     def size(self) -> int:
@@ -47,7 +47,7 @@ def are_wanted() -> bool:
     return _given.get() is not None
 
 
-def give(metric: object, columns: dict[str, Any]) -> None:
+def give(metric: object, columns: dict[str, Any], weights: Any = None) -> None:
     """The values are kept, so they must not be views of the batch."""
     if (given := _given.get()) is not None:
-        given.append((metric, columns))
+        given.append((metric, Rows(columns, weights)))

@@ -78,7 +78,7 @@ class Classification(LabelMetric):
         sums["matches"].add(torch.stack([right.sum(), places.sum()]))
         if cases.are_wanted():
             hits, sizes = (it.reshape(len(it), -1).sum(1) for it in (right, places))
-            cases.give(self, {"accuracy": Sum.widen(hits) / sizes})
+            cases.give(self, {"accuracy": Sum.widen(hits) / sizes}, sizes)
 
     def _add_labels(self, output: torch.Tensor, target: torch.Tensor, *_: Any) -> None:
         classes = self.num_classes
@@ -95,18 +95,18 @@ class Classification(LabelMetric):
         if not (isinstance(truth, np.ndarray) and self._set_aside(predicted, truth)):
             self._count(predicted, truth)
         if cases.are_wanted() and truth.ndim and len(truth):
-            cases.give(self, self._columns(torch.as_tensor(predicted), torch.as_tensor(truth)))
+            cases.give(self, *self._rows(torch.as_tensor(predicted), torch.as_tensor(truth)))
         if self.top_k:
             truth = torch.as_tensor(truth, dtype=torch.int64, device=output.device)
             self._sums["top_k"].add(self._within_top_k(output, truth))
 
-    def _columns(self, predicted: torch.Tensor, truth: torch.Tensor) -> dict[str, torch.Tensor]:
+    def _rows(self, predicted: torch.Tensor, truth: torch.Tensor) -> cases.Rows:
         predicted, truth = (it.reshape(len(it), -1).long() for it in (predicted, truth))
         counts = truth != (NAN_LABEL if self.ignore_index is None else self.ignore_index)
         columns = {"accuracy": Sum.widen(((predicted == truth) & counts).sum(1)) / counts.sum(1)}
         if truth.shape[1] == 1:
             columns |= {"predicted": predicted[:, 0].clone(), "target": truth[:, 0].clone()}
-        return columns
+        return cases.Rows(columns, counts.sum(1))
 
     def _count(self, predicted: Any, truth: Any) -> None:
         classes, ignore = self.num_classes, self.ignore_index

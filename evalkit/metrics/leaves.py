@@ -10,6 +10,7 @@ from evalkit.metrics import cases
 from evalkit.metrics.composed import Apply, Mean, _Early, _is_early
 from evalkit.metrics.dice import Dice
 from evalkit.metrics.means.weighing import Seen
+from evalkit.metrics.perplexity import Perplexity
 from evalkit.metrics.retrieval import Retrieval
 from evalkit.metrics.surface import SurfaceDistance
 
@@ -25,7 +26,7 @@ def replaced(metric: Any, wrap: Callable[[Any], Any]) -> Any:
 
 def gives_only_means(metric: Any) -> bool:
     """Whether each of its scores is the mean of a column of its rows."""
-    return type(metric) in (Mean, Dice, SurfaceDistance, Retrieval)
+    return type(metric) in (Mean, Dice, SurfaceDistance, Retrieval, Perplexity)
 
 
 def updated(metric: Any, args: tuple[Any, ...]) -> cases.Rows | None:
@@ -36,8 +37,9 @@ def updated(metric: Any, args: tuple[Any, ...]) -> cases.Rows | None:
         weights = _weights(*args[0].value)
     with cases.collected() as given:
         metric.update(*args)
-    own = [columns for owner, columns in given if owner is metric]
-    return cases.Rows(own[0], weights) if len(own) == 1 else None
+    if len(own := [rows for owner, rows in given if owner is metric]) != 1:
+        return None
+    return own[0] if weights is None else own[0]._replace(weights=weights)
 
 
 def _weights(values: torch.Tensor, counted: torch.Tensor | None, weight: Any) -> torch.Tensor:

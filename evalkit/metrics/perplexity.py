@@ -71,7 +71,7 @@ class Perplexity:
         self._loss.add(losses.sum())
         self._counts.add(counts.sum(0))
         if cases.are_wanted():
-            cases.give(self, {"": (losses / counts[:, 0]).exp()})
+            cases.give(self, {"": (losses / counts[:, 0]).exp()}, counts[:, 0].clone())
 
     def merge(self, other: "Perplexity") -> None:
         check_mergeable(self, other, "ignore_index", "shift")

@@ -1,6 +1,7 @@
 """`best_of`: its arguments, and the contest, in this process or on ranks of its own."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -116,6 +117,10 @@ def _monitor(metrics: Any, name: str | None, mode: str | None) -> Monitor:
 Show = Callable[[int, str], None]
 
 
+def _tell_bar(show: Show, before: int, note: str, batches: int, running_scores: str) -> None:
+    show(before + batches, note)
+
+
 @dataclass
 class _Contest:
     field: Candidates
@@ -135,7 +140,7 @@ class _Contest:
             stage = "all the data" if is_whole else f"round {len(entrant.form.rounds) + 1}"
             note = f"{stage}, {standings.left} left: {shortened(name, 30)}"
             before = entrant.batches
-            report = show and (lambda batches, _, at=done, note=note: show(at + batches, note))
+            report = functools.partial(_tell_bar, show, done, note) if show else None
             try:
                 (scoring.whole if is_whole else scoring.round)(entrant, model, report)
             except Exception as error:

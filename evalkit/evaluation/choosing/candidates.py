@@ -31,7 +31,8 @@ class Candidates:
             name: weights_file(it) if _is_path(it) else it for name, it in given.items()
         }
         self.remarks: dict[str, None] = {}
-        self._model, self._loaded = model, None
+        self._model = model
+        self._loaded: Any = None  # the source whose weights it has, unless they are its own
         self._before: State = {}  # on the CPU, whatever has been written over
         if weights := [name for name, it in self.sources.items() if self.is_weights(it)]:
             if not isinstance(model, Module):

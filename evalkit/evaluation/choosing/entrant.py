@@ -57,9 +57,11 @@ class Entrant:
         with Modes().applied(), contextlib.nullcontext() if with_blocks else peeking():
             return unwrapped(twin(self.states[name]).compute(), details, (name,)), details
 
-    def by_sample(self, path: Keys, value: float, are_batches: bool) -> LeftOutScores | None:
+    def by_sample(
+        self, path: Keys, value: float, details: dict[Path, Detailed], are_batches: bool
+    ) -> LeftOutScores | None:
         """None unless the metric knows what each sample adds to it."""
-        samples, details = Samples(self.entries, are_batches), self.score(path[0])[1]
+        samples = Samples(self.entries, are_batches)
         owner = next(it for it in details if it == path[: len(it)])
         inner = path[len(owner) :]
         if (terms := Columns(samples, details[owner]).terms(inner, value)) and not terms.by_batch:
@@ -79,9 +81,10 @@ class Entrant:
         """Of all its rounds. A metric that cannot be computed on so few samples is left out."""
         assert self.last is not None
         scores, notes = {}, []
+        is_plain = not part.wanted.needs_intervals and part.wanted.ids is None
         for name, state in self.states.items():
             try:
-                with Modes().applied():
+                with Modes().applied(), peeking() if is_plain else contextlib.nullcontext():
                     scores[name] = twin(state).compute()
             except Exception as error:
                 notes.append(f"No score for {name} on this part: {describe(error)}")

@@ -113,7 +113,7 @@ class Ranking(Shown):
             for at, it in enumerate(self._places)
         ]
         columns = ["candidate", "score", "of the data", "difference", "on all the data", "verdict"]
-        note = "Scores of different parts do not compare. Each difference is from the winner, on the same samples."
+        note = "Compare by the difference, which is from the winner on the same samples."
         table = Table("", columns, "lrrrrl", rows)
         return Page(
             self._verdict(), [table], remark=visible(" ".join(self._remarks)), footnotes=[note]

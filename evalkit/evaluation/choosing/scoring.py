@@ -57,7 +57,8 @@ class Scoring:
         self._plain, self._given, self._wanted = plain, given, wanted
         self._monitor, self._stages = monitor, stages
         self._owners = monitor.names.sources(monitor.name)  # the metrics that it may come from
-        self._needs_blocks = False
+        # Blocks of whole batches suit any metric, but take a second copy, and smaller batches.
+        self._in_blocks: bool | None = None
         if stages is not None:
             self._metrics = MetricSet.of(plain.metrics).checked_for_merging()
 
@@ -70,20 +71,27 @@ class Scoring:
         entrant.whole, entrant.form.whole = result, self._monitor.sign * value
 
     def round(self, entrant: Entrant, model: Any, report: Report | None) -> None:
-        assert self._stages is not None
         form, sign = entrant.form, self._monitor.sign
-        this = self._stages.round(len(form.rounds), self._needs_blocks or not form.rounds)
         try:
-            self._run(entrant, model, this, report)
+            found = self._scored(entrant, model, report)
+            if self._in_blocks is None:  # the first try shows whether each sample has a value
+                self._in_blocks = not len(found.sizes)
+                if self._in_blocks:
+                    vars(entrant).update(vars(Entrant(form)))
+                    found = self._scored(entrant, model, report)
         except BackgroundError:  # a metric may refuse an output of NaN
             if not _has_diverged(model):
                 raise
             found = _unknown(math.nan)
-        else:
-            with fixed_seed():
-                found = self._evidence(entrant, this.draw.unit == "batches")
         form.has_diverged = not math.isfinite(found.value) and _has_diverged(model)
         form.rounds.append(LeftOutScores(sign * found.value, sign * found.without, found.sizes))
+
+    def _scored(self, entrant: Entrant, model: Any, report: Report | None) -> LeftOutScores:
+        assert self._stages is not None
+        this = self._stages.round(len(entrant.form.rounds), bool(self._in_blocks))
+        self._run(entrant, model, this, report)
+        with fixed_seed():
+            return self._evidence(entrant, this.draw.unit == "batches")
 
     def _new(self, name: str, by_block: bool) -> Any:
         (metric := twin(self._metrics.templates[name])).reset()
@@ -93,7 +101,8 @@ class Scoring:
         """A metric that merges scores each round apart. Any other goes on from where it was."""
         if not (start := len(entrant.plan)):
             entrant.states = {name: self._new(name, False) for name in self._metrics.templates}
-            entrant.by_block = {name: self._new(name, True) for name in self._owners}
+            owners = self._owners if self._in_blocks else ()
+            entrant.by_block = {name: self._new(name, True) for name in owners}
         places = {name: (entrant.states, name) for name in entrant.states}
         places |= {f"{name} (blocks)": (entrant.by_block, name) for name in entrant.by_block}
         jobs = {}
@@ -105,7 +114,7 @@ class Scoring:
             )
         part = _Round(self._wanted, this.draw)
         changes = {"model": model, "batches": this.draw.batches, "metrics": jobs, "part": part}
-        result = dataclasses.replace(self._plain, **changes).run(report, merge_profiles=False)
+        result = dataclasses.replace(self._plain, **changes, auto=False).run(report, False)
         for label, (kept, name) in places.items():
             if name in self._metrics.mergeable:
                 kept[name].merge(result.metrics[label])
@@ -114,20 +123,15 @@ class Scoring:
         entrant.add(result, this, part.entries)
 
     def _evidence(self, entrant: Entrant, are_batches: bool) -> LeftOutScores:
-        """By sample where the metric allows it. Blocks need a second copy, and smaller batches."""
         try:
-            scores = {name: entrant.score(name)[0] for name in self._owners}
-            path, value = self._monitor.read(scores)
+            found = {name: entrant.score(name) for name in self._owners}
+            path, value = self._monitor.read({name: it[0] for name, it in found.items()})
         except Exception:  # on so few samples a class may be missing, and with it a key
-            self._needs_blocks = True
             return _unknown(math.nan)
         owner, self._owners = path[0], [path[0]]
-        if (found := entrant.by_sample(path, value, are_batches)) is not None:
-            entrant.by_block = {}
-            return found
-        if owner not in entrant.by_block:
-            return _unknown(value)
-        self._needs_blocks, entrant.by_block = True, {owner: entrant.by_block[owner]}
+        if not self._in_blocks:
+            return entrant.by_sample(path, value, found[owner][1], are_batches) or _unknown(value)
+        entrant.by_block = {owner: entrant.by_block[owner]}
         merges = owner in self._metrics.mergeable
         return entrant.by_block[owner].given.left_out(path, value, entrant.blocks(), merges)
 

@@ -1,6 +1,5 @@
 """The data in a random order, cut into rounds. Each adds half as much as all before it."""
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -41,7 +40,7 @@ class Stages:
         order = shuffled_places([whole.items[it[0]] for it in units], seed)
         self._units = [units[at] for at in order]
         self._ends = self._cuts()
-        self._round = functools.cache(self._planned)
+        self._rounds: dict[tuple[int, bool], tuple[list[Any], list[int]]] = {}
         self._next_block = 0
 
     def _lasting(self, loader: Any) -> Any:
@@ -49,7 +48,7 @@ class Stages:
         return loading(loader, self._plan, persistent_workers=lasts)
 
     def _groups(self, groups: Callable[[Any], Any]) -> list[list[int]]:
-        """From one pass over the data, without a model. Whole batches join if they share a group."""
+        """From one pass over the data. Whole batches are one unit if they share a group."""
         places = list(range(len(self.whole.items)))
         runs = chunks(places, self.whole.batch_size)
         self._plan[:] = plan_of(runs, self.whole)
@@ -87,7 +86,9 @@ class Stages:
 
     def round(self, number: int, in_blocks: bool) -> Round:
         """`in_blocks`: no batch has samples of two blocks, and no unit lies in two blocks."""
-        plan, blocks = self._round(number, in_blocks)
+        if (key := (number, in_blocks)) not in self._rounds:
+            self._rounds[key] = self._planned(*key)
+        plan, blocks = self._rounds[key]
         self._plan[:] = plan
         return Round(self.draw(plan), blocks)
 

@@ -37,7 +37,7 @@ class Standings:
         self._gaps: dict[tuple[Any, Any, int], Gap] = {}
 
     def turns(self) -> Iterator[tuple[Any, bool]]:
-        """Each candidate to score next, and whether on the whole data or else for one more round."""
+        """Each candidate to score next, and whether on all the data or for one more round."""
         forms, last = self.forms, len(self.shares)
         yield from ((name, not last) for name in forms)
         if last and all(math.isnan(it.rounds[0].value) for it in forms.values()):

@@ -1,8 +1,9 @@
 """The cases that are worth a look: a result's worst, and those that differ between two."""
 
+import itertools
 import re
-from collections import Counter
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -93,8 +94,8 @@ def changed(ours: Cases, theirs: Cases, directions: Mapping[str, int]) -> dict[s
 
 
 def _numbered(cases: Cases) -> list[tuple[Any, int]]:
-    seen: Counter[Any] = Counter()
-    return [(name, seen.update([name]) or seen[name]) for name in cases.ids]  # type: ignore[func-returns-value]
+    seen: defaultdict[Any, Iterator[int]] = defaultdict(itertools.count)
+    return [(name, next(seen[name])) for name in cases.ids]
 
 
 def _merits(cases: Cases, directions: Mapping[str, int]) -> dict[str, tuple[Any, int]]:

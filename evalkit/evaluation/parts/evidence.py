@@ -114,8 +114,8 @@ def cases_of(samples: Samples, details: dict[Path, Detailed]) -> tuple[Cases, li
         cases.columns[name] = values.tolist()
         if not samples.batches_are_drawn:  # or else the cases are no independent draws
             cases.means["/".join(filter(None, (*owner, column)))] = name
-        if owner in weighed and np.ptp(weighed[owner]) > 0:
-            cases.weights[name] = weighed[owner].tolist()
+        if owner in weighed and np.ptp(weighed[owner]) > 0 and values.dtype.kind == "f":
+            cases.weights[name] = weighed[owner].astype(float).tolist()
     return cases, lacking
 
 

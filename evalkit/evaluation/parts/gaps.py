@@ -46,7 +46,7 @@ class Gap(NamedTuple):
         step = max(abs(gap.value) / count, *(abs(it).max() for it in (pulls, *own)))
         if (error := math.hypot(*pulls.tolist())) <= noise:
             return cls(gap.value, 0.0, 0.0, step if step > noise else math.inf)
-        # Satterthwaite's count. A variance that a few blocks make up is as unsure as if they were all.
+        # Satterthwaite's count: a variance that comes from a few blocks is no surer than those.
         uneven = float(np.sum((pulls / error) ** 4)) - 1 / count
         return cls(gap.value, error, min(count - 1, 2 / max(uneven, 1e-9)), step)
 

@@ -1,6 +1,7 @@
 """The scores that are the mean of a column of a metric's rows, as a term for each sample."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,20 @@ def terms_of(values: Any, weights: Any) -> Terms:
     return Terms(totals, weights, int(np.count_nonzero(weights)))
 
 
+def terms_giving(score: float, values: Any, weighings: Sequence[Any]) -> Terms | None:
+    """Also if it is their geometric mean, as a perplexity is. The terms then move as it does."""
+    if (terms := _closest(score, values, weighings)).gives(score):
+        return terms
+    if not 0 < score < math.inf or (values <= 0).any():
+        return None
+    terms = _closest(score, score * (1 + np.log(values / score)), weighings)
+    return terms if terms.gives(score) else None
+
+
+def _closest(score: float, values: Any, weighings: Sequence[Any]) -> Terms:
+    return min((terms_of(values, it) for it in weighings), key=lambda it: abs(it.mean - score))
+
+
 class Columns:
     def __init__(self, samples: Samples, detail: Detailed) -> None:
         self._score, self._samples, self._by_batch = detail.score, len(samples.keys), False
@@ -55,8 +70,8 @@ class Columns:
             owners.append(samples.starts[at] + np.arange(rows.size) * size // rows.size)
             shares.append(np.full(rows.size, size / rows.size))
         self._owners, self._weighings = _joined(owners).astype(int), [1.0]
-        self._is_of_a_mean = bool(self._rows) and self._rows[0].weights is not None
-        if self._is_of_a_mean:  # it decides only at the end whether samples or tokens count
+        self._is_weighed = bool(self._rows) and self._rows[0].weights is not None
+        if self._is_weighed:  # a Mean decides only at the end whether samples or tokens count
             self._weighings = [_joined(shares), _joined([it.weights for it in self._rows])]
         # A metric that has blocks too is better served by those than by whole batches.
         if self._by_batch and detail.left_out is not None:
@@ -66,10 +81,10 @@ class Columns:
         for column in self._candidates(path):
             if self._rows and all(column in it.columns for it in self._rows):
                 values = _joined([it.columns[column] for it in self._rows])
-                each = (terms_of(values, weights) for weights in self._weighings)
-                terms = min(each, key=lambda it: abs(it.mean - score))
-                if terms.gives(score) or self._is_of_a_mean:
+                if terms := terms_giving(score, values, self._weighings):
                     return self._by_sample(terms)
+                if self._is_weighed and not column:  # a Mean may weigh each of its terms apart
+                    return self._by_sample(_closest(score, values, self._weighings))
         return None
 
     def _candidates(self, path: Path) -> list[Any]:

@@ -13,7 +13,7 @@ from evalkit.evaluation.parts.evidence import Blocks, Cases
 from evalkit.evaluation.parts.gaps import LeftOutScores
 from evalkit.evaluation.parts.intervals import RARE_CLASSES, has_rare_classes
 from evalkit.evaluation.parts.jackknife import Estimate, jackknife
-from evalkit.evaluation.parts.means import terms_of
+from evalkit.evaluation.parts.means import terms_giving
 from evalkit.evaluation.parts.score_trees import is_single, numbers_in
 from evalkit.evaluation.parts.versus_view import Row, Versus
 
@@ -108,8 +108,8 @@ def _by_case(a: "Result", b: "Result", path: Path, scores: tuple[float, float]) 
         if (cases := result._cases) is None or (name := cases.means.get("/".join(path))) is None:
             return None
         values = np.array(cases.columns[name], float)
-        each = (terms_of(values, it) for it in (1.0, np.array(cases.weights.get(name, 1.0))))
-        if (terms := next((it for it in each if it.gives(score)), None)) is None:
+        weighings = 1.0, np.array(cases.weights.get(name, 1.0))
+        if (terms := terms_giving(score, values, weighings)) is None:
             return None
         found.append(terms.left_out(score, Split(keys_of(cases.groups or cases.ids))))
     return found[0], found[1]

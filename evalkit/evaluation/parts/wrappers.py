@@ -20,7 +20,7 @@ from evalkit.metrics import (
     AUROC,
     AveragePrecision,
     Classification,
-    Perplexity,
+    Mean,
     cases,
     contract,
     leaves,
@@ -29,7 +29,7 @@ from evalkit.pool.history import attribute_of
 from evalkit.pool.metric_set import MetricSet, is_builder
 from evalkit.timing.phases import INTERVALS
 
-_DEALT = (Classification, AUROC, AveragePrecision, Perplexity)
+_DEALT = (Classification, AUROC, AveragePrecision)
 
 # Of the batch that is being scored: its samples' keys, and whether it can be taken apart.
 _keys: ContextVar[tuple[bytes, bool]] = ContextVar("keys")
@@ -157,11 +157,10 @@ class Leaf(_Wrapper):
         if (rows := leaves.updated(self._inner, args)) is None:
             return
         # There may be a row for each token or pixel, which is too much to keep.
-        if rows.size == len(keys) or (
-            rows.weights is None and leaves.gives_only_means(self._inner)
-        ):
+        is_a_mean = type(self._inner) is Mean
+        if rows.size == len(keys) or (not is_a_mean and leaves.gives_only_means(self._inner)):
             self._rows[index] = rows
-        elif rows.weights is not None:
+        elif is_a_mean:
             self._rows[index] = rows.joined(len(keys) if splits and divides(keys, rows.size) else 1)
 
     def _merge(self, other: Any) -> None:

@@ -29,7 +29,7 @@ class Band(NamedTuple):
 
 
 class Funnels:
-    """The axis is linear near 0 and logarithmic further out, as the gaps span several powers of 10."""
+    """The axis is linear near 0, and logarithmic further out."""
 
     title = "Each interval, round by round from the top, until the candidate drops out"
 

@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from evalkit.base.errors import EvalkitError, InputError
-from evalkit.base.system.files import absolute, check_replaceable, check_writable, is_stream
+from evalkit.base.system.files import (
+    absolute,
+    check_replaceable,
+    check_writable,
+    is_stream,
+    write_atomically,
+)
 from evalkit.timing.record import TRIAL_SECONDS
 
 DEMOS = ("mri", "tagger", "digits", "text")
@@ -24,7 +30,7 @@ examples:
   python -m evalkit.profile --diff old.json new.json --threshold 10
 
 Options come before the script. The exit code is the script's own, 1 for a
-regression, and 2 for bad input or any other failure."""
+gate that fails, and 2 for bad input or any other failure."""
 
 
 def _percent(text: str) -> float:
@@ -69,8 +75,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--html", metavar="FILE", help="write a self-contained report")
     add("--trace", metavar="FILE", help="write a trace for Perfetto")
     add("--show", nargs="+", metavar="FILE", help="show a saved profile, or several ranks' as one")
-    add("--diff", nargs=2, metavar=("BEFORE", "AFTER"), help="compare two saved profiles")
-    add("--threshold", type=_percent, metavar="PERCENT", help="fail if a phase grew by more")
+    add = parser.add_argument_group("a gate for CI").add_argument
+    sides = "fail on a failed run or a worse score; each side is a saved profile or result, "
+    add(
+        "--diff", nargs=2, metavar=("BEFORE", "AFTER"), help=f"{sides}or a folder or quoted pattern"
+    )
+    add(
+        "--threshold", type=_percent, metavar="PERCENT", help="also if validation is slower by more"
+    )
+    add("--markdown", metavar="FILE", help="write the verdict for a pull request")
     return parser
 
 
@@ -103,6 +116,11 @@ def _check_no_script_is_an_output(args: argparse.Namespace) -> None:
 
 def _check(args: argparse.Namespace) -> None:
     code = args.script or args.module
+    if args.diff and args.script and ".json" in args.script[0]:
+        raise InputError(
+            "--diff takes two sides. For several runs on each, give two folders, or two patterns "
+            "in quotes, as in --diff 'old-*.json' 'new-*.json'."
+        )
     jobs = {"a script": code, "--demo": args.demo, "--show": args.show, "--diff": args.diff}
     if len(chosen := [name for name, value in jobs.items() if value]) > 1:
         raise InputError(f"{' and '.join(chosen)} do not go together. Choose one.")
@@ -113,13 +131,14 @@ def _check(args: argparse.Namespace) -> None:
         (args.faster is not None and not code, "--faster needs a script or -m."),
         (args.trials and not code, "--trials needs a script or -m."),
         (args.threshold is not None and not args.diff, "--threshold needs --diff."),
+        (args.markdown and not args.diff, "--markdown needs --diff."),
         (
             (args.train or args.dev) and args.demo != "tagger",
             "--train and --dev need --demo tagger.",
         ),
         (bool(args.train) != bool(args.dev), "--train and --dev go together. Give both."),
         (args.devices and chosen not in ([], ["--demo"]), "--devices is for demos. Use torchrun."),
-        (args.diff and _outputs(args), "--diff writes no files. Use --show to convert a profile."),
+        (args.diff and _outputs(args), "--diff writes only --markdown. Convert with --show."),
     ]
     for broken, message in needs:
         if broken:
@@ -187,12 +206,15 @@ def _run(args: argparse.Namespace) -> int:
             _print(view)
 
     if args.diff:
-        diff = Profile.load(args.diff[0]).diff(Profile.load(args.diff[1]))
-        _print(diff)
-        if args.threshold is not None and (slower := diff.regressions(args.threshold)):
-            _print(f"Over {args.threshold:g}% slower: {', '.join(map(repr, slower))}")
-            return 1
-    elif args.show:
+        from evalkit.cli.gate.runs import runs_in
+        from evalkit.cli.gate.verdict import Gate
+
+        gate = Gate(runs_in(args.diff[0]), runs_in(args.diff[1]), args.threshold)
+        _print(gate)
+        if args.markdown:
+            write_atomically(args.markdown, gate.markdown().encode())
+        return 0 if gate.passes else 1
+    if args.show:
         first, *rest = (record_of(Profile.load(path)) for path in args.show)
         shown = Profile(with_ranks(first, list(enumerate(rest, 1))) if rest else first)
         report(shown, shown)

@@ -115,6 +115,7 @@ class Session:
     def _record(self, end: int, final: bool, error: BaseException | None) -> Record:
         assert self._started is not None
         facts = {"started": self._started, "entry": self._entry, **self._origin, **_ending(error)}
+        facts["is_snapshot"] = not final
         return record_so_far(self._context, self._instruments, end, final, facts)
 
 

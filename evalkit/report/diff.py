@@ -22,6 +22,7 @@ class _Sizes(NamedTuple):
     unit: str
     before: int
     after: int
+    growth: float  # of the loop's time, that more or less data explains
 
 
 class _Row(NamedTuple):
@@ -69,7 +70,7 @@ class Diff(Shown):
     def regressions(self, percent: float) -> list[str]:
         """The rows that grew by over `percent`, and by over 2% of the wall time and 10 ms.
 
-        Growth that comes from having more data does not count.
+        Growth that comes from more data in a pass does not count. That from more passes does.
         """
         noise = max(_NOISE_SECONDS, _NOISE_SHARE * self._rows[_TOTAL].expected)
         return [
@@ -87,7 +88,7 @@ class Diff(Shown):
             was, now = map(_small, total.each)
             sentences.append(f"For each {self._sizes.unit}, the loop went from {was} to {now}.")
         for phase, row in list(self._phases.items())[:1]:
-            lead = "On equal data, the" if self._sizes else "The"
+            lead = "On equal data, the" if self._sizes and self._sizes.growth != 1 else "The"
             sentences.append(
                 f"{lead} largest change is in {shortened(phase, 40)}, by {_signed(row.change)}."
             )
@@ -109,7 +110,7 @@ class Diff(Shown):
         differ = visible(f"The machines differ: {first}, and {second}.")
         notes = [differ] if first != second else []
         each = f"per {self._sizes.unit}" if self._sizes else ""
-        if self._sizes:
+        if self._sizes and self._sizes.growth != 1:
             notes.append(
                 "The change is from what the first run would have taken on the second one's data. "
                 "Set-up and warm-up are not scaled."
@@ -120,11 +121,30 @@ class Diff(Shown):
 
 def _sizes(old: Ledger, new: Ledger) -> _Sizes | None:
     """The same samples in batches of another size are the same work."""
-    if old.samples and new.samples:
-        sizes = _Sizes("sample", old.samples, new.samples)
-    else:
-        sizes = _Sizes("batch", old.batches, new.batches)
-    return sizes if sizes.before and sizes.after and sizes.before != sizes.after else None
+    by_sample = old.samples and new.samples
+    before, after = (it.samples if by_sample else it.batches for it in (old, new))
+    if not (before and after) or before == after:
+        return None
+    in_all = after / before
+    in_a_pass = in_all * _passes(old) / _passes(new)
+    return _Sizes("sample" if by_sample else "batch", before, after, min(in_all, max(in_a_pass, 1)))
+
+
+def _passes(ledger: Ledger) -> int:
+    return max(1, len(ledger.record.passes))
+
+
+def allowed_growth(old: Ledger, new: Ledger) -> float:
+    """Of the loop's time. More data in a pass explains some, and more passes explain none."""
+    return sizes.growth if (sizes := _sizes(old, new)) else 1.0
+
+
+def size_of_a_pass(ledger: Ledger) -> float:
+    return (ledger.samples or ledger.batches) / _passes(ledger)
+
+
+def page_of(diff: Diff) -> Page:
+    return diff._page()
 
 
 def _counts_in_words(old: Ledger, new: Ledger) -> str:
@@ -132,6 +152,11 @@ def _counts_in_words(old: Ledger, new: Ledger) -> str:
     first, second = (
         (f"{counted(it.samples, 'sample')} in " if known else "")
         + counted(it.batches, "batch", "batches")
+        + (
+            f" over {counted(_passes(it), 'pass', 'passes')}"
+            if _passes(old) != _passes(new)
+            else ""
+        )
         for it in (old, new)
     )
     differ = old.batches and new.batches and first != second
@@ -142,7 +167,7 @@ def _row(phase: str, old: Ledger, new: Ledger, sizes: _Sizes | None) -> _Row:
     before, after = old.seconds.get(phase, 0.0), new.seconds.get(phase, 0.0)
     if sizes is None:
         return _Row(before, after, before)
-    ratio = sizes.after / sizes.before
+    ratio = sizes.growth
     if phase == "compute":  # it may be a fixed cost or grow with the data, so both are allowed
         low, high = sorted((before, before * ratio))
         return _Row(before, after, min(max(after, low), high))

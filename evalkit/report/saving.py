@@ -40,7 +40,7 @@ def encoded(record: Record, room: float = 1.0) -> bytes:
 
 def write(path: StrPath, record: Record, data: bytes) -> None:
     """A run that saw no validation, as one that fails at its imports, replaces no other's file."""
-    target, is_empty = absolute(path), not _saw_validation(record)
+    target, is_empty = absolute(path), not saw_validation(record)
     if is_empty and holds_data(target) and _expendable.get(target) != _stamp(target):
         raise NoValidation(
             f"This run saw no validation, so {path} was left as it is. To save the run all the "
@@ -57,7 +57,7 @@ def _stamp(path: Path) -> tuple[int, int]:
     return status.st_ino, status.st_mtime_ns
 
 
-def _saw_validation(record: Record) -> bool:
+def saw_validation(record: Record) -> bool:
     batches = len(record.batches.rows) if record.batches else 0
     if record.ended_by:  # it may have failed as it began, or have only tried the model out
         return batches > 1 or bool(record.scores)

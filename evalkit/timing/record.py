@@ -377,6 +377,7 @@ class Record(Struct, frozen=True, kw_only=True):
     queued: Amount = 0.0  # seconds that the threads which outlived the run waited for a core
     ended_by: str = ""  # the exception or signal that cut the run short
     out_of_memory: bool = False
+    is_snapshot: bool = False  # the run went on, or was killed, after this was taken
     stopped: bool = False  # by `--stop-after`
     entry: Literal["python", "script", "cell", "evaluate"] = "python"  # how it was started
     passes: tuple[Pass, ...] = ()

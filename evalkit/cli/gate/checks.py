@@ -1,0 +1,118 @@
+"""The gate's checks of the time and of each score."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from evalkit.base.errors import InputError
+from evalkit.base.text import seconds, shortened
+from evalkit.cli.gate.runs import Run
+from evalkit.diagnosis.ledger import Ledger
+from evalkit.diagnosis.own_time import own_time
+from evalkit.report.diff import allowed_growth, size_of_a_pass
+
+_FALSE_ALARMS = 0.05  # for the time, and for all scores together
+_NOISE_SECONDS = 0.01
+_ROUNDING = 2e-5  # of a float32 score
+
+
+class Check(NamedTuple):
+    what: str
+    before: str = ""
+    after: str = ""
+    change: str = ""
+    basis: str = ""  # on which it was judged
+    failure: str = ""  # in a sentence
+
+
+def of_time(before: list[Run], after: list[Run], threshold: float | None) -> Check:
+    """Each run counts as a multiple of what the first would have taken on that run's data."""
+    first = Ledger(before[0].record)
+    own = own_time(first)
+
+    def measured(run: Run) -> tuple[float, float]:
+        ledger = Ledger(run.record)
+        now, growth = own_time(ledger), allowed_growth(first, ledger)
+        low, high = sorted((own.after, own.after * growth))  # `compute` may or may not grow
+        expected = own.fixed + own.in_loop * growth + min(max(now.after, low), high)
+        return now.total, math.log(max(now.total, 1e-6) / max(expected, 1e-6))
+
+    (old, old_logs), (new, new_logs) = (
+        zip(*map(measured, it), strict=True) for it in (before, after)
+    )
+    ratio = math.exp(statistics.median(new_logs) - statistics.median(old_logs))
+    was, now = statistics.median(old), statistics.median(new)
+    check = Check("validation's time", seconds(was), seconds(now), f"{ratio - 1:+.0%}")
+    if threshold is None:
+        return check._replace(basis="no --threshold")
+    noise = _noise(old_logs, new_logs, _FALSE_ALARMS)
+    basis = f"at most {threshold:g}% more" + (
+        f", or noise of {math.expm1(noise):.0%}" if noise else ""
+    )
+    is_slower = ratio > max(1 + threshold / 100, math.exp(noise))
+    if not (is_slower and now * (1 - 1 / ratio) > _NOISE_SECONDS):
+        return check._replace(basis=basis)
+    return check._replace(basis=basis, failure=f"Validation is {ratio - 1:.0%} slower.")
+
+
+def _noise(old: Sequence[float], new: Sequence[float], chance: float) -> float:
+    """How far the sides may differ by chance, from the spread within each. 0 for single runs."""
+    if not (freedom := len(old) + len(new) - 2):
+        return 0.0
+    from scipy import special
+
+    squares = sum(statistics.pvariance(it) * len(it) for it in (old, new))
+    error = math.sqrt(squares / freedom * (1 / len(old) + 1 / len(new)))
+    return float(-special.stdtrit(freedom, chance) * error)
+
+
+def of_scores(before: list[Run], after: list[Run]) -> Iterator[Check]:
+    names = [
+        it
+        for it in before[0].scores
+        if all(math.isfinite(run.scores.get(it, math.nan)) for run in before)
+    ]
+    if not names:
+        return
+    gaps: dict[str, Any] = {}
+    if all(run.result for run in (*before, *after)):
+        from evalkit.evaluation.regressions import paired_gaps
+
+        try:
+            gaps, *_ = [paired_gaps(it.result, before[0].result) for it in (*after, *before[1:])]
+        except InputError as error:
+            yield Check("scores", failure=str(error))
+            return
+    elif len({size_of_a_pass(Ledger(it.record)) for it in (*before, *after)}) > 1:
+        yield Check("scores", basis="not judged, as the runs had different amounts of data")
+        return
+    signs = {name: it for run in (*before, *after) for name, it in run.directions.items()}
+    for name in names:
+        old, new = ([run.scores.get(name, math.nan) for run in it] for it in (before, after))
+        chance = _FALSE_ALARMS / len(names)
+        yield _of_a_score(shortened(name, 60), old, new, signs.get(name, 0), gaps.get(name), chance)
+
+
+def _of_a_score(
+    name: str, old: list[float], new: list[float], sign: int, gap: Any, chance: float
+) -> Check:
+    was = statistics.fmean(old)
+    if not all(map(math.isfinite, new)):
+        return Check(name, f"{was:.4g}", "none", failure=f"{name} is missing or not finite.")
+    now, chance = statistics.fmean(new), chance if sign else chance / 2
+    allowed = {"rounding": _ROUNDING * abs(was), "the runs' noise": _noise(old, new, chance)}
+    if gap is not None and math.isfinite(margin := gap.margin(chance)):
+        allowed["the paired test"] = margin
+    basis, most = max(allowed.items(), key=lambda it: it[1])
+    check = Check(
+        name, f"{was:.4g}", f"{now:.4g}", f"{now - was:+.3g}", f"{basis} allows {most:.2g}"
+    )
+    if sign * (now - was) < -most:
+        return check._replace(failure=f"{name} is worse: {now:.4g} against {was:.4g}.")
+    if not sign and abs(now - was) > most:
+        return check._replace(
+            failure=f"{name} went from {was:.4g} to {now:.4g}, and its metric does not say which "
+            "is better. Set its higher_is_better."
+        )
+    return check

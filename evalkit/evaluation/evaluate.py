@@ -127,7 +127,7 @@ def evaluate(
 
 def as_wanted(whole: Evaluation, given: Any, wanted: Wanted) -> Evaluation:
     """`given` is its batches as the user passed them."""
-    if not wanted.needs_intervals and wanted.ids is None:
+    if not wanted.watches_samples and not wanted.samples:
         return whole
     ranks = {"distributed": whole.distributed, "presharded": whole.presharded}
     draw = drawn(given, whole.batches, whole.settings, wanted, whole.steps.count, **ranks)

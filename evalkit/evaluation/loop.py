@@ -15,7 +15,6 @@ from evalkit.base.loader_wrappers import unwrap
 from evalkit.base.random_state import RandomState
 from evalkit.base.scores import headline
 from evalkit.base.system.interrupts import interruptible, uninterrupted
-from evalkit.batches.counting import count_samples
 from evalkit.batches.packing import copy_array, pack
 from evalkit.batches.transfer import move_batch, send_to_device
 from evalkit.changes.change import Call
@@ -44,8 +43,7 @@ from evalkit.evaluation.interruption import hand_over, score_so_far
 from evalkit.evaluation.part import Part
 from evalkit.evaluation.parts.tally import Tally
 from evalkit.evaluation.parts.wrappers import peeking
-from evalkit.evaluation.result import Result
-from evalkit.metrics.names import directions
+from evalkit.evaluation.result import Result, result_of
 from evalkit.pool.core import Pool
 from evalkit.pool.evaluator import AsyncEvaluator, pool_of
 from evalkit.pool.history import History
@@ -162,14 +160,10 @@ class Evaluation:
     def _result(
         self, final: Snapshot, profile: Profile, metrics: MetricSet, tally: Tally | None, cut: bool
     ) -> Result:
-        counts = final.samples, final.batches
-        plain = Result(final.metrics, *counts, profile, metrics.exact, self.settings, not cut)
-        plain = dataclasses.replace(plain, _directions=directions(metrics.templates, final.metrics))
-        return (
-            plain
-            if self.part is None or tally is None
-            else self.part.result(plain, tally.entries, cut)
-        )
+        plain = result_of(final, profile, metrics, self.settings, complete=not cut)
+        if self.part is None or tally is None:
+            return plain
+        return self.part.result(plain, tally.entries, cut)
 
     def _started_pool(self, owned: contextlib.ExitStack) -> Pool:
         if isinstance(self.metrics, AsyncEvaluator):
@@ -252,9 +246,9 @@ class Evaluation:
                 entry = tally and tally.entry(batch, output, target, samples)
             args: tuple[Any, ...] = output, target
             if entry and not isinstance(self.metrics, AsyncEvaluator):  # they are wrapped
-                args += ((entry.keys.tobytes(), entry.splits),)
+                args += (entry.for_wrappers,)
             if entry and samples is None:
-                samples = count_samples(output, target) if entry.ids is None else len(entry.ids)
+                samples = entry.samples(output, target)
             index = pool.update(args, {}, samples, None)
             if tally and entry:
                 tally.entries[index] = entry

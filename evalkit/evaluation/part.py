@@ -50,7 +50,7 @@ class Part:
         result = self._with_its_extent(result, interrupted)
         entries = dict(sorted(entries.items())[: plain.batches])
         samples = Samples(entries, self.draw.unit == "batches")
-        if not self.wanted.needs_intervals and self.wanted.ids is None:
+        if not self.wanted.watches_samples:
             return result
         if interrupted or not details:
             none = Estimate(why_not=_INTERRUPTED if interrupted else _OWN_POOL)

@@ -1,10 +1,11 @@
 """What `evaluate` returns."""
 
+import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from evalkit.base.errors import InputError
-from evalkit.base.scores import Flat, headline
+from evalkit.base.scores import Flat, headline, name_of, singles
 from evalkit.base.system.files import StrPath, write_atomically
 from evalkit.base.text import counted, visible
 from evalkit.changes.change import in_words
@@ -14,6 +15,9 @@ from evalkit.evaluation.parts import case_pages
 from evalkit.evaluation.parts.evidence import Blocks, Cases
 from evalkit.evaluation.parts.versus import versus
 from evalkit.evaluation.parts.versus_view import Versus
+from evalkit.metrics.names import directions
+from evalkit.pool.metric_set import MetricSet
+from evalkit.pool.peeking import Snapshot
 from evalkit.report.dataframes import frame
 from evalkit.report.profile import Profile, record_of
 from evalkit.report.table import Page
@@ -133,3 +137,26 @@ class Result:
 
 def exact_metrics(result: Result) -> frozenset[str]:
     return result._exact
+
+
+def result_of(
+    final: Snapshot, profile: Profile, metrics: MetricSet, settings: Settings, complete: bool = True
+) -> Result:
+    counts, signs = (final.samples, final.batches), directions(metrics.templates, final.metrics)
+    return Result(
+        final.metrics, *counts, profile, metrics.exact, settings, complete, _directions=signs
+    )
+
+
+def interval_ends(result: Result) -> dict[str, float]:
+    """For a logger: "name_low" and "name_high" of each score that has an interval."""
+    pairs = (
+        (name_of(path), result_pages.interval_at(result.intervals, path))
+        for path, _ in singles(result.metrics)
+    )
+    return {
+        f"{name}_{side}": end
+        for name, pair in pairs
+        for side, end in zip(("low", "high"), pair or (), strict=False)
+        if not math.isnan(end)
+    }

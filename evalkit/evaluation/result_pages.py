@@ -19,7 +19,7 @@ def scores(
 
     def add(path: Path, value: Any) -> None:
         if is_single(path):
-            pair = _at(intervals, path) if isinstance(value, float) else None
+            pair = interval_at(intervals, path) if isinstance(value, float) else None
             shown = (
                 ""
                 if not pair
@@ -38,7 +38,7 @@ def scores(
     )
 
 
-def _at(tree: Any, path: Path) -> Any:
+def interval_at(tree: Any, path: Path) -> Any:
     for step in path:
         tree = (
             {str(key): it for key, it in tree.items()}.get(step) if isinstance(tree, dict) else None

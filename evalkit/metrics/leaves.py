@@ -17,7 +17,8 @@ from evalkit.metrics.surface import SurfaceDistance
 
 def replaced(metric: Any, wrap: Callable[[Any], Any]) -> Any:
     """`wrap(metric)`, or for an `Apply` a twin that feeds the same to its members."""
-    if type(metric) is not Apply:
+    kind: Any = type(metric)
+    if not issubclass(kind, Apply) or (kind.update, kind.compute) != (Apply.update, Apply.compute):
         return wrap(metric)
     twin = copy.copy(metric)
     twin._members = {name: replaced(it, wrap) for name, it in metric._members.items()}
@@ -29,17 +30,17 @@ def gives_only_means(metric: Any) -> bool:
     return type(metric) in (Mean, Dice, SurfaceDistance, Retrieval, Perplexity)
 
 
-def updated(metric: Any, args: tuple[Any, ...]) -> cases.Rows | None:
-    """Update it, and give its rows, if it has any."""
+def updated(metric: Any, args: tuple[Any, ...]) -> tuple[Any, cases.Rows | None]:
+    """What its `update` gives, and its rows, if it has any."""
     weights = None
     if type(metric) is Mean:
         args = args if _is_early(args) else (_Early(metric._measured(args, {})),)
         weights = _weights(*args[0].value)
     with cases.collected() as given:
-        metric.update(*args)
+        value = metric.update(*args)
     if len(own := [rows for owner, rows in given if owner is metric]) != 1:
-        return None
-    return own[0] if weights is None else own[0]._replace(weights=weights)
+        return value, None
+    return value, own[0] if weights is None else own[0]._replace(weights=weights)
 
 
 def _weights(values: torch.Tensor, counted: torch.Tensor | None, weight: Any) -> torch.Tensor:

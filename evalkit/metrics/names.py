@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
+import torch
+
 from evalkit.base.errors import InputError
 from evalkit.base.scores import Keys, name_of, not_a_score, singles
 from evalkit.batches.cloning import clone
 from evalkit.metrics.adapters import library_of
-from evalkit.metrics.composed import Apply, Mean, PerBatch
+from evalkit.metrics.composed import Apply, PerBatch
 from evalkit.metrics.direction import direction_of
 
 
@@ -20,7 +22,9 @@ class ScoreNames:
     itself, for `log_dict(metric.compute())`. Those names hold too, unless two scores share one.
     """
 
-    def __init__(self, metrics: Any) -> None:
+    def __init__(self, metrics: Any, bare_keys: bool = False) -> None:
+        """With `bare_keys`, a dict's items go by their own keys too, as they do in ignite."""
+        self._bare_keys = bare_keys
         self._metrics, self._affixes = dict(metrics.items()), ("", "")
         self._stems = {
             name: name for name, metric in metrics.items() if library_of(metric) == "torchmetrics"
@@ -62,9 +66,12 @@ class ScoreNames:
             for path, value in singles({own: outline})
             if value is _ANY_KEYS
         ]
-        if name in known:
+        if name in known or (
+            self._bare_keys and name in ("/".join(it[1:]) for it in known.values())
+        ):
             return True
-        if not (self._stems or any(name.startswith(f"{it}/") for it in unsure)):
+        is_inside = any(self._bare_keys or name.startswith(f"{it}/") for it in unsure)
+        if not (is_inside or any(it in self._stems for it in unsure)):
             more = " For a metric that gives a dict, add the key: 'name/key'." if unsure else ""
             raise InputError(not_a_score(f"{option}={name!r}", known) + more)
         return False
@@ -115,10 +122,11 @@ _ANY_KEYS = float("nan")  # stands for a score that may be one number or a dict
 
 
 def _outline(metric: Any) -> Any:
-    """Its score's keys, without any data. Only a built-in metric can be asked for those."""
+    """Its score's keys, without any data. Only a built-in metric may compute for that."""
     if type(metric) is Apply:
         return metric._shaped({name: _outline(it) for name, it in metric._members.items()})
-    if type(metric) is Mean:
+    hints = getattr(getattr(type(metric), "compute", None), "__annotations__", {})
+    if hints.get("return") in (float, torch.Tensor):
         return 0.0
     module = type(metric).__module__.rpartition(".")[0]
     if module != "evalkit.metrics" or type(metric) is PerBatch:

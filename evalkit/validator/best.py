@@ -24,13 +24,19 @@ class Best:
     step: int | None = None
     path = ""  # of its weights
     is_known = True  # that the monitor is a score
+    samples = ""  # which its scores are of, unless of all. A score of others does not count.
     since = 0  # validations that were no better
 
     def __init__(
-        self, metrics: Any, monitor: str | None, mode: str | None, patience: int | None
+        self,
+        metrics: Any,
+        monitor: str | None,
+        mode: str | None,
+        patience: int | None,
+        bare_keys: bool = False,
     ) -> None:
         if monitor is not None:
-            names = ScoreNames(metrics() if is_builder(metrics) else metrics)
+            names = ScoreNames(metrics() if is_builder(metrics) else metrics, bare_keys)
             self.is_known = names.check(monitor)
             mode = mode or names.mode(monitor)
         self.monitor, self.mode = monitor, one_of("mode", mode or "min", ("min", "max"))
@@ -71,8 +77,9 @@ class BestFile(Best):
         elif self.score is None and os.path.exists(self.path):
             try:
                 note = json.loads(Path(f"{self.path}.json").read_bytes())
-                self.score, self.step = float(note[self.monitor]), note["step"]
-            except (OSError, ValueError, KeyError, TypeError):
+                if note.get("samples", "") == self.samples:
+                    self.score, self.step = float(note[self.monitor]), note["step"]
+            except (OSError, ValueError, KeyError, TypeError, AttributeError):
                 raise InputError(
                     f"{self.path} holds the best weights of an earlier run, and {self.path}.json "
                     f"does not give their {self.monitor}. Pass another path= to keep them."
@@ -87,7 +94,8 @@ class BestFile(Best):
                     os.rename(self.path + suffix, aside + suffix)
             self._is_this_runs = True
         write_atomically(self.path, file.getbuffer())
-        note = {self.monitor: self.score, "step": self.step}
+        note: dict[Any, Any] = {self.monitor: self.score, "step": self.step}
+        note |= {"samples": self.samples} if self.samples else {}
         write_atomically(f"{self.path}.json", json.dumps(note).encode())
 
 

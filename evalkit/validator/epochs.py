@@ -3,22 +3,27 @@
 import dataclasses
 from typing import Any
 
-from evalkit.evaluation.loop import Evaluation
+from evalkit.evaluation.evaluate import as_wanted
+from evalkit.evaluation.parts.wrappers import IN_THE_WRAPPER
 from evalkit.evaluation.result import Result
+from evalkit.pool.history import from_inside, to_inside
 from evalkit.pool.metric_set import MetricSet, is_builder
 from evalkit.pool.partial_result import sendable
-from evalkit.validator.snapshot import Around
+from evalkit.validator.snapshot import Moment, Task
 from evalkit.workers import pickling
 
 Histories = dict[str, bytes]  # by the metric's name; pickled, as the owner only passes them on
 
 
-def validate(evaluation: Evaluation, around: Around, before: Histories) -> tuple[Result, Histories]:
-    history = {name: pickling.loads(it) for name, it in before.items()}
-    metrics = _copyable(evaluation.metrics)
-    with around() as more:
-        result = dataclasses.replace(evaluation, metrics=metrics, history=history).run(None)
+def validate(task: Task | Moment, before: Histories) -> tuple[Result, Histories]:
+    plain = dataclasses.replace(task.evaluation, metrics=_copyable(task.evaluation.metrics))
+    evaluation = as_wanted(plain, plain.batches, task.wanted)
+    inside = IN_THE_WRAPPER if evaluation.part else ()
+    history = {name: to_inside(pickling.loads(it), inside) for name, it in before.items()}
+    with task.around() as more:
+        result = dataclasses.replace(evaluation, history=history).run(None)
     result.metrics.update(more)
+    history = {name: from_inside(it, inside) for name, it in history.items()}
     return result, {name: pickling.dumps(it) for name, it in sendable(history).items() if it}
 
 

@@ -1,13 +1,18 @@
 """A validator inside a framework's training run, whose scores come after training has moved on."""
 
 import contextlib
+import dataclasses
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from evalkit.base.errors import InputError
+from evalkit.base.scores import not_a_score
+from evalkit.evaluation.parts.drawing import Wanted
 from evalkit.validator.result import StepResult
 from evalkit.validator.snapshot import Task
 from evalkit.validator.timings import Timings
@@ -23,7 +28,16 @@ class Moment:
 
     step: int
     epoch: float
+    is_extra: bool = False  # of the whole data after a run of parts, so it chooses nothing
     checkpoint: Any = None  # what the framework would save beside those weights
+
+
+@dataclass
+class _FirstBatch:
+    batches: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self.batches, 1)
 
 
 class LateScores(Validator):
@@ -38,13 +52,29 @@ class LateScores(Validator):
         others = {name: it for name, it in options.items() if name not in own}
         super().__init__(lambda: describe(**others), **own)
 
-    def take(self, step: int, epoch: float) -> Moment | None:
+    def take(self, step: int, epoch: float, whole: bool = False) -> Moment | None:
         """Submit the weights as they are now. None if the step was skipped."""
         with self.timings.pausing():
-            if not self.submit(step):
+            if not self.submit(step, whole=whole):
                 return None
-        self.pending.append(Moment(step, epoch))
+        self.pending.append(Moment(step, epoch, whole))
         return self.pending[-1]
+
+    def check_name(self, monitor: str, names: Callable[[dict[str, Any]], Collection[str]]) -> None:
+        """Before training, by one batch. If that lacks the score, a whole validation decides."""
+
+        def check() -> None:
+            task = self._describe()
+            first = dataclasses.replace(
+                task.evaluation, batches=_FirstBatch(task.evaluation.batches)
+            )
+            scores = self._owned.try_out(task._replace(evaluation=first, wanted=Wanted()))
+            if scores is None or monitor not in names(scores):
+                scores = self._owned.try_out(task)
+            if scores is not None and monitor not in names(scores):
+                raise InputError(not_a_score(f"monitor={monitor!r}", names(scores)))
+
+        self._on_rank_zero(check)
 
     def arrived(self, wait: bool = False) -> Iterator[tuple[StepResult, Moment]]:
         with self.timings.pausing():

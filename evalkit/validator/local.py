@@ -61,8 +61,20 @@ class Local:
                 return
         self._wait_for_at_most(0)
         before = driver.memory.of(members_of(task.evaluation.metrics))
-        result, driver.memory.histories = validate(task.evaluation, task.around, before)
+        result, driver.memory.histories = validate(task, before)
         self._outcomes.append(StepResult.of(result, step, weights))
+
+    def try_out(self, task: Task) -> dict[str, Any] | None:
+        """Its scores, or None if it fails. It leaves no result, and the metrics forget it."""
+        assert self._driver is not None
+        try:
+            moment, arrays = pickled(task)
+            self._driver.submit("0, a trial", task, moment.data, arrays)
+        except InputError:  # as for a lazy layer, which training has yet to run
+            return None
+        self._wait_for_at_most(0)
+        outcome, self._driver.memory.histories = self._outcomes.pop(), {}
+        return None if isinstance(outcome, BackgroundError) else outcome.metrics
 
     def finished(self) -> list[StepResult]:
         """A failure is raised once the results before it have been given."""

@@ -54,4 +54,4 @@ def _validate(request: Request, descriptors: list[int]) -> tuple[Result, Histori
         patched.undo()
         moment: Moment = pickling.loads(request.moment, opened(request.arrays, descriptors))
     with moment.relived():
-        return validate(moment.evaluation, moment.around, request.histories)
+        return validate(moment, request.histories)

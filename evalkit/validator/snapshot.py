@@ -15,6 +15,7 @@ from evalkit.batches.packing import Packed, is_array, pack
 from evalkit.changes.eval_mode import autocasting, current_autocasts, device_of
 from evalkit.data.accelerate import picklable
 from evalkit.evaluation.loop import Evaluation
+from evalkit.evaluation.parts.drawing import Wanted
 from evalkit.validator.store import Store, Stored
 from evalkit.workers import pickling
 from evalkit.workers.apart import Apart, Bytes
@@ -36,6 +37,7 @@ class Task(NamedTuple):
     as_given: Module  # with its wrappers, so that it can load the weights' keys
     device: torch.device
     substitutes: Mapping[int, Any]  # what goes to the other process for an object, by its id
+    wanted: Wanted  # it is drawn in the validator's process, so that training does not wait
     around: Around = _nothing_more  # its dict joins the scores
 
 
@@ -43,6 +45,7 @@ class Moment(NamedTuple):
     """A task, with the state of the thread that submitted it."""
 
     evaluation: Evaluation
+    wanted: Wanted
     around: Around
     device: torch.device
     random_state: RandomState
@@ -58,6 +61,7 @@ class Moment(NamedTuple):
         evaluation = dataclasses.replace(task.evaluation, device=task.device)
         return cls(
             evaluation,
+            task.wanted,
             task.around,
             task.device,
             RandomState.current(),

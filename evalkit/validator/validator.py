@@ -21,6 +21,8 @@ from evalkit.distributed.mailbox import Mailbox
 from evalkit.distributed.sharded_models import refuse_sharded
 from evalkit.distributed.sharding import Source, shard
 from evalkit.evaluation.evaluate import evaluation_of
+from evalkit.evaluation.parts import drawing
+from evalkit.evaluation.parts.drawing import Wanted
 from evalkit.pool.evaluator import AsyncEvaluator
 from evalkit.pool.metric_set import Metrics, MetricSet, is_builder
 from evalkit.validator.local import Local
@@ -66,10 +68,19 @@ class Validator:
             _stop(self._local, self._process)
             raise
 
-    def submit(self, step: Any) -> bool:
-        """Copy all that the score depends on, and return. False if the step was skipped."""
+    def submit(self, step: Any, *, whole: bool = False) -> bool:
+        """Copy all that the score depends on, and return. False if the step was skipped.
+
+        With `whole`, it scores all of the data in place of the `subset`, and is never skipped.
+        """
+
+        def task() -> Task:
+            usual = self._describe()
+            return usual._replace(wanted=usual.wanted.of_all()) if whole else usual
+
         self._check_open()
-        taken = self._on_rank_zero(lambda: self._owned.submit(step, self._describe, self._may_skip))
+        may_skip = self._may_skip and not whole
+        taken = self._on_rank_zero(lambda: self._owned.submit(step, task, may_skip))
         self._unread += taken
         if not taken:
             self.skipped.append(step)
@@ -164,8 +175,8 @@ class BackgroundValidator(Validator):
         threads: The copy's torch threads. By default, the cores that training leaves.
         distributed: Rank 0 validates, and all ranks get each result from the same call. Every rank
             must then make the same calls.
-        options: `predict`, `truth`, `count`, `settings`, `strategy`, `workers`, `prefetch` and
-            `to_device`, as for `evaluate`.
+        options: `predict`, `truth`, `count`, `settings`, `subset`, `seed`, `intervals`, `ids`,
+            `groups`, `strategy`, `workers`, `prefetch` and `to_device`, as for `evaluate`.
     """
 
     def __init__(
@@ -200,7 +211,15 @@ def _bare(results: list[StepResult]) -> list[StepResult]:
     return [StepResult.of(result, result.step, None) for result in results]
 
 
-def task_of(model: Any, loader: Any, metrics: Any, *, device: Any = None, **options: Any) -> Task:
+def task_of(
+    model: Any,
+    loader: Any,
+    metrics: Any,
+    *,
+    device: Any = None,
+    wanted: Wanted | None = None,
+    **options: Any,
+) -> Task:
     if not isinstance(model, torch.nn.Module):
         raise InputError(
             f"The model must be a torch.nn.Module, not a {type(model).__name__}. Pass the module "
@@ -213,7 +232,8 @@ def task_of(model: Any, loader: Any, metrics: Any, *, device: Any = None, **opti
     if isinstance(metrics, AsyncEvaluator):
         raise InputError("The validator keeps its own pool. Pass the metrics, with strategy=.")
     for name in options:
-        one_of("Each further option", name, _OPTIONS)
+        one_of("Each further option", name, (*_OPTIONS, *drawing.OPTIONS))
+    wanted = wanted or Wanted.taken_from(options)
     if not is_builder(metrics):
         MetricSet.of(metrics)
     # A loader that is split for training's ranks would give only a part of the data.
@@ -222,7 +242,7 @@ def task_of(model: Any, loader: Any, metrics: Any, *, device: Any = None, **opti
     loader = shard(loader) if source is not None and source.is_split_by_torch() else loader
     inner = uncompiled(replicas.unwrapped(model))
     where = checked_device((device_of(inner) or "cpu") if device is None else device)
-    return Task(evaluation_of(inner, loader, metrics, **options), model, where, {})
+    return Task(evaluation_of(inner, loader, metrics, **options), model, where, {}, wanted)
 
 
 def _spare_threads(task: Task) -> int:

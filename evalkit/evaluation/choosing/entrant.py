@@ -81,7 +81,7 @@ class Entrant:
         """Of all its rounds. A metric that cannot be computed on so few samples is left out."""
         assert self.last is not None
         scores, notes = {}, []
-        is_plain = not part.wanted.needs_intervals and part.wanted.ids is None
+        is_plain = not part.wanted.watches_samples
         for name, state in self.states.items():
             try:
                 with Modes().applied(), peeking() if is_plain else contextlib.nullcontext():

@@ -1,5 +1,6 @@
 """Which samples a subset or a time limit scores, and in which batches."""
 
+import dataclasses
 import functools
 import zlib
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from evalkit.distributed.gather_scatter import Rounds
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.evaluation.parts.streams import DrawnStream, has_samples
 
+OPTIONS = ("subset", "seed", "intervals", "ids", "groups")
 _SORTED_TOGETHER = 8  # batches, under a time limit
 
 
@@ -36,6 +38,16 @@ class Wanted:
     intervals: bool = False
     ids: Callable[[Any], Any] | None = None
     groups: Callable[[Any], Any] | None = None
+    is_frequent: bool = (
+        False  # during training, where a part has intervals only if they are asked for
+    )
+
+    @classmethod
+    def taken_from(cls, options: dict[str, Any], is_frequent: bool = False) -> "Wanted":
+        """They are no longer in `options` afterwards."""
+        return cls(
+            **{it: options.pop(it) for it in OPTIONS if it in options}, is_frequent=is_frequent
+        )
 
     def __post_init__(self) -> None:
         duration("time_limit", self.time_limit)
@@ -58,7 +70,20 @@ class Wanted:
 
     @property
     def needs_intervals(self) -> bool:
-        return self.intervals or (self.subset, self.time_limit, self.groups) != (None, None, None)
+        is_a_part = (self.subset, self.time_limit) != (None, None) and not self.is_frequent
+        return self.intervals or self.groups is not None or is_a_part
+
+    @property
+    def watches_samples(self) -> bool:
+        return self.needs_intervals or self.ids is not None
+
+    @property
+    def samples(self) -> str:
+        """Which are drawn, in words. Nothing if all are."""
+        return "" if self.takes_all(None) else f"subset={self.subset} with seed={self.seed}"
+
+    def of_all(self) -> "Wanted":
+        return dataclasses.replace(self, subset=None)
 
     def takes_all(self, samples: int | None) -> bool:
         """Whether nothing is left to draw, from data that has at most that many."""

@@ -31,6 +31,14 @@ class Entry(NamedTuple):
     splits: bool  # a metric's rows stand for the samples in turn, and each was drawn by itself
     checksums: Any  # of each sample's target
 
+    @property
+    def for_wrappers(self) -> tuple[bytes, bool]:
+        """The last argument of their `update`."""
+        return self.keys.tobytes(), self.splits
+
+    def samples(self, output: Any, target: Any) -> int | None:
+        return count_samples(output, target) if self.ids is None else len(self.ids)
+
 
 class Tally:
     def __init__(self, wanted: Wanted, draw: Draw, rounds: Rounds | None) -> None:

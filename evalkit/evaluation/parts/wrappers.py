@@ -4,7 +4,7 @@ The metric inside gets the calls of a plain run: one `update` for each batch, an
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 
 from evalkit.base.scores import Detailed
 from evalkit.batches.packing import copy_array, pack
-from evalkit.evaluation.parts.blocks import divides
+from evalkit.evaluation.parts.blocks import Keys, divides
 from evalkit.evaluation.parts.states import Dealt, States, Watched
 from evalkit.metrics import (
     AUROC,
@@ -25,6 +25,7 @@ from evalkit.metrics import (
     contract,
     leaves,
 )
+from evalkit.metrics.adapters import adapt
 from evalkit.pool.history import attribute_of
 from evalkit.pool.metric_set import MetricSet, is_builder
 from evalkit.timing.phases import INTERVALS
@@ -41,6 +42,26 @@ def wrapped(metrics: Any, intervals: bool) -> Any:
         return {name: Keyed(it, intervals) for name, it in MetricSet.of(metrics).templates.items()}
 
     return build if is_builder(metrics) else build()
+
+
+class Wrapped(Mapping[str, Any]):
+    """For a pool that lasts. It shows the user's metrics as they are whenever it is read."""
+
+    def __init__(self, metrics: Any, intervals: bool) -> None:
+        self._given = metrics() if is_builder(metrics) else metrics
+        self._intervals, self._wrappers = intervals, dict[str, tuple[Any, Keyed]]()
+
+    def __getitem__(self, name: str) -> Any:
+        metric = dict(self._given.items())[name]
+        if name not in self._wrappers or self._wrappers[name][0] is not metric:
+            self._wrappers[name] = metric, Keyed(adapt(metric, name), self._intervals)
+        return self._wrappers[name][1]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, _ in self._given.items())
+
+    def __len__(self) -> int:
+        return len(self._given)
 
 
 @contextlib.contextmanager
@@ -94,13 +115,13 @@ class Keyed(_Wrapper):
     def shrink(self) -> Any:
         return _BesideTheKeys(shrink) if (shrink := contract.shrink_of(self._inner)) else None
 
-    def update(self, *args: Any) -> None:
+    def update(self, *args: Any) -> Any:
         self._is_used = True
         token, args = _keys.set(args[-1]), args[:-1]
         try:
             if not contract.needs_no_copy(self.given):
                 args = pack(args).map(copy_array).unpack()
-            self._inner.update(*args)
+            return self._inner.update(*args)
         finally:
             _keys.reset(token)
 
@@ -148,14 +169,18 @@ class Leaf(_Wrapper):
             self._states.to(device)
         super().to(device)
 
-    def update(self, *args: Any) -> None:
+    def update(self, *args: Any) -> Any:
         self._is_used = True
         index, (data, splits) = contract.current_index(0), _keys.get()
         keys = np.frombuffer(data, np.int64)
         if self._states is not None:
             self._states.before_update(index, keys if splits else None, args)
-        if (rows := leaves.updated(self._inner, args)) is None:
-            return
+        value, rows = leaves.updated(self._inner, args)
+        if rows is not None:
+            self._keep(index, rows, keys, splits)
+        return None if value is self._inner else value
+
+    def _keep(self, index: int, rows: cases.Rows, keys: Keys, splits: bool) -> None:
         # There may be a row for each token or pixel, which is too much to keep.
         is_a_mean = type(self._inner) is Mean
         if rows.size == len(keys) or (not is_a_mean and leaves.gives_only_means(self._inner)):

@@ -10,8 +10,11 @@ from evalkit.base.libraries import within
 from evalkit.data.loaders import length_of
 from evalkit.distributed.equal_steps import begin_epoch, is_real
 from evalkit.distributed.own_steps import for_users_steps
+from evalkit.evaluation.parts.drawing import Wanted
+from evalkit.evaluation.result import Result, interval_ends
 from evalkit.integrations.epochs import EpochTimer, as_arguments
 from evalkit.integrations.ignite.events import add_first, is_left_to_us, put_scores
+from evalkit.integrations.parts import Feeder, scored
 from evalkit.metrics.contract import kind_of
 from evalkit.pool.evaluator import AsyncEvaluator, pool_of
 from evalkit.pool.metric_set import Metrics
@@ -33,11 +36,14 @@ def attach(
     They are there before any other EPOCH_COMPLETED handler runs. With `distributed`, each sample
     is scored on one rank. `presharded` says that each has its own data. Other `options`, such as
     `strategy` and `on_batch`, go to `AsyncEvaluator`. `state.validation_time` has the timings.
+    `subset`, `seed`, `intervals`, `ids` and `groups` are as for `evaluate`, and hold for every run.
     """
     if not isinstance(engine, Engine):
         raise InputError(f"attach() needs an ignite Engine first, not a {type(engine).__name__}.")
-    pool = AsyncEvaluator(metrics, distributed=distributed, **options)
-    return Attachment(engine, pool, output_transform, distributed, presharded)
+    wanted = Wanted.taken_from(options, is_frequent=True)
+    pool = AsyncEvaluator(scored(metrics, wanted), distributed=distributed, **options)
+    feeder = Feeder(wanted, distributed)
+    return Attachment(engine, pool, feeder, output_transform, distributed, presharded)
 
 
 class Attachment:
@@ -47,11 +53,13 @@ class Attachment:
         self,
         engine: Engine,
         pool: AsyncEvaluator,
+        feeder: Feeder,
         transform: Callable[[Any], Any] | None,
         distributed: bool,
         presharded: bool,
     ) -> None:
-        self._pool, self._transform = pool, transform
+        self.result: Result | None = None  # of the latest epoch
+        self._pool, self._feeder, self._transform = pool, feeder, transform
         self._distributed, self._presharded = distributed, presharded
         modules = [kind.__module__ for kind in type(engine).__mro__]
         modules += map(kind_of, pool_of(pool).metrics.templates.values())
@@ -93,16 +101,18 @@ class Attachment:
         given, steps = engine.state.dataloader, engine.state.epoch_length
         if given is None:
             return
-        data = for_users_steps(given, self._distributed, self._presharded)
+        part = self._feeder.drawn(given, self._presharded)
+        data = for_users_steps(part, self._distributed, self._presharded)
         if data is not given:
             engine.set_data(data)
-            if steps == length_of(given):  # or else it is the user's own
+            if steps == length_of(given) or part is not given:  # or else it is the user's own
                 engine.state.epoch_length = length_of(data)
 
     def _epoch_started(self, engine: Engine) -> None:
         self._timer.begin()
         begin_epoch(engine.state.dataloader)
         self._pool.reset()
+        self._feeder.begin()
         self._step = 0
 
     def _iteration_completed(self, engine: Engine) -> None:
@@ -111,15 +121,16 @@ class Attachment:
             output = self._transform(output) if self._transform else output
             # MONAI turns the output into a list with a dict for each sample.
             samples = isinstance(output, list) and all(isinstance(it, Mapping) for it in output)
-            self._pool.update(
-                *(output,) if samples and self._takes_samples else as_arguments(output)
-            )
+            args = (output,) if samples and self._takes_samples else as_arguments(output)
+            self._feeder.update(pool_of(self._pool), engine.state.batch, args)
         self._step += 1
 
     def _epoch_completed(self, engine: Engine) -> None:
         self._timer.switch(None)
-        put_scores(engine, self._pool.compute())
+        scores = self._feeder.scores(pool_of(self._pool), allow_empty=False).metrics
         engine.state.validation_time = self._timer.finish(self._distributed)  # type: ignore[attr-defined]
+        self.result = self._feeder.result(self.profiles[-1] if self.profiles else None)
+        put_scores(engine, scores | interval_ends(self.result))
 
     def _failed(self, engine: Engine, error: BaseException) -> None:
         self._timer.end()

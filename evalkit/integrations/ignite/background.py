@@ -11,6 +11,8 @@ from evalkit.base.errors import InputError
 from evalkit.base.scores import numbers
 from evalkit.base.system.files import StrPath, absolute, check_writable
 from evalkit.distributed.sharded_models import refuse_sharded
+from evalkit.evaluation.parts.drawing import Wanted
+from evalkit.evaluation.result import interval_ends
 from evalkit.integrations.ignite.events import add_first, checkpointed_by, is_left_to_us, put_scores
 from evalkit.pool.metric_set import Metrics
 from evalkit.validator.best import BestFile
@@ -40,23 +42,36 @@ def attach_background(
     engine that had just validated. With `monitor`, the weights that earned its best value are saved
     at `path`, and `patience` ends training after that many validations without a better one. `mode`
     is "min" or "max", for a metric that does not declare it. Other `options` go to
-    `BackgroundValidator`.
+    `BackgroundValidator`. With a `subset`, the last weights are also scored on all of the data. No
+    handler runs for that: it is in `result`, and in the trainer's `state.metrics` as "whole/name".
     """
     if not isinstance(trainer, Engine):
         kind = type(trainer).__name__
         raise InputError(f"attach_background() needs an ignite Engine first, not a {kind}.")
     if path is not None and monitor is None:
         raise InputError("path= is for the best weights. Say by which score, with monitor=.")
-    best = BestFile(metrics, monitor, mode, patience)
+    best, wanted = (
+        BestFile(metrics, monitor, mode, patience, bare_keys=True),
+        Wanted.taken_from(options, True),
+    )
+    best.samples = wanted.samples
     if path is not None:
         best.path = str(absolute(path))
         check_writable(best.path)
 
     def start() -> LateScores:
         refuse_sharded(model, "BackgroundValidator")
-        return LateScores(functools.partial(task_of, model, loader, metrics), options)
+        return LateScores(
+            functools.partial(task_of, model, loader, metrics, wanted=wanted), options
+        )
 
     return Background(trainer, event, best, start)
+
+
+def _logged(scores: dict[str, Any]) -> dict[str, Any]:
+    """By all the names that `monitor` may use."""
+    put_scores(engine := Engine(lambda engine, batch: None), scores)
+    return dict(numbers(engine.state.metrics)) | dict(numbers(scores))
 
 
 class _Scored:
@@ -74,8 +89,10 @@ class Background:
     ) -> None:
         self.evaluator = Engine(lambda engine, batch: None)  # it never runs, and only has handlers
         self.weights = _Scored()
+        self.result: StepResult | None = None  # the latest, without its weights
         self._trainer, self._best, self._start, self._is_new = trainer, best, start, True
         self._late: LateScores | None = None
+        self._whole_at: int | None = None  # a run can end by several events
         trainer.add_event_handler(Events.STARTED, self._began)
         trainer.add_event_handler(Events.EPOCH_STARTED, self._began_an_epoch)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._report)
@@ -89,8 +106,9 @@ class Background:
         return self._best.score
 
     def _began(self) -> None:
-        self._is_new = True
-        self._started()
+        self._is_new, self._whole_at, late = True, None, self._started()
+        if (monitor := self._best.monitor) and not self._best.is_known:
+            late.check_name(monitor, _logged)
 
     def _began_an_epoch(self) -> None:
         """By the first, a handler may have loaded the run that it resumes."""
@@ -119,8 +137,13 @@ class Background:
         if (late := self._late) is None:
             return
         for result, moment in late.arrived():
+            self.result = StepResult.of(result, result.step, None)
+            if moment.is_extra:
+                found = result.scores | interval_ends(result)
+                self._trainer.state.metrics.update({f"whole/{k}": it for k, it in found.items()})
+                continue
             self._run_handlers(result, moment.epoch, late.timings.of(result.profile))
-            scores = dict(numbers(self.evaluator.state.metrics))
+            scores = _logged(result.metrics) | dict(numbers(self.evaluator.state.metrics))
             if self._best.is_beaten_by(scores, result.step) and self._best.path and result.weights:
                 self._best.save(result.weights)
             if self._best.is_out_of_patience:
@@ -129,13 +152,17 @@ class Background:
     def _run_handlers(self, result: StepResult, epoch: float, timings: dict[str, float]) -> None:
         then = {"iteration": result.step, "epoch": epoch}
         vars(self.evaluator.state).update(then, metrics={}, validation_time=timings)
-        put_scores(self.evaluator, result.metrics)
+        put_scores(self.evaluator, result.metrics | interval_ends(result))
         with rewound(self._trainer.state, **then), rewound(self.weights, result=result):
             self.evaluator.fire_event(Events.EPOCH_COMPLETED)
             self.evaluator.fire_event(Events.COMPLETED)
 
     def _ended(self) -> None:
         if self._late is not None:
+            state = self._trainer.state
+            if self._best.samples and self._whole_at != state.iteration:
+                self._whole_at = state.iteration
+                self._late.take(state.iteration, state.epoch, whole=True)
             self._late.close()
             self._report()
             self._late = None

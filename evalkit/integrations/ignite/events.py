@@ -8,6 +8,7 @@ from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint
 
 from evalkit.base.libraries import within
+from evalkit.base.scores import Flat
 
 
 def add_first(engine: Engine, event: Any, handler: Callable[..., Any]) -> Any:
@@ -33,6 +34,7 @@ def put_scores(engine: Engine, scores: Mapping[str, Any]) -> None:
         scalar = isinstance(value, torch.Tensor) and not value.ndim
         if not (isinstance(value, Mapping) and name in value):
             engine.state.metrics[name] = value.item() if scalar else value
+    engine.state.metrics.update({k: it for k, it in Flat.of(scores).items() if k not in scores})
 
 
 def is_left_to_us(engine: Engine, handler: Callable[..., Any]) -> bool:

@@ -1,6 +1,7 @@
 """A callback that scores the validation and test loops in the background."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Collection
 from typing import Any
@@ -10,15 +11,20 @@ from evalkit.base.errors import EvalkitWarning, InputError
 from evalkit.base.patches import instead
 from evalkit.distributed.equal_steps import begin_epoch, is_real
 from evalkit.distributed.sharded_models import refuse_tensor_parallelism
-from evalkit.integrations.epochs import EpochTimer, as_arguments
+from evalkit.evaluation.parts.drawing import Wanted
+from evalkit.evaluation.result import Result, interval_ends
+from evalkit.integrations.epochs import as_arguments
 from evalkit.integrations.lightning.loaders import allow_uneven_ranks, loaders_of, replace_loaders
 from evalkit.integrations.lightning.profiling import ProfileValidation, evaluation_loops
 from evalkit.integrations.lightning.takeover import Takeover
+from evalkit.integrations.parts import Feeder, refuse_other_samples, scored
 from evalkit.metrics.names import ScoreNames
 from evalkit.pool.evaluator import AsyncEvaluator, pool_of
 from evalkit.pool.metric_set import Metrics, MetricSet, is_builder
 from evalkit.pool.strategies.strategy import checked_strategy
 from evalkit.timing.phases import DATA, timed
+
+_SAMPLES = "evalkit_samples"  # in a checkpoint: the part that its best score is of
 
 
 class AsyncMetrics(ProfileValidation):
@@ -28,7 +34,8 @@ class AsyncMetrics(ProfileValidation):
     `arguments(outputs, batch)` picks them. A step that returns None skips its batch. `prog_bar`
     shows all scores in the progress bar, or those that it names. Under DDP each sample is scored
     on one rank. `presharded` says that each has its own data. Other `options`, such as `strategy`
-    and `on_batch`, go to `AsyncEvaluator`.
+    and `on_batch`, go to `AsyncEvaluator`. `subset`, `seed`, `intervals`, `ids` and `groups` are as
+    for `evaluate`. The subset is for `fit`: `validate` and `test` score all of the data.
 
     Without `metrics`, it runs the updates of the module's own torchmetrics in the background. The
     module computes and logs them as before.
@@ -45,11 +52,15 @@ class AsyncMetrics(ProfileValidation):
     ) -> None:
         super().__init__()
         checked_strategy(options.get("strategy", "thread"), options.get("workers"))
-        if metrics is None and (arguments or presharded or prog_bar or "distributed" in options):
+        self._wanted = Wanted.taken_from(options, is_frequent=True)
+        has_options = arguments or presharded or prog_bar or "distributed" in options
+        if metrics is None and (has_options or self._wanted != Wanted(is_frequent=True)):
             raise InputError(
                 "Without metrics, the module updates, syncs and logs its own, so arguments=, "
-                "presharded=, distributed= and prog_bar= do not apply. Leave them out."
+                "presharded=, distributed=, prog_bar=, subset=, intervals=, ids= and groups= do "
+                "not apply. Leave them out, or pass the metrics."
             )
+        self.results: list[Result] = []  # of the last run, one for each loader
         self.scores: dict[str, Any] = {}  # of the last run, also those that are not one number
         metrics = metrics() if is_builder(metrics) else metrics  # type: ignore[operator, misc]
         if metrics is not None:
@@ -58,20 +69,29 @@ class AsyncMetrics(ProfileValidation):
         self._names = ScoreNames({} if metrics is None else metrics)
         self._arguments, self._presharded, self._options = arguments, presharded, options
         self._prog_bar = [prog_bar] if isinstance(prog_bar, str) else prog_bar
+        for name in () if isinstance(self._prog_bar, bool) else self._prog_bar:
+            self._names.check(name, "prog_bar")
         self._pools: list[AsyncEvaluator] = []  # one for each loader
+        self._feeders: dict[Any, list[Feeder]] = {}  # the same, by Lightning's loop
         self._takeover: Takeover | None = None
         self._skipped = False
         self._mixed_results: list[tuple[dict[str, Any], set[str]]] = []
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        return dict(state, _pools=[], _takeover=None, _timer=EpochTimer(), _mixed_results=[])
+        return dict(state, _pools=[], _feeders={}, _takeover=None, _mixed_results=[])
+
+    @property
+    def result(self) -> Result | None:
+        """The first of `results`."""
+        return next(iter(self.results), None)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self._held.push(self._drop)
         if self._templates:
-            replace_loaders(trainer, self._presharded, self._held)
+            draw = functools.partial(self._drawn, trainer)
+            replace_loaders(trainer, self._presharded, draw, self._held)
             if trainer.world_size > 1:
                 allow_uneven_ranks(trainer, pl_module, self._held)
             return
@@ -82,6 +102,32 @@ class AsyncMetrics(ProfileValidation):
 
         for loop in evaluation_loops(trainer):
             self._held.enter_context(instead(loop, "on_run_end", ending))
+
+    def _drawn(self, trainer: Any, loop: Any, combined: Any) -> list[Any]:
+        is_fitting, loaders = loop is evaluation_loops(trainer)[0], combined.flattened
+        wanted = self._wanted if is_fitting else self._wanted.of_all()
+        if wanted.samples and combined._mode != "sequential" and len(loaders) > 1:
+            raise InputError("subset= cannot draw from loaders that are combined. Use one dataset.")
+        self._feeders[loop] = [Feeder(wanted, trainer.world_size > 1) for _ in loaders]
+        pairs = zip(self._feeders[loop], loaders, strict=True)
+        return [feeder.drawn(loader, self._presharded) for feeder, loader in pairs]
+
+    def _feeders_now(self, trainer: Any) -> list[Feeder]:
+        """A loop that has kept its loaders from an earlier call does not ask for them again."""
+        feeders = self._feeders.setdefault(trainer._evaluation_loop, [])
+        while len(feeders) < len(loaders_of(trainer)):
+            feeders.append(Feeder(self._wanted.of_all(), trainer.world_size > 1))
+        return feeders[: len(loaders_of(trainer))]
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._wanted.samples:
+            checkpoint[_SAMPLES] = self._wanted.samples
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit" and any(_monitors(trainer)):
+            refuse_other_samples(
+                checkpoint.get(_SAMPLES, ""), self._wanted, "load only the weights"
+            )
 
     def _end_the_takeover(self, trainer: Any) -> None:
         takeover, self._takeover = self._takeover, None
@@ -110,7 +156,13 @@ class AsyncMetrics(ProfileValidation):
             pool.reset()
         while len(self._pools) < len(loaders_of(trainer)):  # every rank makes them in this order
             options = {"distributed": trainer.world_size > 1, **self._options}
-            self._pools.append(self._held.enter_context(AsyncEvaluator(self._templates, **options)))
+            self._pools.append(
+                self._held.enter_context(
+                    AsyncEvaluator(scored(self._templates, self._wanted), **options)
+                )
+            )
+        for feeder in self._feeders_now(trainer):
+            feeder.begin()
         self._skipped = False
         self._timer.switch(DATA)
 
@@ -139,7 +191,8 @@ class AsyncMetrics(ProfileValidation):
         pool = self._pools[dataloader_idx]
         if all(is_real(loader, batch_idx) for loader in loaders_of(trainer)[dataloader_idx]):
             if (arguments := self._picked(outputs, batch)) is not None:
-                pool.update(*arguments)
+                feeder = self._feeders[trainer._evaluation_loop][dataloader_idx]
+                feeder.update(pool_of(pool), batch, arguments)
             else:
                 self._skipped = True
                 pool_of(pool).skip()
@@ -159,6 +212,8 @@ class AsyncMetrics(ProfileValidation):
         if self._templates:
             self._log_scores(trainer, pl_module)
             self._log_timings(trainer)
+            if not trainer.sanity_checking:
+                self.results = [it.result(self.profiles[-1]) for it in self._feeders_now(trainer)]
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         """Lightning has given every loader's results all that was logged at the epoch's end."""
@@ -166,6 +221,10 @@ class AsyncMetrics(ProfileValidation):
             for name in names_of_others:
                 results.pop(name, None)
         self._mixed_results = []
+        for name in _monitors(trainer) if trainer.sanity_checking else ():
+            is_ours = self._names.is_own(name) and "/dataloader_idx_" not in name
+            if is_ours and name not in trainer.callback_metrics:
+                self._names.check(name)
         super().on_validation_end(trainer, pl_module)
 
     def _log_scores(self, trainer: Any, pl_module: Any) -> None:
@@ -174,13 +233,15 @@ class AsyncMetrics(ProfileValidation):
         # Every rank has the same value, which "max" keeps exactly.
         options = {"sync_dist": True, "reduce_fx": "max"} if trainer.world_size > 1 else {}
         count, logged = len(loaders_of(trainer)), list[set[str]]()
-        for index, pool in enumerate(self._pools[:count]):
+        for index, feeder in enumerate(self._feeders_now(trainer)):
             suffix = f"/dataloader_idx_{index}" if count > 1 else ""
-            scores = pool_of(pool).compute(allow_empty=True).metrics
+            scores = feeder.scores(pool_of(self._pools[index])).metrics
             self.scores |= {name + suffix: value for name, value in scores.items()}
             numbers = self._names.numbers(scores)
+            shown = [*numbers] if self._prog_bar is True else self._prog_bar or ()
+            if self._wanted.needs_intervals:
+                numbers |= interval_ends(feeder.result(None))
             logged.append({name + suffix for name in numbers})
-            shown = numbers if self._prog_bar is True else self._prog_bar or ()
             for name in shown if numbers else ():
                 one_of("Each name in prog_bar", name, tuple(numbers))
             for name, value in numbers.items():
@@ -200,3 +261,10 @@ class AsyncMetrics(ProfileValidation):
     on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end
     on_test_end = on_validation_end
+
+
+def _monitors(trainer: Any) -> list[str]:
+    """The scores of which Lightning's callbacks keep the best."""
+    callbacks = (*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks)
+    names = (getattr(it, "monitor", None) for it in callbacks)
+    return [it for it in names if it and it not in ("step", "global_step", "epoch")]

@@ -14,6 +14,8 @@ import torch
 from evalkit.base.checks import whole_number
 from evalkit.base.errors import EvalkitWarning, InputError
 from evalkit.distributed.sharded_models import refuse_sharded
+from evalkit.evaluation.parts.drawing import Wanted
+from evalkit.evaluation.result import interval_ends
 from evalkit.integrations.lightning import schedule
 from evalkit.integrations.lightning.batch_hooks import with_batch_hooks
 from evalkit.integrations.lightning.best_checkpoint import BestCheckpoint, teach_trainers_the_best
@@ -23,6 +25,7 @@ from evalkit.integrations.lightning.validation_hooks import save_and_stop, valid
 from evalkit.metrics.names import ScoreNames
 from evalkit.pool.metric_set import Metrics, MetricSet, is_builder
 from evalkit.validator.late_scores import LateScores
+from evalkit.validator.result import StepResult
 from evalkit.validator.snapshot import Task
 from evalkit.validator.validator import task_of
 
@@ -33,7 +36,8 @@ class BackgroundValidation(Callback):
     With `monitor`, the weights that earned its best value are saved in `dirpath`, for
     `load_from_checkpoint`. `mode` is "min" or "max", for a metric that does not declare it.
     `patience` stops training after that many validations without a better score, and a stock
-    `EarlyStopping` works too. Other `options` go to `BackgroundValidator`.
+    `EarlyStopping` works too. Other `options` go to `BackgroundValidator`. With a `subset`, the
+    last weights are also scored on all of the data, and logged as "whole/name".
     """
 
     def __init__(
@@ -49,16 +53,13 @@ class BackgroundValidation(Callback):
         **options: Any,
     ) -> None:
         self.scores: dict[str, Any] = {}  # the latest, also those that are not one number
+        self.result: StepResult | None = None  # the latest, without its weights
         self._metrics: Any = metrics() if is_builder(metrics) else metrics  # type: ignore[operator]
         self._own_names = list(MetricSet.of(self._metrics).templates)
         self._names = ScoreNames(self._metrics)
-        if monitor is not None and not self._names.may_give(monitor):
-            raise InputError(
-                f"monitor={monitor!r} is not a score. Choose one of: {', '.join(self._own_names)}. "
-                "For a metric that gives a dict, add the key, as in 'name/accuracy'."
-            )
         self._best = BestCheckpoint(self._metrics, monitor, mode, patience)
-        self._best.dirpath = dirpath
+        self._wanted = Wanted.taken_from(options, is_frequent=True)
+        self._best.dirpath, self._best.samples = dirpath, self._wanted.samples
         self._every = (
             None if every_n_steps is None else whole_number("every_n_steps", every_n_steps)
         )
@@ -106,12 +107,15 @@ class BackgroundValidation(Callback):
         options = {"distributed": trainer.world_size > 1, **self._options}
         with keeping_its_trainer(pl_module):
             late = LateScores(functools.partial(self._task, trainer), options)
-        self._late = self._held.enter_context(late)
+            self._late = self._held.enter_context(late)
+            if (monitor := self._best.monitor) and not self._best.is_known:
+                late.check_name(monitor, self._names.paths)
         self._held.enter_context(schedule.after_each_batch(trainer, self._after_batch))
 
     def _task(self, trainer: Any, /, **options: Any) -> Task:
         module = trainer.lightning_module
-        task = task_of(module, self._loader, self._metrics, **with_batch_hooks(trainer, options))
+        hooked = with_batch_hooks(trainer, options)
+        task = task_of(module, self._loader, self._metrics, wanted=self._wanted, **hooked)
         return task._replace(
             evaluation=dataclasses.replace(task.evaluation, sets_eval_mode=False),
             substitutes={id(trainer): stand_in(trainer, options.get("predict"))},
@@ -145,6 +149,8 @@ class BackgroundValidation(Callback):
                 )
         for stopper in trainer.early_stopping_callbacks:
             if is_late(stopper.monitor) and stopper not in self._stoppers:
+                if stopper.monitor not in logged:
+                    self._names.check(stopper.monitor)
                 stopper._should_skip_check = _always  # it is asked once for each score instead
                 self._held.callback(delattr, stopper, "_should_skip_check")
                 self._stoppers.append(stopper)
@@ -164,6 +170,8 @@ class BackgroundValidation(Callback):
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         assert self._late is not None
+        if self._wanted.samples:
+            self._take(trainer, whole=True)
         self._late.close()
         self._report(trainer, may_stop=False)
         self._best.end(trainer)
@@ -177,26 +185,33 @@ class BackgroundValidation(Callback):
         self._held.__exit__(type(error) if error else None, error, None)
 
     def _submit(self, trainer: Any) -> None:
-        assert self._late is not None
         self._submitted = trainer.global_step
+        self._take(trainer, whole=False)
+        save_and_stop(trainer, self._loader)
+
+    def _take(self, trainer: Any, whole: bool) -> None:
+        assert self._late is not None
         with self._late.timings.pausing(), validating(trainer, self._loader):
             with keeping_its_trainer(trainer.lightning_module):
-                moment = self._late.take(trainer.global_step, trainer.current_epoch)
-            if moment is not None:
+                moment = self._late.take(trainer.global_step, trainer.current_epoch, whole)
+            if moment is not None and not whole:
                 moment.checkpoint = self._best.outline(trainer)
-        save_and_stop(trainer, self._loader)
 
     def _report(self, trainer: Any, may_stop: bool = True) -> None:
         assert self._late is not None
         for result, moment in self._late.arrived():
-            self.scores = result.metrics
-            scores = {name: float(it) for name, it in self._names.numbers(result.metrics).items()}
+            self.scores, self.result = result.metrics, StepResult.of(result, result.step, None)
+            prefix = "whole/" if moment.is_extra else ""
+            numbers = self._names.numbers(result.metrics) | interval_ends(result)
+            scores = {prefix + name: float(it) for name, it in numbers.items()}
             self._check_monitors(trainer, scores)
             trainer.callback_metrics.update({name: torch.tensor(it) for name, it in scores.items()})
-            timings = self._late.timings.of(result.profile, "validation_time/")
+            timings = self._late.timings.of(result.profile, f"{prefix}validation_time/")
             for logger in trainer.loggers:
                 logger.log_metrics({**scores, **timings, "epoch": moment.epoch}, step=result.step)
                 logger.save()
+            if moment.is_extra:
+                continue
             if self._best.is_beaten_by(scores, result.step):
                 self._best.save(trainer, result, moment.checkpoint)
             if self._best.monitor is not None:

@@ -32,7 +32,8 @@ class BestCheckpoint(Best):
     _folder = _note = _written = ""
 
     def state(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in _KEYS} | {"note": self._note}
+        drawn = {"samples": self.samples} if self.samples else {}
+        return {key: getattr(self, key) for key in _KEYS} | {"note": self._note} | drawn
 
     def load(self, state: dict[str, Any]) -> None:
         with contextlib.suppress(OSError, ValueError):
@@ -41,7 +42,7 @@ class BestCheckpoint(Best):
                     later = json.load(file)
                 state = state if later["path"] == state["path"] else later
         vars(self).update({key: state[key] for key in _KEYS})
-        self.path = self._found(state["path"])
+        self.path = self._found(state["path"]) if state.get("samples", "") == self.samples else ""
         if not self.path:  # a score is of no use without its weights
             self.forget()
 

@@ -17,8 +17,11 @@ from evalkit.distributed.own_steps import for_users_steps
 from evalkit.integrations.lightning.classes import CombinedLoader
 from evalkit.integrations.lightning.profiling import evaluation_loops
 
+Draw = Callable[[Any, Any], list[Any]]
 
-def replace_loaders(trainer: Any, presharded: bool, undo: contextlib.ExitStack) -> None:
+
+def replace_loaders(trainer: Any, presharded: bool, draw: Draw, undo: contextlib.ExitStack) -> None:
+    """`draw(loop, combined)` gives the part of each loader."""
     distributed = trainer.world_size > 1
     limits = (trainer.limit_val_batches, trainer.limit_val_batches, trainer.limit_test_batches)
     for loop, limit in zip(evaluation_loops(trainer), limits, strict=True):
@@ -32,7 +35,7 @@ def replace_loaders(trainer: Any, presharded: bool, undo: contextlib.ExitStack) 
                 sized=isinstance(limit, float) and limit < 1,  # a share needs a length
             )
             source.dataloader = functools.partial(
-                _replaced, source.dataloader, replace, distributed
+                _replaced, source.dataloader, functools.partial(draw, loop), replace, distributed
             )
             undo.callback(delattr, source, "dataloader")
 
@@ -75,14 +78,20 @@ def loaders_of(trainer: Any) -> list[list[Any]]:
     return [combined.flattened]
 
 
-def _replaced(request: Callable[[], Any], replace: Callable[[Any], Any], distributed: bool) -> Any:
+def _replaced(
+    request: Callable[[], Any],
+    draw: Callable[[Any], list[Any]],
+    replace: Callable[[Any], Any],
+    distributed: bool,
+) -> Any:
     """What the user gave Lightning, in any nest of loaders, with each loader replaced."""
     given = request()
     is_combined = isinstance(given, CombinedLoader)
     combined = copy.copy(given) if is_combined else CombinedLoader(given, "sequential")
+    parts = draw(combined)
     if distributed and combined._mode != "sequential" and not _are_alike(combined.flattened):
         return replace(_Combined(combined))  # whose loaders must stay in step
-    loaders = [replace(loader) for loader in combined.flattened]
+    loaders = [replace(loader) for loader in parts]
     if all(new is old for new, old in zip(loaders, combined.flattened, strict=True)):
         return given
     combined.flattened = loaders

@@ -1,6 +1,7 @@
 """`attach`: its options, and the three methods of a Trainer that it wraps."""
 
 import contextlib
+import dataclasses
 import inspect
 import itertools
 import warnings
@@ -14,11 +15,21 @@ from evalkit.base.errors import EvalkitWarning, InputError
 from evalkit.base.patches import instead, set_to
 from evalkit.changes.settings import Settings, checked_settings
 from evalkit.evaluation.batch_functions import Steps
+from evalkit.evaluation.parts.drawing import OPTIONS, Wanted
+from evalkit.evaluation.result import Result, interval_ends
+from evalkit.integrations import parts
 from evalkit.integrations.epochs import EpochTimer
+from evalkit.integrations.parts import Feeder
 from evalkit.integrations.transformers.background import (
     PATCHED,
     InBackground,
     refuse_what_cannot_wait,
+)
+from evalkit.integrations.transformers.best_metric import (
+    SameSamples,
+    check_name,
+    in_the_metrics_direction,
+    marks_of,
 )
 from evalkit.integrations.transformers.foreground import Job, scored
 from evalkit.integrations.transformers.steps import Scores
@@ -54,11 +65,14 @@ def attach(
             `BackgroundValidator`'s `device`, `max_pending`, `when_full` and `threads`.
         settings, strategy, workers, prefetch, predict, truth, count: As for `evaluate`, so that
             `**tuned.options` can be passed.
+        options: Also `evaluate`'s `subset`, `seed`, `intervals`, `ids` and `groups`. The subset is
+            for the evaluations during `train`. Outside it, `evaluate` scores all of the data.
     """
     if not isinstance(trainer, Trainer):
         raise InputError(f"attach() needs a Trainer first, not a {type(trainer).__name__}.")
+    wanted = Wanted.taken_from(options, is_frequent=True)
     for name in options:
-        one_of("Each further option", name, _VALIDATORS)
+        one_of("Each further option", name, (*_VALIDATORS, *OPTIONS))
         if not background:
             raise InputError(f"{name}= is for the background. Pass background=True too.")
     if background:
@@ -69,10 +83,11 @@ def attach(
         whole_number("prefetch", prefetch, 0),
     )
     job = None
-    if metrics is not None or background or prefetch or settings != Settings():
+    has_options = prefetch or settings != Settings() or wanted != Wanted(is_frequent=True)
+    if metrics is not None or background or has_options:
         if metrics is None:  # compute_metrics expects what Trainer itself would give it
             steps = Steps(None, None, count)
-        job = Job(Scores(trainer, metrics), steps, settings, prefetch, strategy, workers)
+        job = Job(Scores(trainer, metrics), steps, settings, prefetch, strategy, workers, wanted)
         _check_compute_metrics(trainer, job)
     if (earlier := getattr(trainer, "_evalkit", None)) is not None:
         earlier.close()  # as when a cell is run again
@@ -94,22 +109,14 @@ def _check_compute_metrics(trainer: Any, job: Job) -> None:
         )
 
 
-def _in_the_metrics_direction(args: Any, job: Job) -> contextlib.AbstractContextManager[None]:
-    """Trainer takes more of a score to be better unless its name ends in "loss"."""
-    name = (args.metric_for_best_model or "").removeprefix("eval_")
-    sets = (name.split("_", at)[-1] for at in range(name.count("_") + 1))  # of several sets
-    direction = next(filter(None, map(job.scores.direction, sets)), 0)
-    if not direction or args.greater_is_better == name.endswith("loss"):  # as the user has set it
-        return contextlib.nullcontext()
-    return set_to(args, "greater_is_better", direction > 0)
-
-
 class Attachment:
     """Its workers last from one evaluation to the next, until `close`."""
 
     def __init__(self, trainer: Any, job: Job | None, background: dict[str, Any] | None) -> None:
         self.scores: dict[str, Any] = {}  # the latest, also those that are not one number
+        self.result: Result | None = None  # the same, with any intervals and cases
         self._trainer, self._job, self._background = trainer, job, background
+        self._is_training = False
         self._timer = EpochTimer()
         self._to_log: dict[str, float] = {}
         self._pool: AsyncEvaluator | None = None
@@ -117,7 +124,7 @@ class Attachment:
         for name in PATCHED:
             self._held.enter_context(instead(trainer, name, getattr(self, f"_{name}")))
         if job is not None:
-            self._held.enter_context(_in_the_metrics_direction(trainer.args, job))
+            self._held.enter_context(in_the_metrics_direction(trainer.args, job.scores))
         trainer._evalkit = self
         self._held.callback(delattr, trainer, "_evalkit")
 
@@ -133,10 +140,16 @@ class Attachment:
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer, timings = self._trainer, self._timer.timings
         with contextlib.ExitStack() as undo:
-            if self._job is not None and self._background is not None:
-                given = (
-                    inspect.signature(Trainer.train).bind_partial(None, *args).arguments | kwargs
+            given = inspect.signature(Trainer.train).bind_partial(None, *args).arguments | kwargs
+            if self._job is not None:
+                check_name(trainer, self._job.scores)
+            if given.get("resume_from_checkpoint"):
+                trainer.add_callback(
+                    guard := SameSamples(self._job.wanted if self._job else Wanted())
                 )
+                undo.callback(trainer.remove_callback, guard)
+            undo.enter_context(set_to(self, "_is_training", True))
+            if self._job is not None and self._background is not None:
                 if given.get("trial") is not None:
                     raise InputError(
                         "A hyperparameter search needs each score at once. Leave out "
@@ -174,28 +187,39 @@ class Attachment:
                 f"{type(trainer).__name__}.evaluate() reads all the predictions itself, so they "
                 "must be gathered. Call attach(trainer) with no other option."
             )
-        job = job and job.fitted_to(trainer, dataloader)
+        job, on_ranks = job and job.fitted_to(trainer, dataloader), trainer.args.world_size > 1
         self._timer.begin()
         try:
             if job is None:
                 output = run(dataloader)
             else:
-                pool = self._started(job)
-                output, final = scored(trainer, job, pool, run, dataloader, ignore_keys)
+                wanted = job.wanted if self._is_training else job.wanted.of_all()
+                pool, feeder = self._started(job), Feeder(wanted, on_ranks)
+                output, final = scored(trainer, job, pool, feeder, run, dataloader, ignore_keys)
                 self.scores = final.metrics
                 output.metrics.update(job.scores.named(final.metrics, metric_key_prefix))
                 output = output._replace(num_samples=final.samples or output.num_samples)
-            on_ranks = trainer.args.world_size > 1
             self._to_log = self._timer.finish(on_ranks, f"{metric_key_prefix}_time/")
         finally:
             self._timer.end()
+        if job is not None:
+            output.metrics.update(
+                self._kept(feeder.result(self.profiles[-1]), wanted, metric_key_prefix)
+            )
         return output
+
+    def _kept(self, result: Result, wanted: Wanted, prefix: str) -> dict[str, float]:
+        """Gives what is logged beside its scores."""
+        self.result = result = dataclasses.replace(result, metrics=self.scores)
+        return {f"{prefix}_{k}": it for k, it in (interval_ends(result) | marks_of(wanted)).items()}
 
     def _started(self, job: Job) -> AsyncEvaluator:
         if self._pool is None:
             options: Any = {"strategy": job.strategy, "workers": job.workers}
             options["distributed"] = self._trainer.args.world_size > 1
-            self._pool = self._held.enter_context(AsyncEvaluator(job.scores.metrics, **options))
+            self._pool = self._held.enter_context(
+                AsyncEvaluator(parts.scored(job.scores.metrics, job.wanted), **options)
+            )
         return self._pool
 
     def _late_scores(self, result: StepResult, prefix: str) -> dict[str, Any]:
@@ -206,6 +230,7 @@ class Attachment:
         speeds = {"runtime": wall, "samples_per_second": (result.samples or 0) / wall}
         speeds["steps_per_second"] = result.batches / wall
         named = {f"{prefix}_{name}": round(value, 4) for name, value in speeds.items()}
+        named |= self._kept(StepResult.of(result, result.step, None), self._job.wanted, prefix)
         return self._job.scores.named(self.scores, prefix) | named
 
     def _log(self, log: Callable[..., None], logs: dict[str, Any], *args: Any, **kw: Any) -> None:

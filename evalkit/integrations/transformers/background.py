@@ -99,6 +99,7 @@ class InBackground(TrainerCallback):
         options = {key: getattr(job, key) for key in ("prefetch", "strategy", "workers")}
         options |= {"predict": step, "truth": _nothing, "count": step.count, "to_device": False}
         options |= {"settings": without_regrouping(job.settings), "device": device}
+        options |= {"wanted": job.wanted}
         loader = regrouped(trainer.get_eval_dataloader(name), job.settings)
         task = task_of(trainer.model, loader, job.scores.sendable(), **options)
         return task._replace(

@@ -17,6 +17,8 @@ from evalkit.data.rebuilding import with_loader
 from evalkit.distributed.equal_steps import begin_epoch, for_framework, is_real
 from evalkit.distributed.sharded_models import refuse_tensor_parallelism
 from evalkit.evaluation.batch_functions import Steps
+from evalkit.evaluation.parts.drawing import Wanted
+from evalkit.integrations.parts import Feeder
 from evalkit.integrations.transformers.regrouping import (
     regrouped,
     regroups,
@@ -38,6 +40,7 @@ class Job:
     prefetch: int
     strategy: str
     workers: int | None
+    wanted: Wanted
     has_own_shares: bool = False  # as `fitted_to` has found on a few samples
 
     def step(self, trainer: Any, ignore_keys: list[str] | None) -> Step:
@@ -69,6 +72,7 @@ def scored(
     trainer: Any,
     job: Job,
     evaluator: AsyncEvaluator,
+    feeder: Feeder,
     loop: Callable[[Any], Any],
     loader: Any,
     ignore_keys: list[str] | None,
@@ -81,7 +85,7 @@ def scored(
             nonlocal done
             samples, predicted = step.count(batch), call(model, batch)
             if is_real(shared, done):
-                pool.update((predicted, None), {}, samples, None)
+                feeder.update(pool, batch, (predicted, None), samples)
             done += 1
             return None, None, None
 
@@ -93,7 +97,9 @@ def scored(
             undo.enter_context(set_to(trainer.args, "average_tokens_across_devices", False))
         if job.prefetch:  # accelerate's own loader keeps global state, which is not for a thread
             loader = with_loader(loader, lambda it: it, on_ranks=True)
-        loader = shared = for_framework(regrouped(loader, job.settings), distributed, False)
+        loader = feeder.drawn(regrouped(loader, job.settings))
+        loader = shared = for_framework(loader, distributed, False)
+        feeder.begin()
         begin_epoch(shared)
         if job.prefetch:
             loader = undo.enter_context(prefetch(shared, job.prefetch))
@@ -101,7 +107,7 @@ def scored(
         call = undo.enter_context(applied(changes, trainer.model, trainer.args.device, step))
         undo.enter_context(set_to(trainer.args, "include_for_metrics", []))
         undo.enter_context(set_to(trainer, "prediction_step", prediction_step))
-        return loop(loader), pool.compute(allow_empty=True)
+        return loop(loader), feeder.scores(pool)
 
 
 def _refuse_shared_batches(trainer: Any) -> None:

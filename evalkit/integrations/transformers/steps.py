@@ -133,7 +133,7 @@ class Scores:
 
     def __init__(self, trainer: Any, metrics: Any) -> None:
         metrics = metrics() if is_builder(metrics) else metrics
-        self._names = ScoreNames({} if metrics is None else metrics)
+        self.names = ScoreNames({} if metrics is None else metrics)
         self._trainer = trainer
         self.gathers = metrics is None and trainer.compute_metrics is not None
         self.loss_only = metrics is None and (not self.gathers or trainer.args.prediction_loss_only)
@@ -152,7 +152,7 @@ class Scores:
             self.metrics[_GATHERED] = _gathering(trainer, trainer.compute_metrics)
 
     def direction(self, name: str) -> int:
-        return self._names.direction(name) if self._names.may_give(name) else 0
+        return self.names.direction(name) if self.names.may_give(name) else 0
 
     def sendable(self) -> dict[str, Any]:
         """The metrics, for another process. `finished` runs a `compute_metrics` that cannot go."""
@@ -172,7 +172,7 @@ class Scores:
         """Trainer's names, for the scores that are one number."""
         scores = dict(scores)
         theirs = (scores.pop(_GATHERED, None) or {}) if self.gathers else {}
-        found = {name: float(it) for name, it in self._names.numbers(scores).items()}
+        found = {name: float(it) for name, it in self.names.numbers(scores).items()}
         found |= {
             k: v.item() if np.ndim(v) == 0 and hasattr(v, "item") else v for k, v in theirs.items()
         }

@@ -31,6 +31,8 @@ NAMES = [
     "background",
     "trainer",
     "parts",
+    "best_of",
+    "gate",
     "advice",
     "tuning",
     "corpus",

@@ -48,7 +48,10 @@ def public():
         "scaling": evalkit.scaling(lambda n: n, n=[1, 2]),
         "tuning": Tuning({}, 0.0, "", (), "", ()),
         "step result": StepResult.of(result, 0, None),
-        "versus": Versus((Row("", 0, 0, 0, 0, 0, "", 0),), ""),
+        "versus": Versus((Row("", 0, 0, 0, 0, 0, "", 0),), "", None, None),
+        "ranking": evalkit.best_of(
+            {"a": abs}, [(1, 1)], {"m": evalkit.metrics.Mean(max, weight=min)}, mode="max"
+        ),
         "peek": Snapshot(),
         "prefetcher": evalkit.prefetch([]),
         "stats": evalkit.prefetch([]).stats,

@@ -27,6 +27,7 @@ class Detailed:
     score: Any
     rows: dict[int, Any]  # by batch
     left_out: LeftOut | None
+    collects: bool = False  # its state has grown with the data
 
 
 def singles(scores: Mapping[Any, Any], path: Keys = ()) -> Iterator[tuple[Keys, Any]]:

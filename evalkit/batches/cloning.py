@@ -21,14 +21,14 @@ def clone(value: T, *, strict: bool = True, shares: tuple[type, ...] = ()) -> T:
     Anything else that cannot be copied raises `Uncopyable` or, unless `strict`, is shared too.
     So are the arrays of the classes in `shares`.
     """
-    cloner = _Cloner(strict, {})
+    cloner = _Cloner(strict, {}, shares)
     packed = cloner.run(value)
     closures = [f for f in packed.leaves if type(f) is FunctionType and any(_captured(f))]
     # A closure over part of the original must refer to the copy instead.
     if closures:
         copied = cloner.memo.copy()
         if any(_reaches(function, copied) for function in closures):
-            packed = _Cloner(strict, copied).run(value)
+            packed = _Cloner(strict, copied, shares).run(value)
     return packed.map(lambda it: it if isinstance(it, shares) else copy_array(it)).unpack()
 
 
@@ -55,9 +55,9 @@ class _AsIs:
 
 
 class _Cloner(Packer):
-    def __init__(self, strict: bool, copied: Container[int]) -> None:
+    def __init__(self, strict: bool, copied: Container[int], shares: tuple[type, ...]) -> None:
         super().__init__()
-        self._strict, self._copied = strict, copied
+        self._strict, self._copied, self._shares = strict, copied, shares
 
     def refuses_copy(self, value: object) -> None:
         with contextlib.suppress(Exception):
@@ -69,6 +69,8 @@ class _Cloner(Packer):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is _AsIs:
             return self._keep(value.value)
+        if isinstance(value, self._shares):
+            return self._keep(value)
         if self._copied and type(value) is FunctionType and _reaches(value, self._copied):
             held = [entry for entry in _captured(value) if _reaches(entry[2], self._copied)]
             cells = [at for kind, at, _ in held if kind == "cell"]

@@ -243,7 +243,7 @@ class Evaluation:
             with timed.truth:
                 target = steps.target(batch)
                 samples = steps.count(batch) if steps.count else None
-                entry = tally and tally.entry(batch, output, target, samples)
+            entry = tally and tally.entry(batch, output, target, samples)
             args: tuple[Any, ...] = output, target
             if entry and not isinstance(self.metrics, AsyncEvaluator):  # they are wrapped
                 args += (entry.for_wrappers,)

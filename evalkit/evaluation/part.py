@@ -8,18 +8,17 @@ from evalkit.base.errors import InputError
 from evalkit.base.scores import Detailed
 from evalkit.base.text import counted, duration
 from evalkit.batches.walking import Path
-from evalkit.diagnosis.ledger import Ledger
 from evalkit.evaluation.parts import intervals
 from evalkit.evaluation.parts.drawing import Draw, Wanted
 from evalkit.evaluation.parts.evidence import Samples, cases_of
 from evalkit.evaluation.parts.jackknife import Estimate
+from evalkit.evaluation.parts.projection import projected
 from evalkit.evaluation.parts.score_trees import numbers_in
 from evalkit.evaluation.parts.tally import Entry
 from evalkit.evaluation.parts.wrappers import wrapped
 from evalkit.evaluation.result import Result
 from evalkit.pool.evaluator import AsyncEvaluator
-from evalkit.report.profile import Profile, record_of
-from evalkit.timing.phases import INTERVALS
+from evalkit.report.profile import record_of
 
 _OWN_POOL = "An AsyncEvaluator keeps no blocks. Pass the metrics themselves, with strategy="
 _RANDOM_ORDER = "The samples were scored in a random order, for the time limit."
@@ -47,7 +46,8 @@ class Part:
         details: dict[Path, Detailed] = {}
         scores = unwrapped(plain.metrics, details)
         result = replace(plain, metrics=scores)
-        result = self._with_its_extent(result, interrupted)
+        growing = {owner[0] for owner, it in details.items() if it.collects}
+        result = self._with_its_extent(result, interrupted, growing)
         entries = dict(sorted(entries.items())[: plain.batches])
         samples = Samples(entries, self.draw.unit == "batches")
         if not self.wanted.watches_samples:
@@ -66,7 +66,7 @@ class Part:
             result = replace(result, _cases=cases, notes=(*result.notes, *_no_column(lacking)))
         return result
 
-    def _with_its_extent(self, result: Result, interrupted: bool) -> Result:
+    def _with_its_extent(self, result: Result, interrupted: bool, growing: set[str]) -> Result:
         draw, done, total = self.draw, result.batches, self.draw.total
         if draw.stream is not None and not interrupted:
             done, total = draw.stream.taken, draw.stream.read
@@ -81,7 +81,7 @@ class Part:
         how = "until Ctrl-C" if interrupted else f"drawn at random with seed {self.wanted.seed}"
         about, whole = f"This is a part: {amount}, {how}.", None
         if self.is_timed and draw.total and 0 < done < draw.total:  # of a stream, all was read
-            whole = _projected(result.profile, draw.total / done)
+            whole = projected(record_of(result.profile), draw.total / done, growing)
             about += f" The whole would take about {duration(whole)}."
         return replace(result, complete=False, projected_seconds=whole, _about=about)
 
@@ -94,13 +94,6 @@ def unwrapped(score: Any, details: dict[Path, Detailed], path: Path = ()) -> Any
     if type(score) is not dict:
         return score
     return {key: unwrapped(it, details, (*path, str(key))) for key, it in score.items()}
-
-
-def _projected(profile: Profile, scale: float) -> float:
-    """For a plain `evaluate`, which works out no intervals."""
-    ledger = Ledger(record_of(profile))
-    once = min(profile.wall, ledger.stages()["before"] + ledger.seconds["compute"])
-    return once - ledger.time_in(INTERVALS) + (profile.wall - once) * scale
 
 
 def _no_column(names: list[str]) -> Iterator[str]:

@@ -17,6 +17,7 @@ from evalkit.metrics.kernels.counts_numpy import SMALL
 from evalkit.metrics.labelled import LabelMetric, Sums, ratio
 from evalkit.metrics.labels import inputs, masks
 from evalkit.metrics.sums import Sum
+from evalkit.timing.phases import SAMPLE_NOTES
 
 _MOST_WAITING = 32
 
@@ -95,7 +96,8 @@ class Classification(LabelMetric):
         if not (isinstance(truth, np.ndarray) and self._set_aside(predicted, truth)):
             self._count(predicted, truth)
         if cases.are_wanted() and truth.ndim and len(truth):
-            cases.give(self, *self._rows(torch.as_tensor(predicted), torch.as_tensor(truth)))
+            with SAMPLE_NOTES:
+                cases.give(self, *self._rows(torch.as_tensor(predicted), torch.as_tensor(truth)))
         if self.top_k:
             truth = torch.as_tensor(truth, dtype=torch.int64, device=output.device)
             self._sums["top_k"].add(self._within_top_k(output, truth))

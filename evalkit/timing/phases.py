@@ -150,5 +150,6 @@ PACKING = Phase("accumulate", "(packing)")  # taking it apart into arrays and th
 HAND_OVER = Phase("accumulate", "(hand-over)")  # to a worker, a rank or another device
 COPIES = Phase("accumulate", "(copies)")  # one for each metric, wherever that runs
 SHRINKING = Phase("accumulate", "(shrinking)")  # by the metrics, before it is copied
-OVERHEAD = frozenset(phase.label for phase in (PACKING, HAND_OVER, COPIES, SHRINKING))
+SAMPLE_NOTES = Phase("accumulate", "(intervals)")  # what intervals and cases keep of each batch
+OVERHEAD = frozenset(it.label for it in (PACKING, HAND_OVER, COPIES, SHRINKING, SAMPLE_NOTES))
 INTERVALS = Phase("compute", "(intervals)")  # the scores without each block

@@ -42,6 +42,11 @@ CLAIMS = {
         == got["scores"]["digits"]["accuracy"]
         == serial_accuracy(got)
     ),
+    "choosing": lambda got, shown: (
+        got["ranking"].results[got["ranking"].best].scores["digits/accuracy"]
+        == serial_accuracy(got)
+        and got["ranking"].work < 1
+    ),
     "faster": lambda got, shown: (
         got["scores"] == got["again"] == {"accuracy": serial_accuracy(got)}
         and got["tuned"].settings.batch_size > 2

@@ -1,31 +1,22 @@
-"""`best_of`: its arguments, and the contest, in this process or on ranks of its own."""
+"""`best_of`, and the checks of its arguments."""
 
 import dataclasses
-import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from evalkit.base.checks import one_of
 from evalkit.base.errors import EvalkitWarning, InputError
 from evalkit.base.progress import Progress
-from evalkit.base.random_state import RandomState
-from evalkit.base.text import shortened
-from evalkit.changes.eval_mode import autocasting, current_autocasts
-from evalkit.data.rebuilding import follows_its_plan
-from evalkit.distributed.launcher import Devices, resolve_devices, run_ranks
+from evalkit.distributed.launcher import Devices
 from evalkit.distributed.mailbox import Mailbox
-from evalkit.distributed.rank import Rank, tell_launcher
 from evalkit.evaluation.choosing.candidates import Candidates
-from evalkit.evaluation.choosing.entrant import Entrant
+from evalkit.evaluation.choosing.contest import Contest
 from evalkit.evaluation.choosing.outcome import Outcome
 from evalkit.evaluation.choosing.ranking import Ranking
-from evalkit.evaluation.choosing.scoring import Monitor, Scoring
-from evalkit.evaluation.choosing.stages import Stages
+from evalkit.evaluation.choosing.scoring import Monitor
 from evalkit.evaluation.evaluate import check_job, evaluation_of
-from evalkit.evaluation.loop import Evaluation
-from evalkit.evaluation.parts.drawing import Wanted, population
+from evalkit.evaluation.parts.drawing import Wanted
 from evalkit.metrics.names import ScoreNames
 from evalkit.pool.evaluator import AsyncEvaluator
 from evalkit.pool.metric_set import Metrics, MetricSet, is_builder
@@ -81,7 +72,7 @@ def best_of(
         check_job(source, loader, plain.steps.predict)
     plain = dataclasses.replace(plain, distributed=on_ranks)
     outcome = Outcome(list(field.sources), watched.name, watched.sign, float(within), wanted)
-    contest = _Contest(field, plain, loader, watched, outcome)
+    contest = Contest(field, plain, loader, watched, outcome)
     if distributed and Mailbox.root().rank:
         progress = False
     try:
@@ -112,78 +103,3 @@ def _monitor(metrics: Any, name: str | None, mode: str | None) -> Monitor:
     names.check(name)
     mode = one_of("mode", mode or names.mode(name), ("min", "max"))
     return Monitor(name, 1 if mode == "max" else -1, names)
-
-
-Show = Callable[[int, str], None]
-
-
-def _tell_bar(show: Show, before: int, note: str, batches: int, running_scores: str) -> None:
-    show(before + batches, note)
-
-
-@dataclass
-class _Contest:
-    field: Candidates
-    plain: Evaluation
-    given: Any  # the loader
-    monitor: Monitor
-    outcome: Outcome
-
-    def run(self, show: Show | None, tell: Callable[[Any, Entrant], None] | None = None) -> None:
-        outcome, stages, done = self.outcome, self._stages(), 0
-        outcome.begin(stages)
-        scoring = Scoring(self.plain, self.given, outcome.wanted, self.monitor, stages)
-        standings = outcome.standings()
-        for name, is_whole in standings.turns():
-            entrant, model = outcome.entrants[name], self.field.model(name)
-            outcome.remarks |= self.field.remarks
-            stage = "all the data" if is_whole else f"round {len(entrant.form.rounds) + 1}"
-            note = f"{stage}, {standings.left} left: {shortened(name, 30)}"
-            before = entrant.batches
-            report = functools.partial(_tell_bar, show, done, note) if show else None
-            try:
-                (scoring.whole if is_whole else scoring.round)(entrant, model, report)
-            except Exception as error:
-                error.add_note(f"best_of() was scoring the candidate {name!r}.")
-                raise
-            done += entrant.batches - before
-            if tell is not None:
-                tell(name, entrant)
-
-    def _stages(self) -> Stages | None:
-        """None where every candidate has to be scored on all of the data."""
-        plain, wanted = self.plain, self.outcome.wanted
-        if len(self.field.sources) == 1:
-            return None
-        whole = population(self.given, plain.settings, plain.distributed, False)
-        if whole is None or not follows_its_plan(whole.source.loader):
-            why = "this source can only be read from its start. Use a dataset with __getitem__"
-        elif not MetricSet.of(plain.metrics).can_be_copied():
-            why = "the metrics cannot be copied"
-        else:
-            stages = Stages(whole, plain.batches, plain.settings, wanted.seed, wanted.groups)
-            return stages if len(stages.shares) > 1 else None
-        self.outcome.remarks[f"Every candidate is scored on all of the data, as {why}."] = None
-        return None
-
-    def run_on_ranks(self, devices: Devices, show: Show | None) -> None:
-        """They start once. Rank 0 tells this process all that a ranking is made from."""
-        random_state, autocasts, is_shown = RandomState.current(), current_autocasts(), bool(show)
-
-        def on_rank(rank: Rank) -> None:
-            self.field.to(rank.device)
-            self.plain = dataclasses.replace(self.plain, device=rank.device)
-            with autocasting(autocasts):
-                if rank.index:
-                    return self.run(None)
-                random_state.restore()
-                shown = (lambda *news: tell_launcher(("bar", news))) if is_shown else None
-                return self.run(shown, lambda name, _: tell_launcher(self.outcome.news(name)))
-
-        def receive(message: Any) -> None:
-            if message[0] != "bar":
-                self.outcome.take(message)
-            elif show is not None:
-                show(*message[1])
-
-        run_ranks(on_rank, "A candidate, the loader or a metric", resolve_devices(devices), receive)

@@ -79,9 +79,7 @@ class Candidates:
             self.restore()  # it may be `model`, or share layers with it
             return source
         if self._loaded is not source:
-            where = (
-                f" ({source})" if isinstance(source, Path) and str(name) not in str(source) else ""
-            )
+            where = f" ({source})" if isinstance(source, Path) else ""
             state, remark = weights_for(self._model, source, f"The candidate {name!r}{where}")
             self.remarks |= dict.fromkeys(filter(None, [remark]))
             own = self._model.state_dict()

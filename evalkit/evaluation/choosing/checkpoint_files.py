@@ -27,12 +27,16 @@ class Skipped:
     def __init__(self, *_: object) -> None:
         pass
 
-    __setstate__ = __call__ = __init__
+    __setstate__ = __init__
 
 
 class _SkippedDict:
     def __new__(cls, *_: object) -> Any:
         return OrderedDict()
+
+
+def _skipped_class(*_: object) -> Any:
+    return Skipped
 
 
 def weights_file(given: StrPath) -> Path:
@@ -72,12 +76,14 @@ def _unpickled(path: Path) -> Any:
     if not zipfile.is_zipfile(path):  # from before torch 1.6
         return torch.load(path, "cpu", weights_only=True)
     others = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    with torch.serialization.safe_globals([(_stand_in(name), name) for name in others]):
+    with torch.serialization.safe_globals([Skipped, *((_stand_in(it), it) for it in others)]):
         return torch.load(path, "cpu", weights_only=True, mmap=True)
 
 
 def _stand_in(name: str) -> Any:
-    """torch sets items only on its own kinds of dict."""
+    """torch sets items only on its own kinds of dict, and calls only classes that it was given."""
+    if name == "builtins.getattr":
+        return _skipped_class
     module, _, own = name.rpartition(".")
     kind = getattr(sys.modules.get(module), "__dict__", {}).get(own)
     is_dict = issubclass(kind, dict) if isinstance(kind, type) else own.lower().endswith("dict")

@@ -92,4 +92,4 @@ class Entrant:
             self.last, metrics=scores, _directions=directions(self.states, scores)
         )
         found = part.result(plain, self.entries, interrupted=False)
-        return dataclasses.replace(found, notes=(*notes, *found.notes), complete=False)
+        return dataclasses.replace(found, notes=(*notes, *found.notes))

@@ -23,6 +23,7 @@ class _Extent(NamedTuple):
     shares: list[float] = []  # noqa: RUF012  (it is never changed)
     unit: str = "samples"
     total: int = 0
+    extra: float = 0.0  # of the data, that was scored beside the rounds
 
 
 class Outcome:
@@ -34,8 +35,13 @@ class Outcome:
         self._monitor, self._sign, self._within, self._extent = monitor, sign, within, _Extent()
 
     def begin(self, stages: Stages | None) -> None:
+        self._extent = _Extent(extra=self._extent.extra)
         if stages is not None:
-            self._extent = _Extent(stages.shares, stages.whole.unit, len(stages.whole.items))
+            whole = stages.whole
+            self._extent = _Extent(stages.shares, whole.unit, len(whole.items), self._extent.extra)
+
+    def add_work(self, plan: list[Any]) -> None:
+        self._extent = self._extent._replace(extra=self._extent.extra + self._share(plan))
 
     def news(self, name: Any) -> tuple[Any, ...]:
         """For `take`, in another process."""
@@ -79,21 +85,20 @@ class Outcome:
         ]
         places.sort(key=lambda it: (it.name != best, it.verdict == "worse", -it.merit))
         places[0] = places[0]._replace(verdict="best" if complete else "leads")
-        work = sum(self._share(it) + (it.whole is not None) for it in self.entrants.values())
+        work = sum(self._share(it.plan) + (it.whole is not None) for it in self.entrants.values())
         return Ranking(
             {it.name: results[it.name] for it in places},
             complete,
-            work / len(places),
+            (work + self._extent.extra) / len(places),
             tuple(places),
             self._monitor,
             self._sign * self._within,
             tuple(self.remarks),
         )
 
-    def _share(self, entrant: Entrant) -> float:
-        """Of the data, that its rounds have scored."""
+    def _share(self, plan: list[Any]) -> float:
         are_samples = self._extent.unit == "samples"
-        return sum(len(it) if are_samples else 1 for it in entrant.plan) / (self._extent.total or 1)
+        return sum(len(it) if are_samples else 1 for it in plan) / (self._extent.total or 1)
 
     def _place(self, name: Any, standings: Standings, verdict: str) -> Place:
         entrant, best, sign, looks = self.entrants[name], standings.leader, self._sign, []
@@ -105,7 +110,9 @@ class Outcome:
         if form.whole is not None and top.whole is not None:
             looks.append(Look(1.0, sign * (form.whole - top.whole) + 0.0, 0.0))
         last = form.rounds[-1].value if form.rounds else math.nan
-        score, share = (last, self._share(entrant)) if form.whole is None else (form.whole, 1.0)
+        score, share = (
+            (last, self._share(entrant.plan)) if form.whole is None else (form.whole, 1.0)
+        )
         merit = sign * looks[-1].difference if looks else math.nan
         verdict = "diverged" if form.has_diverged else verdict
         return Place(

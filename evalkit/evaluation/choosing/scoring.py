@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,15 @@ from evalkit.evaluation.parts.wrappers import Keyed
 from evalkit.evaluation.result import Result
 from evalkit.metrics.names import ScoreNames
 from evalkit.pool.metric_set import MetricSet
+
+_ROUNDING = 2e-5  # of a float32 score
+_MOST_SHIFT = 0.1  # standard errors, by which other batches may move a score
+
+
+class Trial(NamedTuple):
+    has_diverged: bool  # so that it shows nothing
+    needs_own_batches: bool  # the score depends on which samples share a batch
+    plan: list[Any]
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ class Scoring:
         self._monitor, self._stages = monitor, stages
         self._owners = monitor.names.sources(monitor.name)  # the metrics that it may come from
         # Blocks of whole batches suit any metric, but take a second copy, and smaller batches.
-        self._in_blocks: bool | None = None
+        self._in_blocks = True
         if stages is not None:
             self._metrics = MetricSet.of(plain.metrics).checked_for_merging()
 
@@ -70,15 +79,22 @@ class Scoring:
         entrant.path, value = self._monitor.read(result.metrics)
         entrant.whole, entrant.form.whole = result, self._monitor.sign * value
 
+    def try_out(self, model: Any) -> Trial:
+        """Scores the first round in full batches and in blocks, and keeps the better way."""
+        plain, in_blocks = Entrant(), Entrant()
+        for entrant, self._in_blocks in ((plain, False), (in_blocks, True)):
+            self.round(entrant, model, None)
+        first, second = plain.form.rounds[0], in_blocks.form.rounds[0]
+        self._in_blocks = not len(first.sizes)
+        error = second.error() if self._in_blocks else first.error()
+        slack = max(_ROUNDING * abs(first.value), _MOST_SHIFT * error if error < math.inf else 0)
+        needs_own_batches = abs(first.value - second.value) > slack
+        return Trial(plain.form.has_diverged, needs_own_batches, plain.plan + in_blocks.plan)
+
     def round(self, entrant: Entrant, model: Any, report: Report | None) -> None:
         form, sign = entrant.form, self._monitor.sign
         try:
             found = self._scored(entrant, model, report)
-            if self._in_blocks is None:  # the first try shows whether each sample has a value
-                self._in_blocks = not len(found.sizes)
-                if self._in_blocks:
-                    vars(entrant).update(vars(Entrant(form)))
-                    found = self._scored(entrant, model, report)
         except BackgroundError:  # a metric may refuse an output of NaN
             if not _has_diverged(model):
                 raise
@@ -88,7 +104,7 @@ class Scoring:
 
     def _scored(self, entrant: Entrant, model: Any, report: Report | None) -> LeftOutScores:
         assert self._stages is not None
-        this = self._stages.round(len(entrant.form.rounds), bool(self._in_blocks))
+        this = self._stages.round(len(entrant.form.rounds), self._in_blocks)
         self._run(entrant, model, this, report)
         with fixed_seed():
             return self._evidence(entrant, this.draw.unit == "batches")

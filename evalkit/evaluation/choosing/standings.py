@@ -52,7 +52,7 @@ class Standings:
             elif (depth := min(len(forms[it].rounds) for it in unsettled)) == last:
                 yield (leader if forms[leader].whole is None else unsettled[0]), True
             else:
-                behind = (it for it in forms if it == leader or it in unsettled)
+                behind = [leader, *unsettled]  # it goes first, so that it still leads after Ctrl-C
                 yield from [(it, False) for it in behind if len(forms[it].rounds) == depth]
 
     @property

@@ -157,7 +157,7 @@ def _is_indexed(given: Any) -> bool:
 
 
 def population(
-    given: Any, settings: Settings, distributed: bool, presharded: bool
+    given: Any, settings: Settings, distributed: bool, presharded: bool, own_batches: bool = False
 ) -> Population | None:
     """None for a stream."""
     whole = opened(given, presharded)
@@ -172,7 +172,7 @@ def population(
         )
     sampler = getattr(whole.loader, "batch_sampler", None)
     regroups = settings.batch_size or settings.sort_by
-    if type(sampler) is BatchSampler or (sampler is not None and regroups):
+    if not own_batches and (type(sampler) is BatchSampler or (sampler is not None and regroups)):
         size = settings.batch_size or batch_size_of(whole.loader) or 1
         return Population(source, "samples", indices_in(entries), size)
     return Population(source, "batches", entries, 1)

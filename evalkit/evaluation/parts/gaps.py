@@ -21,6 +21,10 @@ class LeftOutScores(NamedTuple):
         shares, own = self.sizes / self.sizes.sum(), alone(self.value, self.without, self.sizes)
         return shares * (own - np.sum(shares * own)) / np.sqrt(1 - shares)
 
+    def error(self) -> float:
+        """The standard error, or infinity."""
+        return Gap.between(self, LeftOutScores(0.0, 0 * self.sizes, self.sizes)).error
+
     def minus(self, other: "LeftOutScores") -> "LeftOutScores":
         sizes = (self.sizes + other.sizes) / 2
         counted = sizes > 0

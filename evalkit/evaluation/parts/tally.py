@@ -18,7 +18,7 @@ from evalkit.evaluation.parts.blocks import Keys, keys_of
 from evalkit.evaluation.parts.drawing import Draw, Wanted
 from evalkit.evaluation.parts.places import Places
 from evalkit.evaluation.parts.score_trees import plain
-from evalkit.timing.phases import Wait
+from evalkit.timing.phases import SAMPLE_NOTES, Wait
 
 Names = list[int | str]
 
@@ -48,6 +48,10 @@ class Tally:
 
     def entry(self, batch: Any, output: Any, target: Any, samples: int | None) -> Entry:
         """Before the metrics get the batch, as one may change it."""
+        with SAMPLE_NOTES:
+            return self._entry(batch, output, target, samples)
+
+    def _entry(self, batch: Any, output: Any, target: Any, samples: int | None) -> Entry:
         wanted = self._wanted
         ids = checked_names("ids", wanted.ids(batch), [samples]) if wanted.ids else None
         sizes = [len(ids) if ids is not None else samples]

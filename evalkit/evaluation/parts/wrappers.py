@@ -28,9 +28,10 @@ from evalkit.metrics import (
 from evalkit.metrics.adapters import adapt
 from evalkit.pool.history import attribute_of
 from evalkit.pool.metric_set import MetricSet, is_builder
-from evalkit.timing.phases import INTERVALS
+from evalkit.timing.phases import INTERVALS, SAMPLE_NOTES
 
 _DEALT = (Classification, AUROC, AveragePrecision)
+_GROWN = 1.05  # times a state's size after one batch
 
 # Of the batch that is being scored: its samples' keys, and whether it can be taken apart.
 _keys: ContextVar[tuple[bytes, bool]] = ContextVar("keys")
@@ -151,6 +152,7 @@ class Leaf(_Wrapper):
         metric = self._inner
         self._rows: dict[int, cases.Rows] = {}  # by batch
         self._states: States | None = None
+        self._first_size = 0  # of its state, in bytes
         if type(metric) in _DEALT:  # which costs little, so that cases alone pair every score
             self._states = Dealt(metric)
         elif self._intervals and contract.can_merge(metric) and not leaves.gives_only_means(metric):
@@ -174,8 +176,10 @@ class Leaf(_Wrapper):
         index, (data, splits) = contract.current_index(0), _keys.get()
         keys = np.frombuffer(data, np.int64)
         if self._states is not None:
-            self._states.before_update(index, keys if splits else None, args)
+            with SAMPLE_NOTES:
+                self._states.before_update(index, keys if splits else None, args)
         value, rows = leaves.updated(self._inner, args)
+        self._first_size = self._first_size or pack(self._inner).nbytes
         if rows is not None:
             self._keep(index, rows, keys, splits)
         return None if value is self._inner else value
@@ -192,13 +196,16 @@ class Leaf(_Wrapper):
         if self._states is not None:
             self._states.merge(other._states)
         self._rows |= other._rows
+        self._first_size = self._first_size or other._first_size
         super()._merge(other)
 
     def compute(self) -> Detailed:
         rows = {index: it.on_host() for index, it in self._rows.items()}
-        if self._states is None or _peeking.get():
+        if _peeking.get():
             return Detailed(self._inner.compute(), rows, None)
         with INTERVALS:
-            found = self._states.left_out()
+            found = self._states.left_out() if self._states else ({}, None)
+            collects = pack(self._inner).nbytes > _GROWN * self._first_size
         score = self._inner.compute()  # last, as it may write a file
-        return Detailed(score, rows, self._states.checked(found, score))
+        left_out = self._states.checked(found, score) if self._states else None
+        return Detailed(score, rows, left_out, collects)

@@ -20,7 +20,7 @@ _FIX = (
     "Pass weight=. For a mean over tokens, that is their number, as in weight=lambda output, "
     "labels: (labels != -100).sum(), with labels[:, 1:] for a causal language model. For a mean "
     "over samples, it is weight=lambda output, target: len(target). If fn ends in a root or an "
-    "exp, as for RMSE or perplexity, leave that out instead, and take it of the score."
+    "exp, as for RMSE, leave that out instead, and take it of the score, or use Perplexity()."
 )
 UNCOUNTED = (
     "Mean cannot tell how many samples this batch holds. "

@@ -123,15 +123,22 @@ def test_no_failure_of_a_diff_looks_like_a_regression(error, message):
     assert done.returncode == 2 and message in done.stderr
 
 
-def test_a_threshold_fails_a_slower_run(tmp_path):
+def test_a_threshold_fails_a_slower_run_and_markdown_says_so(tmp_path):
     slower = json.loads(SAVED.read_text())
     slower["run"]["wall"] *= 2
+    for name in ("start", "end", "own"):
+        slower["run"]["spans"][name] = [2 * it for it in slower["run"]["spans"][name]]
     (tmp_path / "slower.json").write_text(json.dumps(slower))
-    pair = [SAVED, tmp_path / "slower.json"]
-    assert [cli("--diff", *p, "--threshold", "10%").returncode for p in (pair, pair[::-1])] == [
-        1,
-        0,
-    ]
+    pair, options = [SAVED, tmp_path / "slower.json"], ["--threshold", "10%"]
+    for sides, code, verdict in ((pair, 1, "**Failed. Validation is"), (pair[::-1], 0, "**Passed")):
+        assert cli("--diff", *sides, *options, "--markdown", tmp_path / "pr.md").returncode == code
+        assert verdict in (tmp_path / "pr.md").read_text()
+
+
+def test_a_script_that_crashed_at_its_imports_fails_the_gate(tmp_path):
+    cli("--json", tmp_path / "new.json", script(tmp_path, "import torhc"))
+    done = cli("--diff", SAVED, tmp_path / "new.json")
+    assert done.returncode == 1 and "ended with ModuleNotFoundError" in done.stdout
 
 
 @pytest.mark.parametrize(

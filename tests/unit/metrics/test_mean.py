@@ -163,7 +163,7 @@ def test_cases_get_each_samples_own_mean():
     with cases.collected() as given:
         Mean(each).update(*next(sentences(23)))
     right = [F.cross_entropy(o.mT, t).item() for o, t in sentences(1)]
-    assert given[0][1][""].tolist() == approx(right, rel=1e-5)
+    assert given[0][1].columns[""].tolist() == approx(right, rel=1e-5)
 
 
 def test_another_ignore_index_and_a_batch_that_is_wholly_ignored():

@@ -124,7 +124,7 @@ def test_every_text_of_a_record_has_been_thought_about():
     of_a_frame = {"redacted": "file source module", "harmless": "function role submodule"}
     redacted = """command commit ended_by lanes.name labels.phase labels.name samples.phase
         lines.file lines.source repeats.subject trials.note feeds.name scoring.mergeable
-        scoring.in_order scoring.kinds scoring.reason scores"""
+        scoring.in_order scoring.kinds scoring.reason scores directions"""
     harmless = """machine.cpu machine.gpu machine.torch machine.python machine.features
         model_calls.model model_calls.device model_calls.dtype model_calls.repeated trials.kind
         lines.function scoring.strategy memory.growth.variable worker_samples.phase

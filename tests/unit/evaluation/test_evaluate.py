@@ -125,7 +125,7 @@ def test_a_printed_result_shows_every_score_or_says_that_there_are_more():
         scores = {f"s{n}": torch.tensor([n / 2]) for n in range(count)}
         return str(evaluate(abs, numbered(1), {"m": PerBatch(max, lambda _: scores)}))
 
-    assert printed(2).startswith("m/s0=0, m/s1=0.5 (1 sample") and "m.s7=3.5, ... (" in printed(9)
+    assert printed(2).startswith("m/s0=0, m/s1=0.5 (1 sample") and "m/s7=3.5, ... (" in printed(9)
 
 
 def test_each_member_of_an_apply_is_timed_under_its_own_name(strategy):

@@ -165,6 +165,16 @@ def costs():
     detail = f"a small CNN, 12,000 images; {listed(times)}"
     report("Time for `subset=0.1`", times["subset"] / times["whole"], most=0.12, detail=detail)
     report("Time with `intervals=True`", times["intervals"] / times["whole"], most=1.05)
+    ratios = [
+        evalkit.evaluate(model, loader, metrics, subset=0.1, seed=seed).projected_seconds
+        / evalkit.evaluate(model, loader, metrics).profile.wall
+        for seed in range(9)
+    ]
+    off, detail = (
+        100 * abs(np.median(ratios) - 1),
+        f"9 pairs, from {min(ratios):.2f}x to {max(ratios):.2f}x",
+    )
+    report("`projected_seconds` of that subset is off by", off, "%", most=20, detail=detail)
 
 
 if __name__ == "__main__":

@@ -7,10 +7,15 @@ import numpy as np
 
 from evalkit.diagnosis.ledger import LOOP_PHASES, NOT_VALIDATION, Ledger
 from evalkit.timing.phases import DATA
-from evalkit.timing.record import STANDARD_PHASES, Record, Rows
+from evalkit.timing.record import STANDARD_PHASES, Frame, Record, Rows
 
 _AROUND_THE_LOOP = ("scorer-init", "compute")
-_SCORING = re.compile(r"eval|valid|metric|scor|accura|comput|(\b|_)(val|test)(\b|_)", re.IGNORECASE)
+_SCORING = re.compile(
+    r"eval|valid|metric|scor|accura|comput|precision|recall|perplex|confusion|"
+    r"(\b|_)(val|test|acc|f1|dice|m?iou|au(ro)?c|m?ap|bleu|rouge|[cw]er|loss|error|ndcg)(\b|_)",
+    re.IGNORECASE,
+)
+_MORE_THAN_VALIDATION = re.compile(r"<module>|main|train|fit", re.IGNORECASE)
 
 
 class OwnTime(NamedTuple):
@@ -58,12 +63,17 @@ def _of_other_code(ledger: Ledger, phase: str) -> float:
 
 def _validating_frames(record: Record) -> set[int]:
     """In the function that calls the model, a known metric, or one that is named like one."""
-    callers = {record.frames[it.stack[-2]] for it in record.passes if len(it.stack) > 1}
-    functions = {
-        (it.file, it.function) for it in callers if it.function not in ("<module>", "main")
+    frames = record.frames
+    around = {(frames[at].file, frames[at].function) for it in record.passes for at in it.stack}
+    callers = {
+        (frames[at].file, frames[at].function) for it in record.passes for at in it.stack[-2:]
     }
-    return {
-        at
-        for at, it in enumerate(record.frames)
-        if (it.file, it.function) in functions or it.role or _SCORING.search(it.function)
-    }
+
+    def counts(frame: Frame) -> bool:
+        place = frame.file, frame.function
+        if place in around and _MORE_THAN_VALIDATION.search(frame.function.rpartition(".")[2]):
+            return False
+        name = frame.function.rpartition("<locals>.")[2]
+        return bool(place in callers or frame.role or _SCORING.search(name))
+
+    return {at for at, it in enumerate(frames) if counts(it)}

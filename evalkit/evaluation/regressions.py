@@ -1,4 +1,4 @@
-"""What a gate asks of two results."""
+"""The paired differences of two results, for a test at any level."""
 
 from evalkit.base.errors import InputError
 from evalkit.base.scores import name_of

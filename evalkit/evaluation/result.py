@@ -93,7 +93,7 @@ class Result:
         scores = self._scores()
         first = {"scores": scores._replace(footnotes=[self._heading(), *scores.footnotes])}
         if self._cases:
-            first["cases"] = case_pages.worst(self._cases, self._directions or {})
+            first["cases"] = case_pages.worst(self._cases, self._directions or {}, self.scores)
         write_atomically(path, page.report(record_of(self.profile), first).encode())
 
     def _heading(self) -> str:

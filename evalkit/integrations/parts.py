@@ -5,6 +5,7 @@ from typing import Any
 
 from evalkit.base.errors import InputError
 from evalkit.changes.settings import Settings
+from evalkit.data.loaders import length_of
 from evalkit.distributed.gather_scatter import Rounds
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.evaluation.part import Part, unwrapped
@@ -26,17 +27,23 @@ class Feeder:
         self._tally: Tally | None = None
         self._final = Snapshot()
 
-    def drawn(self, loader: Any, presharded: bool = False, settings: Settings | None = None) -> Any:
+    def drawn(self, loader: Any, presharded: bool = False) -> Any:
         """What the framework should iterate. It is the same part each time."""
         ranks = {"distributed": self._on_ranks, "presharded": presharded}
-        self._draw = drawn(loader, loader, settings or Settings(), self._wanted, None, **ranks)
+        self._draw = drawn(loader, loader, Settings(), self._wanted, None, **ranks)
         return self._draw.batches
 
     def begin(self) -> None:
         if self._wanted.watches_samples:
             rounds = Rounds(Mailbox.next("tally")) if self._on_ranks else None
-            # A framework shares the samples out in its own way, so they count in the run's order.
-            self._tally = Tally(self._wanted, Draw(None, self._draw.unit), rounds)
+            # A framework shares the samples among ranks in its own way, which hides their places.
+            draw = Draw(None, self._draw.unit) if self._on_ranks else self._draw
+            self._tally = Tally(self._wanted, draw, rounds)
+
+    def skip(self, pool: Pool) -> None:
+        pool.skip()
+        if self._tally is not None:
+            self._tally.places.take(0)
 
     def update(
         self, pool: Pool, batch: Any, args: tuple[Any, ...], samples: int | None = None
@@ -60,7 +67,9 @@ class Feeder:
         plain = result_of(self._final, profile or Profile(), self._metrics, Settings())
         entries = self._tally.entries if self._tally else {}
         part = Part(self._wanted, self._draw, is_timed=profile is not None)
-        return part.result(plain, entries, interrupted=False)
+        is_cut = plain.batches < (length_of(self._draw.batches) or 0)  # as by the framework's limit
+        found = part.result(plain, entries, interrupted=False)
+        return dataclasses.replace(found, complete=False) if is_cut else found
 
 
 def scored(metrics: Any, wanted: Wanted) -> Any:

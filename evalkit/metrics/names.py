@@ -1,5 +1,6 @@
 """The names under which scores are logged, and what is known of a score by its name."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping
 from numbers import Integral
@@ -58,23 +59,35 @@ class ScoreNames:
 
     def check(self, name: str, option: str = "monitor") -> bool:
         """Refuse a name that no metric can give. False if only the scores themselves can tell."""
-        outlines = {own: _outline(metric) for own, metric in self._metrics.items()}
-        known = self.paths(outlines)
-        unsure = [
-            "/".join(path)
-            for own, outline in outlines.items()
-            for path, value in singles({own: outline})
-            if value is _ANY_KEYS
-        ]
+        known = self.paths(self._outlines)
         if name in known or (
             self._bare_keys and name in ("/".join(it[1:]) for it in known.values())
         ):
             return True
-        is_inside = any(self._bare_keys or name.startswith(f"{it}/") for it in unsure)
-        if not (is_inside or any(it in self._stems for it in unsure)):
-            more = " For a metric that gives a dict, add the key: 'name/key'." if unsure else ""
-            raise InputError(not_a_score(f"{option}={name!r}", known) + more)
+        if not self.is_unsure(name):
+            more = " For a metric that gives a dict, add the key: 'name/key'."
+            raise InputError(
+                not_a_score(f"{option}={name!r}", known) + (more if self._open else "")
+            )
         return False
+
+    def is_unsure(self, name: str) -> bool:
+        """Whether it may be an item of a dict whose keys only the scores will show."""
+        return any(
+            self._bare_keys or it in self._stems or name.startswith(f"{it}/") for it in self._open
+        )
+
+    @functools.cached_property
+    def _outlines(self) -> dict[str, Any]:
+        return {own: _outline(metric) for own, metric in self._metrics.items()}
+
+    @property
+    def _open(self) -> list[str]:
+        return [
+            "/".join(path)
+            for path, it in singles(self._outlines)
+            if type(it) is int and it == _ANY_KEYS
+        ]
 
     def is_own(self, name: str) -> bool:
         """Whether it begins with the name of one of the metrics."""
@@ -118,7 +131,7 @@ class ScoreNames:
         ]
 
 
-_ANY_KEYS = float("nan")  # stands for a score that may be one number or a dict
+_ANY_KEYS = -1  # stands for a score that may be one number or a dict
 
 
 def _outline(metric: Any) -> Any:

@@ -90,7 +90,9 @@ class Perplexity:
 
 
 def _field(value: Any, name: str) -> Any:
-    """Hugging Face's outputs and batches will do as they are."""
+    """Hugging Face's outputs and batches will do as they are. In a tuple, a loss may come first."""
+    if isinstance(value, tuple) and name == "logits":
+        return next((it for it in value if getattr(it, "ndim", 0) > 1), value)
     return value.get(name, value) if isinstance(value, Mapping) else value
 
 

@@ -236,7 +236,9 @@ class Pool:
         for recorder in Active.recorders:  # with only those that JSON can hold
             flat, signs = Flat.of(part.scores), directions(self.metrics.templates, part.scores)
             recorder.scores = {printable(k): it for k, it in flat.items() if abs(it) < 1e308}
-            recorder.directions = {printable(name): it for name, it in signs.items()}
+            recorder.directions = {
+                printable(k): signs.get(k, 0) for k, it in flat.items() if isinstance(it, float)
+            }
         return Snapshot(
             {n: part.scores[n] for n in self._running.names}, part.samples, part.batches
         )

@@ -386,7 +386,7 @@ class Record(Struct, frozen=True, kw_only=True):
     worker_frames: tuple[Frame, ...] = ()  # of DataLoader workers
     worker_samples: tuple[Sample, ...] = ()
     scores: dict[str, float] = {}  # those that are one number, where evalkit computed them
-    directions: dict[str, int] = {}  # by score: 1 if more of it is better, and -1 if less is
+    directions: dict[str, int] = {}  # but for counts: 1 if more is better, -1 if less is, or 0
     system_share: Amount = 0.0  # of the CPU time in `predict`, what the operating system took
     command: str = ""
     commit: str = ""

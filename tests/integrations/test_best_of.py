@@ -3,6 +3,7 @@
 import argparse
 
 import lightning
+import peft
 import pytest
 import torch
 import trainers
@@ -79,3 +80,47 @@ def test_a_model_that_transformers_saves_under_other_keys(tmp_path):
     job = [(torch.arange(8)[None],) * 2], {"ppl": Perplexity()}
     ranking = evalkit.best_of({"a": tmp_path}, *job, model=fresh)
     assert ranking.results["a"].scores == evalkit.evaluate(saved, *job).scores
+
+
+ADAPTERS = {
+    "lora": lambda: peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]),
+    "dora": lambda: peft.LoraConfig(target_modules=["q_proj"], use_dora=True),
+    "prompt": lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+}
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_an_adapter_loads_from_its_folder_or_its_dict(tmp_path, kind):
+    def adapted():
+        return peft.get_peft_model(trainers.language_model(tmp_path).model, ADAPTERS[kind]())
+
+    trained, fresh = adapted(), adapted()
+    for weight in filter(lambda it: it.requires_grad, trained.parameters()):
+        weight.data += torch.randn(weight.shape)
+    trained.save_pretrained(tmp_path)
+    job = [(torch.arange(8)[None],) * 2], {"ppl": Perplexity()}
+    steps = {"predict": lambda model, batch: model(batch[0]).logits[:, -8:]}
+    candidates = {
+        "folder": tmp_path,
+        "dict": peft.get_peft_model_state_dict(trained),
+        "fresh": fresh,
+    }
+    before, right = (evalkit.evaluate(it, *job, **steps).scores for it in (fresh, trained))
+    results = evalkit.best_of(candidates, *job, model=fresh, **steps).results
+    assert (
+        results["folder"].scores
+        == results["dict"].scores
+        == right
+        != before
+        == results["fresh"].scores
+    )
+
+
+def test_an_adapter_of_another_scale_is_refused(tmp_path):
+    models = [
+        peft.get_peft_model(trainers.language_model(tmp_path).model, peft.LoraConfig(lora_alpha=it))
+        for it in (8, 32)
+    ]
+    models[0].save_pretrained(tmp_path)
+    with pytest.raises(evalkit.InputError, match="lora_alpha=8, and the model has 32"):
+        evalkit.best_of([tmp_path], [], {"ppl": Perplexity()}, model=models[1])

@@ -81,7 +81,7 @@ class Module(lightning.LightningModule):
         self.steps += 1
         return self.spare.sum()
 
-    def validation_step(self, batch):
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
         return self(batch[0]), batch[1]
 
     def configure_optimizers(self):
@@ -266,3 +266,53 @@ def test_a_key_that_the_first_batch_lacks_is_not_refused(tmp_path):
     callback = BackgroundValidation(PLAIN, KEYED, monitor="m/late", mode="max")
     trainer_with(tmp_path, callback).fit(Module(), [0])
     assert callback.best_model_score == 1 and "step=1" in callback.best_model_path
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_trainers_part_is_the_same_in_any_order(tmp_path, background):
+    def drawn(**options):
+        data = {"eval_dataset": trainers.sentences(60, 1), "eval_strategy": "epoch"}
+        trainer = trainers.classifier(tmp_path, **data, num_train_epochs=1)
+        options |= {"subset": 30, "ids": lambda it: it["input_ids"].square().sum(1)}
+        attachment = transformers.attach(trainer, {"c": Classification(2)}, **options)
+        trainer.train()
+        return sorted(attachment.result.cases.id)
+
+    assert drawn() == drawn(background=background, settings=evalkit.Settings(sort_by="length"))
+
+
+def test_lightnings_part_pairs_with_evaluates_and_is_never_cut_short(tmp_path):
+    options = {"subset": 0.4, "intervals": True}
+    trainer_with(tmp_path, callback := AsyncMetrics(METRICS, **options)).fit(Module(), [0], PLAIN)
+    plain = evalkit.evaluate(MODEL, PLAIN, METRICS, **options)
+    assert not callback.result.versus(plain).table.difference.any()
+    limited = trainer_with(tmp_path, callback, limit_val_batches=2)
+    limited.validate(Module(), PLAIN, verbose=False)
+    assert not callback.result.complete
+    with pytest.raises(InputError, match="limit_val_batches"):
+        limited.fit(Module(), [0], PLAIN)
+
+
+def test_with_several_sets_a_name_must_say_which(tmp_path):
+    own = AsyncMetrics(METRICS), callbacks.ModelCheckpoint(monitor="c/f1")
+    with pytest.raises(InputError, match="c/f1/dataloader_idx_0"):
+        trainer_with(tmp_path, *own).fit(Module(), [0], [PLAIN, PLAIN])
+    sets = dict.fromkeys(("news", "web"), trainers.sentences(4, 1))
+    trainer = trainers.classifier(tmp_path, eval_dataset=sets, metric_for_best_model="c/f1")
+    transformers.attach(trainer, {"c": Classification(2)})
+    with pytest.raises(InputError, match="'news_c/f1'"):
+        trainer.train()
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_perplexity_takes_what_trainer_gives(tmp_path, causal):
+    make = trainers.language_model if causal else trainers.translator
+    options = {"per_device_eval_batch_size": 9} | (
+        {} if causal else {"predict_with_generate": False}
+    )
+    transformers.attach(
+        trainer := make(tmp_path, **options), {"ppl": evalkit.metrics.Perplexity(shift=causal)}
+    )
+    scores = trainer.evaluate()
+    batch = next(iter(trainer.get_eval_dataloader()))
+    assert scores["eval_ppl"] == pytest.approx(trainer.model(**batch).loss.exp().item(), rel=1e-5)

@@ -91,3 +91,15 @@ def test_a_term_that_few_samples_bring_into_the_loss_is_refused(tmp_path):
     attach(trainer := classifier(tmp_path, kind=OnPositives, eval_dataset=rows), settings=SORTED)
     with pytest.raises(InputError, match="which samples share a batch"):
         trainer.evaluate()
+
+
+def test_a_mean_on_another_thread_knows_its_loss_while_the_step_watches_for_that_loss():
+    from evalkit.integrations.transformers.loss_shares import cross_entropies
+    from evalkit.metrics import Mean
+
+    loss, logits = torch.nn.functional.cross_entropy, torch.randn(7, 3)
+    labels, metric = torch.tensor([0, 1, -100, 2, 2, 0, 1]), Mean(torch.nn.functional.cross_entropy)
+    metric.update(logits[:2], labels[:2])
+    with cross_entropies():
+        metric.update(logits[2:], labels[2:])
+    assert metric.compute() == pytest.approx(loss(logits, labels).item())

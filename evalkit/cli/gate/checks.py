@@ -57,14 +57,13 @@ def of_time(before: list[Run], after: list[Run], threshold: float | None) -> Che
 
 
 def _noise(old: Sequence[float], new: Sequence[float], chance: float) -> float:
-    """How far the sides may differ by chance, from the spread within each. 0 for single runs."""
-    if not (freedom := len(old) + len(new) - 2):
+    """How far the sides may differ by chance. A change that is unsteady gets no room for that."""
+    if len(old) < 2:
         return 0.0
     from scipy import special
 
-    squares = sum(statistics.pvariance(it) * len(it) for it in (old, new))
-    error = math.sqrt(squares / freedom * (1 / len(old) + 1 / len(new)))
-    return float(-special.stdtrit(freedom, chance) * error)
+    error = statistics.stdev(old) * math.sqrt(1 / len(old) + 1 / len(new))
+    return float(-special.stdtrit(len(old) - 1, chance) * error)
 
 
 def of_scores(before: list[Run], after: list[Run]) -> Iterator[Check]:
@@ -73,6 +72,8 @@ def of_scores(before: list[Run], after: list[Run]) -> Iterator[Check]:
         for it in before[0].scores
         if all(math.isfinite(run.scores.get(it, math.nan)) for run in before)
     ]
+    for name in before[0].unjudged:
+        yield Check(shortened(name, 60), basis="not judged, as it is no single number")
     if not names:
         return
     gaps: dict[str, Any] = {}
@@ -87,7 +88,7 @@ def of_scores(before: list[Run], after: list[Run]) -> Iterator[Check]:
     elif len({size_of_a_pass(Ledger(it.record)) for it in (*before, *after)}) > 1:
         yield Check("scores", basis="not judged, as the runs had different amounts of data")
         return
-    signs = {name: it for run in (*before, *after) for name, it in run.directions.items()}
+    signs = {name: it for run in (*before, *after) for name, it in run.directions.items() if it}
     for name in names:
         old, new = ([run.scores.get(name, math.nan) for run in it] for it in (before, after))
         chance = _FALSE_ALARMS / len(names)

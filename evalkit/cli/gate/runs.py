@@ -1,6 +1,7 @@
 """The saved runs of one side: profiles or results, in a file, a folder or a pattern."""
 
 import glob
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ class Run(NamedTuple):
     scores: dict[str, float]  # without counts
     directions: dict[str, int]
     result: Any = None
+    unjudged: Sequence[str] = ()  # the metrics that give no score
 
     @property
     def fault(self) -> str:
@@ -52,4 +54,5 @@ def _run(name: str) -> Run:
 
     result = Result.load(name)
     scores = {name: it for name, it in result.scores.items() if isinstance(it, float)}
-    return Run(name, record_of(result.profile), scores, directions_in(result), result)
+    others = [it for it in result.metrics if not any(f"{k}/".startswith(f"{it}/") for k in scores)]
+    return Run(name, record_of(result.profile), scores, directions_in(result), result, others)

@@ -43,6 +43,8 @@ class Gate(Shown):
                 f"There are {counted(sizes[0], 'run')} before and {sizes[1]} after. The phases are "
                 "those of each side's middle one."
             )
+        if new.result is None and new.scores and len(new.record.passes) > 1:
+            notes.append("A profile has only the scores that were computed last.")
         own = own_time(Ledger(new.record))
         if own.left_out > 0.05 * own.total:
             notes.append(

@@ -81,7 +81,7 @@ def best_of(
             contest.run(show) if devices is None else contest.run_on_ranks(devices, show)
     except KeyboardInterrupt:
         if not outcome.has_begun:
-            raise
+            raise KeyboardInterrupt from None  # without a round's own result, which has no scores
         warnings.warn("Ctrl-C stopped best_of(), so this is the ranking so far.", EvalkitWarning, 2)
         return outcome.ranking(complete=False)
     finally:

@@ -3,7 +3,7 @@
 import json
 import sys
 import zipfile
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,11 @@ class Skipped:
 class _SkippedDict:
     def __new__(cls, *_: object) -> Any:
         return OrderedDict()
+
+
+class _SkippedList:
+    def __new__(cls, *_: object) -> Any:
+        return []
 
 
 def _skipped_class(*_: object) -> Any:
@@ -81,10 +86,12 @@ def _unpickled(path: Path) -> Any:
 
 
 def _stand_in(name: str) -> Any:
-    """torch sets items only on its own kinds of dict, and calls only classes that it was given."""
+    """torch adds items only to plain dicts and lists, and calls only classes that it was given."""
     if name == "builtins.getattr":
         return _skipped_class
     module, _, own = name.rpartition(".")
     kind = getattr(sys.modules.get(module), "__dict__", {}).get(own)
-    is_dict = issubclass(kind, dict) if isinstance(kind, type) else own.lower().endswith("dict")
-    return _SkippedDict if is_dict else Skipped
+    if not isinstance(kind, type):
+        return _SkippedDict if own.lower().endswith("dict") else Skipped
+    kinds = {dict: _SkippedDict, list: _SkippedList, deque: _SkippedList}
+    return next((it for base, it in kinds.items() if issubclass(kind, base)), Skipped)

@@ -11,17 +11,19 @@ from evalkit.base.random_state import RandomState
 from evalkit.base.text import shortened
 from evalkit.changes.eval_mode import autocasting, current_autocasts
 from evalkit.changes.settings import Settings
+from evalkit.data.plans import spread
 from evalkit.data.rebuilding import follows_its_plan
 from evalkit.distributed.launcher import Devices, resolve_devices, run_ranks
 from evalkit.distributed.rank import Rank, tell_launcher
 from evalkit.evaluation.choosing.candidates import Candidates
-from evalkit.evaluation.choosing.entrant import Entrant
 from evalkit.evaluation.choosing.outcome import Outcome
 from evalkit.evaluation.choosing.scoring import Monitor, Scoring
 from evalkit.evaluation.choosing.stages import Stages
 from evalkit.evaluation.loop import Evaluation
 from evalkit.evaluation.parts.drawing import population
 from evalkit.pool.metric_set import MetricSet
+
+_MOST_TRIALS = 3
 
 Show = Callable[[int, str], None]
 
@@ -47,7 +49,7 @@ class Contest:
     monitor: Monitor
     outcome: Outcome
 
-    def run(self, show: Show | None, tell: Callable[[Any, Entrant], None] | None = None) -> None:
+    def run(self, show: Show | None, tell: Callable[[Any], None] | None = None) -> None:
         outcome, scoring, done = self.outcome, self._scoring(), 0
         standings = outcome.standings()
         for name, is_whole in standings.turns():
@@ -61,7 +63,7 @@ class Contest:
                 (scoring.whole if is_whole else scoring.round)(entrant, model, report)
             done += entrant.batches - before
             if tell is not None:
-                tell(name, entrant)
+                tell(name)
 
     def _scoring(self) -> Scoring:
         """Samples are drawn one by one, unless the score depends on the batch that each is in."""
@@ -71,11 +73,11 @@ class Contest:
             self.outcome.begin(stages)
             if stages is None or stages.whole.unit == "batches":
                 break
-            for name in self.field.sources:
+            for name in spread(list(self.field.sources), _MOST_TRIALS):
                 with _naming(name):
                     trial = scoring.try_out(self.field.model(name))
                 self.outcome.add_work(trial.plan)
-                if not trial.has_diverged:
+                if trial.is_telling:
                     break
             if not trial.needs_own_batches:
                 break
@@ -112,12 +114,15 @@ class Contest:
                     return self.run(None)
                 random_state.restore()
                 shown = (lambda *news: tell_launcher(("bar", news))) if is_shown else None
-                return self.run(shown, lambda name, _: tell_launcher(self.outcome.news(name)))
+                return self.run(
+                    shown, lambda name: tell_launcher(("news", self.outcome.news(name)))
+                )
 
         def receive(message: Any) -> None:
-            if message[0] != "bar":
-                self.outcome.take(message)
+            kind, news = message
+            if kind == "news":
+                self.outcome.take(news)
             elif show is not None:
-                show(*message[1])
+                show(*news)
 
         run_ranks(on_rank, "A candidate, the loader or a metric", resolve_devices(devices), receive)

@@ -1,5 +1,7 @@
 """Finds a model's weights in what a checkpoint holds, under the model's own keys."""
 
+import contextlib
+import copy
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,7 +12,7 @@ from torch.nn import Module
 
 from evalkit.base.errors import InputError
 from evalkit.base.text import shortened
-from evalkit.evaluation.choosing import checkpoint_files
+from evalkit.evaluation.choosing import adapters, checkpoint_files
 
 State = dict[str, Any]
 
@@ -21,6 +23,13 @@ _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 class Weights(NamedTuple):
     state: State
     remark: str = ""  # which were taken, of several sets that fit
+
+
+class _Keys(NamedTuple):
+    own: State
+    known: dict[str, str]  # the model's own key for each that a file may have
+    needed: dict[str, str]  # and for each that it must have
+    unsaved: set[str]  # buffers that other versions of the model saved
 
 
 class _Match(NamedTuple):
@@ -37,11 +46,17 @@ class _Match(NamedTuple):
 def weights_for(model: Module, source: Any, name: str) -> Weights:
     """`source` is a file or a dict."""
     is_file = isinstance(source, Path)
-    saved = checkpoint_files.read(source) if is_file else source
-    adapter = _adapter(model, source) if is_file and source.name.startswith("adapter_") else ""
-    matches = [it for found in _dicts_in(saved) for it in _matches(model, *found, adapter)]
-    if not (fits := [it for it in matches if not it.faults]):
-        if is_file and (converted := _from_pretrained(model, source)) is not None:
+    if is_file and source.name.startswith("adapter_"):
+        adapters.check(model, source)
+    found = list(_dicts_in(checkpoint_files.read(source) if is_file else source))
+    matches = [it for keys in _spellings(model) for each in found for it in _matches(keys, *each)]
+    # The same tensors may be found under several spellings.
+    fits = [
+        *{frozenset(map(id, it.state.values())): it for it in matches if not it.faults}.values()
+    ]
+    if not fits:
+        converted = _from_pretrained(model, source) if is_file else None
+        if converted := converted or _by_its_hooks(model, found):
             return Weights(converted)
         raise InputError(f"{name} does not fit the model. {_misfit(matches)}")
     places = {it.place for it in fits}
@@ -68,24 +83,31 @@ def _dicts_in(saved: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, St
             yield from _dicts_in(inner, (*place, str(key)))
 
 
-def _matches(model: Module, place: str, saved: State, adapter: str) -> Iterator[_Match]:
-    """As it is, and below each prefix that a module around the model may have added."""
+def _spellings(model: Module) -> Iterator[_Keys]:
+    """A file has all of the model, or only its adapter."""
     own = model.state_dict(keep_vars=True)
-    mark = re.compile(rf"(\.modules_to_save)?\.{re.escape(adapter)}(?=\.|$)" if adapter else "$^")
-    keys = {_WRAPPERS.sub("", mark.sub("", key)): key for key in own}
-    needed = [key for key in own if mark.search(key) or not adapter]
-    saved = {_WRAPPERS.sub("", key): it for key, it in saved.items()}
-    ends = tuple(f".{it}" for it in keys if keys[it] in needed[:1] + needed[-1:])
+    plain = {_WRAPPERS.sub("", key): key for key in own}
+    unsaved = {_WRAPPERS.sub("", key) for key, _ in model.named_buffers(remove_duplicate=False)}
+    yield _Keys(own, plain, plain, unsaved)
+    if adapters.has_adapter(model) and (theirs := adapters.saved_keys(model)):
+        theirs = {_WRAPPERS.sub("", key): it for key, it in theirs.items()}
+        yield _Keys(own, plain | theirs, theirs, unsaved)
+
+
+def _matches(keys: _Keys, place: str, saved: State) -> Iterator[_Match]:
+    """As it is, and below each prefix that a module around the model may have added."""
+    ends = [f".{it}" for it in [*keys.needed][:1] + [*keys.needed][-1:]]
     prefixes = {key[: 1 - len(end)] for key in saved for end in ends if key.endswith(end)}
     for prefix in ["", *sorted(prefixes)]:
-        inside = {k.removeprefix(prefix): it for k, it in saved.items() if k.startswith(prefix)}
-        state = {keys[key]: it for key, it in inside.items() if key in keys}
+        below = (key for key in saved if key.startswith(prefix))
+        inside = {_WRAPPERS.sub("", key.removeprefix(prefix)): saved[key] for key in below}
+        state = {keys.known[key]: it for key, it in inside.items() if key in keys.known}
+        own = keys.own
         given = {id(own[key]) for key in state}  # a tied weight is saved once
-        unsaved = {_WRAPPERS.sub("", key) for key, _ in model.named_buffers(remove_duplicate=False)}
-        missing = (it for it in needed if id(own[it]) not in given)
+        missing = (it for it in keys.needed.values() if id(own[it]) not in given)
         faults = {
             "It lacks": [it for it in missing if not it.endswith("num_batches_tracked")],
-            "The model lacks": [key for key in inside if key not in keys and key not in unsaved],
+            "The model lacks": sorted(inside.keys() - keys.known.keys() - keys.unsaved),
             "The shapes differ for": [
                 f"{key} ({_shape(it)}, and the model's is {_shape(own[key])})"
                 for key, it in state.items()
@@ -113,20 +135,13 @@ def _misfit(matches: list[_Match]) -> str:
     return " ".join([*sentences, "Pass the model that it was saved from, or leave it out."])
 
 
-def _adapter(model: Any, file: Path) -> str:
-    """PEFT saves only an adapter's weights, and takes its name out of their keys."""
-    if not isinstance(configs := getattr(model, "peft_config", None), Mapping):
-        raise InputError(f"{file} holds an adapter. Pass the model with that adapter on it.")
-    name = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
-    if (beside := file.with_name("adapter_config.json")).is_file():
-        for key, theirs in checkpoint_files.read_json(beside).items():
-            ours = getattr(configs[name[0]], key, theirs)
-            if key in ("lora_alpha", "alpha_pattern", "use_rslora") and ours != theirs:
-                raise InputError(
-                    f"{file} was trained with {key}={theirs}, and the model has {ours}. Pass a "
-                    "model for each candidate."
-                )
-    return name[0]
+def _by_its_hooks(model: Module, found: list[tuple[str, State]]) -> State | None:
+    """A layer may take older keys as it loads, as `weight_norm` does."""
+    for saved in (it for place, it in found if place in _USUAL_PLACES):
+        with contextlib.suppress(Exception):  # the keys that differ say more
+            (twin := copy.deepcopy(model)).load_state_dict(saved)
+            return twin.state_dict()
+    return None
 
 
 def _from_pretrained(model: Module, file: Path) -> State | None:
@@ -140,5 +155,5 @@ def _from_pretrained(model: Module, file: Path) -> State | None:
         twin, differences = load(file.parent, output_loading_info=True, weights_only=True)
     except Exception:  # the keys that differ say more
         return None
-    match = next(_matches(model, "", twin.state_dict(), ""))
+    match = next(_matches(next(_spellings(model)), "", twin.state_dict()))
     return None if any(differences.values()) or match.faults else match.state

@@ -6,15 +6,14 @@ from typing import Any, NamedTuple
 
 from evalkit.base.errors import InputError
 from evalkit.base.random_state import fixed_seed
+from evalkit.base.scores import name_of
 from evalkit.evaluation.choosing.entrant import Entrant
-from evalkit.evaluation.choosing.ranking import Look, Place, Ranking
+from evalkit.evaluation.choosing.ranking import VERDICTS, Look, Place, Ranking
 from evalkit.evaluation.choosing.stages import Stages
 from evalkit.evaluation.choosing.standings import Standings
 from evalkit.evaluation.part import Part
 from evalkit.evaluation.parts.drawing import Draw, Wanted
-from evalkit.evaluation.parts.gaps import Gap
-from evalkit.evaluation.parts.score_trees import numbers_in
-from evalkit.evaluation.parts.versus import check_alike, paired
+from evalkit.evaluation.regressions import paired_gaps
 from evalkit.evaluation.result import Result
 from evalkit.recording.session import Session
 
@@ -45,16 +44,10 @@ class Outcome:
 
     def news(self, name: Any) -> tuple[Any, ...]:
         """For `take`, in another process."""
-        return (
-            "entrant",
-            [*self.entrants].index(name),
-            self.entrants[name],
-            self._extent,
-            self.remarks,
-        )
+        return [*self.entrants].index(name), self.entrants[name], self._extent, self.remarks
 
     def take(self, news: tuple[Any, ...]) -> None:
-        _, at, entrant, self._extent, self.remarks = news
+        at, entrant, self._extent, self.remarks = news
         self.entrants[[*self.entrants][at]] = entrant
 
     @property
@@ -67,33 +60,34 @@ class Outcome:
 
     def ranking(self, complete: bool) -> Ranking:
         standings = self.standings()
-        best = standings.leader
+        verdicts = self._verdicts(standings, complete)
+        places = [self._place(name, standings, it) for name, it in verdicts.items()]
+        places.sort(key=lambda it: (VERDICTS.index(it.verdict), -it.merit))
+        if complete and math.isnan(places[0].score):
+            raise InputError(
+                f"No candidate has a number as its {self._monitor}, so none is best. Check the "
+                "weights, the data and the metric for NaN."
+            )
         with fixed_seed():
-            results = {name: self._result(it) for name, it in self.entrants.items()}
-        unsettled = [] if complete else standings.unsettled()
+            results = {it.name: self._result(self.entrants[it.name]) for it in places}
+        work = sum(self._share(it.plan) + (it.whole is not None) for it in self.entrants.values())
+        work = (work + self._extent.extra) / len(places)
+        within, remarks = self._sign * self._within, tuple(self.remarks)
+        return Ranking(results, complete, work, tuple(places), self._monitor, within, remarks)
+
+    def _verdicts(self, standings: Standings, complete: bool) -> dict[Any, str]:
+        best, forms = standings.leader, standings.forms
         if self._extent.shares:
             tied = standings.not_told_apart()
         else:
-            tied = [it for it in results if it != best and self._are_alike(it, best)]
-        places = [
-            self._place(
-                name,
-                standings,
-                "open" if name in unsettled else "tied" if name in tied else "worse",
-            )
-            for name in results
-        ]
-        places.sort(key=lambda it: (it.name != best, it.verdict == "worse", -it.merit))
-        places[0] = places[0]._replace(verdict="best" if complete else "leads")
-        work = sum(self._share(it.plan) + (it.whole is not None) for it in self.entrants.values())
-        return Ranking(
-            {it.name: results[it.name] for it in places},
-            complete,
-            (work + self._extent.extra) / len(places),
-            tuple(places),
-            self._monitor,
-            self._sign * self._within,
-            tuple(self.remarks),
+            tied = [it for it in forms if self._are_alike(self.entrants[it], self.entrants[best])]
+        return (
+            dict.fromkeys(forms, "worse")
+            | dict.fromkeys(tied, "tied")
+            | dict.fromkeys([] if complete else standings.unsettled(), "open")
+            | {name: "diverged" for name, it in forms.items() if it.has_diverged}
+            | {name: "not scored" for name, it in forms.items() if not it.is_known}
+            | {best: "best" if complete else "leads"}
         )
 
     def _share(self, plan: list[Any]) -> float:
@@ -104,20 +98,19 @@ class Outcome:
         entrant, best, sign, looks = self.entrants[name], standings.leader, self._sign, []
         form, top = entrant.form, standings.forms[best]
         for at in range(min(len(form.rounds), len(top.rounds)) if name != best else 0):
-            gap = standings.gap(name, best, at)
-            value = sign * gap.value if math.isfinite(gap.value) else math.nan
-            looks.append(Look(self._extent.shares[at], value, standings.margin(gap, at)))
+            gap = standings.gap(name, best, at).value
+            gap = sign * gap + 0.0 if math.isfinite(gap) else math.nan  # which is never -0
+            looks.append(Look(self._extent.shares[at], gap, standings.margin(name, best, at)))
         if form.whole is not None and top.whole is not None:
             looks.append(Look(1.0, sign * (form.whole - top.whole) + 0.0, 0.0))
-        last = form.rounds[-1].value if form.rounds else math.nan
-        score, share = (
-            (last, self._share(entrant.plan)) if form.whole is None else (form.whole, 1.0)
-        )
-        merit = sign * looks[-1].difference if looks else math.nan
-        verdict = "diverged" if form.has_diverged else verdict
-        return Place(
-            name, sign * score, share, verdict, -math.inf if merit != merit else merit, looks
-        )
+        if form.whole is not None:
+            score, share = form.whole, 1.0
+        else:
+            score = form.rounds[-1].value if form.rounds else math.nan
+            share = self._share(entrant.plan)
+        has_gap = looks and not math.isnan(looks[-1].difference)
+        merit = sign * looks[-1].difference if has_gap else -math.inf
+        return Place(name, sign * score, share, verdict, merit, looks)
 
     def _result(self, entrant: Entrant) -> Result:
         if entrant.whole is not None:
@@ -129,18 +122,13 @@ class Outcome:
         draw = Draw(None, self._extent.unit, self._extent.total, entrant.plan)
         return entrant.result(Part(self.wanted, draw, is_timed=False))
 
-    def _are_alike(self, name: Any, best: Any) -> bool:
+    def _are_alike(self, ours: Entrant, theirs: Entrant) -> bool:
         """By their results on the whole data, or without a paired test, by `within`."""
-        ours, theirs = (self.entrants[it] for it in (name, best))
-        if ours.whole is None or theirs.whole is None or ours.path is None:
+        if not (ours.whole and theirs.whole and ours.path):
             return False
-        values = [numbers_in(it.metrics).get(ours.path) for it in (ours.whole, theirs.whole)]
-        gap = abs((ours.form.whole or 0.0) - (theirs.form.whole or 0.0))
-        with contextlib.suppress(InputError):
-            check_alike(ours.whole, theirs.whole)
-            scores: Any = tuple(values)
-            if None not in scores and not isinstance(
-                pair := paired(ours.whole, theirs.whole, ours.path, scores), str
-            ):
-                return gap <= Gap.between(*pair).margin(0.025)
-        return gap <= self._within
+        gaps = {}
+        with contextlib.suppress(InputError):  # a stream may give other samples each time
+            gaps = paired_gaps(ours.whole, theirs.whole)
+        gap = gaps.get(name_of(ours.path))
+        difference = abs((ours.form.whole or 0.0) - (theirs.form.whole or 0.0))
+        return difference <= (self._within if gap is None else gap.margin(0.025))

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
 
+VERDICTS = ("best", "leads", "open", "tied", "worse", "diverged", "not scored")
 _COLOURS = {"best": "#009E73", "leads": "#009E73", "tied": "#0072B2", "open": "#E69F00"}
 _MOST_NAMED = 5
 

@@ -30,7 +30,7 @@ _MOST_SHIFT = 0.1  # standard errors, by which other batches may move a score
 
 
 class Trial(NamedTuple):
-    has_diverged: bool  # so that it shows nothing
+    is_telling: bool  # it is not if the model has diverged, or is right on every sample
     needs_own_batches: bool  # the score depends on which samples share a batch
     plan: list[Any]
 
@@ -89,7 +89,11 @@ class Scoring:
         error = second.error() if self._in_blocks else first.error()
         slack = max(_ROUNDING * abs(first.value), _MOST_SHIFT * error if error < math.inf else 0)
         needs_own_batches = abs(first.value - second.value) > slack
-        return Trial(plain.form.has_diverged, needs_own_batches, plain.plan + in_blocks.plan)
+        return Trial(
+            needs_own_batches or 0 < error < math.inf,
+            needs_own_batches,
+            plain.plan + in_blocks.plan,
+        )
 
     def round(self, entrant: Entrant, model: Any, report: Report | None) -> None:
         form, sign = entrant.form, self._monitor.sign
@@ -100,7 +104,7 @@ class Scoring:
                 raise
             found = _unknown(math.nan)
         form.has_diverged = not math.isfinite(found.value) and _has_diverged(model)
-        form.rounds.append(LeftOutScores(sign * found.value, sign * found.without, found.sizes))
+        form.rounds.append(found._replace(value=sign * found.value, without=sign * found.without))
 
     def _scored(self, entrant: Entrant, model: Any, report: Report | None) -> LeftOutScores:
         assert self._stages is not None
@@ -111,7 +115,9 @@ class Scoring:
 
     def _new(self, name: str, by_block: bool) -> Any:
         (metric := twin(self._metrics.templates[name])).reset()
-        return Keyed(ByBlock(metric), False) if by_block else Keyed(metric, self._wanted.intervals)
+        if by_block:
+            return Keyed(ByBlock(metric, name in self._metrics.mergeable), False)
+        return Keyed(metric, self._wanted.intervals)
 
     def _run(self, entrant: Entrant, model: Any, this: Round, report: Report | None) -> None:
         """A metric that merges scores each round apart. Any other goes on from where it was."""
@@ -148,8 +154,7 @@ class Scoring:
         if not self._in_blocks:
             return entrant.by_sample(path, value, found[owner][1], are_batches) or _unknown(value)
         entrant.by_block = {owner: entrant.by_block[owner]}
-        merges = owner in self._metrics.mergeable
-        return entrant.by_block[owner].given.left_out(path, value, entrant.blocks(), merges)
+        return entrant.by_block[owner].given.left_out(path, value, entrant.blocks())
 
 
 def _unknown(value: float) -> LeftOutScores:

@@ -81,8 +81,9 @@ class Standings:
         """Those that may be as good as the leader on more data of this kind, by a 95% interval."""
 
         def bound(name: Any, other: Any) -> float:
-            gap = self.gap(name, other)
-            return gap.value + gap.margin(0.025) if gap.value != -math.inf else gap.value
+            if (gap := self.gap(name, other)).value == -math.inf:
+                return gap.value
+            return gap.value + gap.margin(0.025)
 
         ahead, leader = self._ahead_by(bound), self.leader
         return [name for name in self.forms if name != leader and not ahead[name] < 0]
@@ -113,8 +114,7 @@ class Standings:
             return -math.inf
         if (at := min(len(ours.rounds), len(theirs.rounds)) - 1) < 0:
             return math.inf
-        gap = self.gap(name, other, at)
-        return gap.value + self.margin(gap, at) + self._drift(other, at)
+        return self.gap(name, other, at).value + self.margin(name, other, at)
 
     def gap(self, name: Any, other: Any, at: int | None = None) -> Gap:
         """By default, on all the samples that both have had."""
@@ -132,8 +132,14 @@ class Standings:
                 self._gaps[key] = Gap.between(a, b)
         return self._gaps[key]
 
-    def margin(self, gap: Gap, at: int) -> float:
-        """For the whole data, of which less and less is unknown."""
+    def margin(self, name: Any, other: Any, at: int) -> float:
+        """How far their difference on the whole data may be from that in a round."""
+        gap = self.gap(name, other, at)
+        trend = abs(gap.bias) * -math.log(self.shares[at])
+        return self._by_chance(gap, at) + trend + self._drift(other, at)
+
+    def _by_chance(self, gap: Gap, at: int) -> float:
+        """Less and less of the data is unknown."""
         if self.shares[at] == 1 or gap.value == -math.inf:
             return 0.0
         rivals = sum(len(it.rounds) > at for it in self.forms.values()) - 1
@@ -151,7 +157,7 @@ class Standings:
             return 0.0
         part = form.rounds[at]
         itself = Gap.between(part, LeftOutScores(0.0, 0 * part.sizes, part.sizes))
-        by_chance = self.margin(itself, at) if math.isfinite(itself.error) else 0.0
+        by_chance = self._by_chance(itself, at) if math.isfinite(itself.error) else 0.0
         return max(abs(form.whole - part.value) - by_chance - _ROUNDING * abs(form.whole), 0.0)
 
 

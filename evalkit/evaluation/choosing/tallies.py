@@ -10,6 +10,8 @@ import torch
 
 from evalkit.base.scores import Keys, singles
 from evalkit.batches.cloning import clone
+from evalkit.batches.packing import copy_array, pack
+from evalkit.evaluation.choosing.stages import BLOCKS
 from evalkit.evaluation.parts.blocks import Split
 from evalkit.evaluation.parts.gaps import LeftOutScores
 from evalkit.metrics import contract
@@ -54,11 +56,14 @@ class Resumed:
 
 
 class ByBlock:
-    """A copy of a metric for each block of whole batches. A batch has its block's number."""
+    """A metric's score without each block of whole batches. A batch has its block's number.
 
-    def __init__(self, empty: Any) -> None:
-        self._inner = empty
-        self._states: dict[int, Any] = {}
+    With `merge`, there is a copy for each block. Without, each copy gets all blocks but one.
+    """
+
+    def __init__(self, empty: Any, merges: bool) -> None:
+        self._inner, self._merges = empty, merges
+        self._states = {} if merges else {block: twin(empty) for block in range(BLOCKS)}
 
     def to(self, device: torch.device) -> None:
         for metric in (self._inner, *self._states.values()):
@@ -69,7 +74,13 @@ class ByBlock:
         return contract.shrink_of(self._inner)
 
     def update(self, *args: Any) -> None:
-        self._state(contract.current_index(0)).update(*args)
+        block = contract.current_index(0)
+        if self._merges:
+            self._state(block).update(*args)
+            return
+        batch = pack(args)
+        for state in (it for left_out, it in self._states.items() if left_out != block):
+            state.update(*batch.map(copy_array).unpack())
 
     def merge(self, other: "ByBlock") -> None:
         for block, state in other._states.items():
@@ -80,24 +91,18 @@ class ByBlock:
             self._states[block] = twin(self._inner)
         return self._states[block]
 
-    def left_out(self, path: Keys, value: float, split: Split, merges: bool) -> LeftOutScores:
-        """Without `merge`, that is worked out from what each block says alone, as for a mean."""
-        states = [self._states[block] for block in split.names.tolist()]
-        if merges:
-            without = np.array([self._score(path, states, but=it) for it in states])
-        else:
-            own = np.array([number_in(twin(it), path) for it in states])
-            mean = np.average(own, weights=split.sizes)
-            without = split.means_without_each(own[split.of], np.ones(len(split.of)))
-            without += value - mean
-        return LeftOutScores(value, without, split.sizes)
+    def left_out(self, path: Keys, value: float, split: Split) -> LeftOutScores:
+        without = [number_in(twin(self._without(it)), path) for it in split.names.tolist()]
+        return LeftOutScores(value, np.array(without), split.sizes)
 
-    def _score(self, path: Keys, states: list[Any], but: Any) -> float:
+    def _without(self, block: int) -> Any:
+        """It may share the blocks' states."""
+        if not self._merges:
+            return self._states[block]
         merged = twin(self._inner)
-        for state in states:
-            if state is not but:
-                merged.merge(state)
-        return number_in(twin(merged), path)  # it may share the blocks' states
+        for other in self._states.keys() - {block}:
+            merged.merge(self._states[other])
+        return merged
 
 
 def number_in(metric: Any, path: Keys) -> float:

@@ -1,6 +1,7 @@
 """The cases that are worth a look: a result's worst, and those that differ between two."""
 
 import itertools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -14,16 +15,19 @@ from evalkit.report.table import Cell, Page, Table
 
 _MOST_CASES = 2000
 _LABELS = ("predicted", "target", "score", "label")  # which say what a case is, and not how good
-_ROUNDING = 1e-5
+_ROUNDING, _HUGE = 1e-5, 1e300
 
 
 def number(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{float(value):.4g}"
 
 
-def worst(cases: Cases, directions: Mapping[str, int]) -> Page:
+def worst(cases: Cases, directions: Mapping[str, int], scores: Mapping[str, float]) -> Page:
     """With the worst by every column, so that sorting by any of them shows its true worst."""
     merits, total = _merits(cases, directions), len(cases.ids)
+    spoilt = {name: 1 for name, it in scores.items() if math.isnan(it)}
+    for column, (values, _) in merits.items():  # elsewhere, a case without a value does not count
+        values[np.isnan(values) & bool(_direction(column, spoilt))] = -np.inf
     each = [
         it for values, sign in merits.values() for it in ([values] if sign else [values, -values])
     ]
@@ -56,15 +60,15 @@ def changed(ours: Cases, theirs: Cases, directions: Mapping[str, int]) -> dict[s
     place = {name: at for at, name in enumerate(_numbered(theirs))}
     partner = np.array([place[name] for name in _numbered(ours)], int)
     (now, sign), before = new[column], old[column][0][partner]
-    differs = ~np.isclose(now, before, _ROUNDING, 0) & ~np.isnan(now) & ~np.isnan(before)
-    with np.errstate(invalid="ignore"):
-        gains = np.where(differs, now - before, 0)
-    stem = column.rpartition("/")[0] + "/" if "/" in column else ""
-    both = [column, *(stem + it for it in ("predicted",))]
-    both, same = (
-        [it for it in names if it in ours.columns and it in theirs.columns]
-        for names in (both, (stem + "target", stem + "label"))
+    was = np.array(theirs.columns[column], float)[partner]
+    is_same = np.isclose(np.array(ours.columns[column], float), was, _ROUNDING, 0, equal_nan=True)
+    now, before = (
+        np.nan_to_num(it, nan=-_HUGE, posinf=_HUGE, neginf=-_HUGE) for it in (now, before)
     )
+    gains = np.where(is_same, 0, now - before)
+    stem, shared = "".join(column.rpartition("/")[:2]), ours.columns.keys() & theirs.columns.keys()
+    both = [it for it in (column, f"{stem}predicted") if it in shared]
+    same = [it for it in (f"{stem}target", f"{stem}label") if it in shared]
     heads = [f"{shortened(it, 30)}: {side}" for it in both for side in ("other", "this")]
 
     def page(what: str, found: Any) -> Page:
@@ -104,12 +108,21 @@ def _merits(cases: Cases, directions: Mapping[str, int]) -> dict[str, tuple[Any,
     for column, values in cases.columns.items():
         stem, _, own = column.rpartition("/")
         labels = cases.columns.get(f"{stem}/label" if stem else "label")
-        if own == "score" and labels is not None:  # of a ranking: how far it is on the right side
-            scores = np.array(values, float)
-            found[column] = (scores - np.median(scores)) * np.where(labels, 1, -1), 1
+        if own == "score" and labels is not None:
+            found[column] = _pairs_in_order(np.array(values, float), np.array(labels, bool)), 1
         elif (sign := _direction(column, directions)) or own not in _LABELS:
             found[column] = np.array(values, float) * (sign or 1), sign
     return dict(sorted(found.items(), key=lambda it: not it[1][1]))
+
+
+def _pairs_in_order(scores: Any, labels: Any) -> Any:
+    """For each case, the share of the other class's that it is on the right side of."""
+    found = np.ones(len(scores))
+    for own, sign in ((labels, 1), (~labels, -1)):
+        others = np.sort(sign * scores[~own])
+        below = sum(np.searchsorted(others, sign * scores[own], it) for it in ("left", "right"))
+        found[own] = below / 2 / max(1, len(others))
+    return found
 
 
 def _direction(column: str, directions: Mapping[str, int]) -> int:

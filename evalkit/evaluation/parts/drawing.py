@@ -20,6 +20,7 @@ from evalkit.data.indexed import Indexed, indexed
 from evalkit.data.loaders import length_of
 from evalkit.data.plans import Plan, chunks, indices_in, shuffled_places
 from evalkit.data.rebuilding import batch_size_of, loading, opened, with_loader
+from evalkit.data.replanned import Replanned
 from evalkit.distributed.gather_scatter import Rounds
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.evaluation.parts.streams import DrawnStream, has_samples
@@ -171,7 +172,7 @@ def population(
             "rank the same loader, and it will be shared out."
         )
     sampler = getattr(whole.loader, "batch_sampler", None)
-    regroups = settings.batch_size or settings.sort_by
+    regroups = settings.batch_size or settings.sort_by or isinstance(sampler, Replanned)
     if not own_batches and (type(sampler) is BatchSampler or (sampler is not None and regroups)):
         size = settings.batch_size or batch_size_of(whole.loader) or 1
         return Population(source, "samples", indices_in(entries), size)

@@ -90,7 +90,7 @@ def _of_a_mean(value: float, terms: Terms, samples: Samples, faults: str) -> _Fo
     if terms.by_batch and faults:
         return _Found(Estimate(why_not=faults))
     units = samples.each_batch if terms.by_batch else samples.each_group
-    _, left_out, sizes = terms.left_out(value, units)
+    _, left_out, sizes, _ = terms.left_out(value, units)
     left_out, sizes = left_out[sizes > 0], sizes[sizes > 0]
     may_be_ordered = terms.by_batch and not samples.batches_are_drawn
     if may_be_ordered and is_ordered(alone(value, left_out, sizes), sizes):

@@ -34,7 +34,7 @@ class Terms(NamedTuple):
         """The sizes are in samples, and are 0 for a unit that does not count."""
         without = units.means_without_each(self.totals, self.weights) + score - self.mean
         weights = units.sums(self.weights)
-        return LeftOutScores(score, without, weights * self.samples / (weights.sum() or 1))
+        return LeftOutScores(score, without, weights * self.samples / (weights.sum() or 1), True)
 
 
 def terms_of(values: Any, weights: Any) -> Terms:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container
 
-from evalkit.diagnosis.ledger import Ledger, is_metric
+from evalkit.diagnosis.ledger import LOOP_PHASES, Ledger, is_metric
 from evalkit.timing.phases import INTERVALS, SAMPLE_NOTES, Wait
 from evalkit.timing.record import PROFILER, Record
 
@@ -13,17 +13,17 @@ def projected(record: Record, scale: float, growing: Container[str]) -> float:
     ledger = Ledger(record)
     stages, waits = ledger.stages(), ledger.time_in(Wait.full, Wait.drain)
     computing = sum(it.seconds for it in ledger.of("compute") if it.label.name in growing)
-    once = stages["before"] + stages["after"] + _warm_up(record)
-    in_loop = stages["in"] - _warm_up(record) - ledger.time_in(SAMPLE_NOTES, Wait.full)
+    once = stages["before"] + stages["after"] + (warm_up := _warm_up(ledger))
+    in_loop = stages["in"] - warm_up - ledger.time_in(SAMPLE_NOTES, Wait.full)
     once -= ledger.time_in(INTERVALS, Wait.drain) + ledger.time(PROFILER.phase) + computing
     each = max(in_loop, _in_workers(ledger) if waits else 0.0, 0.0) + computing
     return max(once, 0.0) + each * scale
 
 
-def _warm_up(record: Record) -> float:
+def _warm_up(ledger: Ledger) -> float:
     """What the first batch took beyond the others, which is paid once."""
-    if record.batches is None or len(rows := record.batches.rows) < 2:
-        return 0.0
+    if ledger.record.batches is None or len(rows := ledger.record.batches.rows) < 2:
+        return sum(map(ledger.warm_up, LOOP_PHASES))
     seconds = (rows["end"] - rows["start"]) / 1e9
     sizes = rows["samples"] if rows["samples"].all() else rows["samples"] * 0 + 1
     return max(0.0, float(seconds[0] - sizes[0] * seconds[1:].sum() / sizes[1:].sum()))

@@ -43,7 +43,7 @@ def versus(a: "Result", b: "Result") -> Versus:
         elif isinstance(pair := paired(a, b, path, (this, other)), str):
             found = Estimate(why_not=pair)
         else:
-            found = jackknife(*pair[0].minus(pair[1]), paired=True)
+            found = jackknife(*pair[0].minus(pair[1])[:3], paired=True)
         known = {(it._directions or {}).get(name, 0) for it in (a, b)} - {0}
         better = known.pop() if len(known) == 1 else 0
         rows.append(Row(name, this, other, this - other, *found, better))

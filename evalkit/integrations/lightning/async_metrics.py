@@ -9,6 +9,7 @@ from typing import Any
 from evalkit.base.checks import one_of
 from evalkit.base.errors import EvalkitWarning, InputError
 from evalkit.base.patches import instead
+from evalkit.base.scores import not_a_score
 from evalkit.distributed.equal_steps import begin_epoch, is_real
 from evalkit.distributed.sharded_models import refuse_tensor_parallelism
 from evalkit.evaluation.parts.drawing import Wanted
@@ -108,6 +109,12 @@ class AsyncMetrics(ProfileValidation):
         wanted = self._wanted if is_fitting else self._wanted.of_all()
         if wanted.samples and combined._mode != "sequential" and len(loaders) > 1:
             raise InputError("subset= cannot draw from loaders that are combined. Use one dataset.")
+        limit = trainer.limit_val_batches
+        if wanted.samples and limit and repr(limit) != "1.0" and not trainer.fast_dev_run:
+            raise InputError(
+                "limit_val_batches would keep only the first of subset='s samples, which are no "
+                "random draw. Leave it out, and pass a smaller subset."
+            )
         self._feeders[loop] = [Feeder(wanted, trainer.world_size > 1) for _ in loaders]
         pairs = zip(self._feeders[loop], loaders, strict=True)
         return [feeder.drawn(loader, self._presharded) for feeder, loader in pairs]
@@ -189,13 +196,13 @@ class AsyncMetrics(ProfileValidation):
             return
         self._timer.switch(None)
         pool = self._pools[dataloader_idx]
+        feeder = self._feeders[trainer._evaluation_loop][dataloader_idx]
         if all(is_real(loader, batch_idx) for loader in loaders_of(trainer)[dataloader_idx]):
             if (arguments := self._picked(outputs, batch)) is not None:
-                feeder = self._feeders[trainer._evaluation_loop][dataloader_idx]
                 feeder.update(pool_of(pool), batch, arguments)
             else:
                 self._skipped = True
-                pool_of(pool).skip()
+                feeder.skip(pool_of(pool))
         self._timer.switch(DATA)
 
     def _picked(self, outputs: Any, batch: Any) -> tuple[Any, ...] | None:
@@ -221,11 +228,17 @@ class AsyncMetrics(ProfileValidation):
             for name in names_of_others:
                 results.pop(name, None)
         self._mixed_results = []
-        for name in _monitors(trainer) if trainer.sanity_checking else ():
-            is_ours = self._names.is_own(name) and "/dataloader_idx_" not in name
-            if is_ours and name not in trainer.callback_metrics:
-                self._names.check(name)
+        if trainer.sanity_checking and self.scores:
+            self._check_monitors(trainer)
         super().on_validation_end(trainer, pl_module)
+
+    def _check_monitors(self, trainer: Any) -> None:
+        """Only after the sanity check, since the module may log such a name itself."""
+        logged = trainer.callback_metrics
+        for name in _monitors(trainer):
+            own = name.partition("/dataloader_idx_")[0]
+            if name not in logged and self._names.is_own(own) and not self._names.is_unsure(own):
+                raise InputError(not_a_score(f"monitor={name!r}", logged))
 
     def _log_scores(self, trainer: Any, pl_module: Any) -> None:
         self._timer.switch(None)

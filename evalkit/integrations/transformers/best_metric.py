@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from evalkit.base.errors import InputError
 from evalkit.base.libraries import within
 from evalkit.base.patches import set_to
 from evalkit.evaluation.parts.drawing import Wanted
@@ -31,6 +32,11 @@ def check_name(trainer: Any, scores: Scores) -> None:
     prefix = max((f"{it}_" for it in sets if name.startswith(f"{it}_")), key=len, default="")
     if (name := name.removeprefix(prefix)) in _TRAINERS_OWN or scores.gathers or scores.loss_only:
         return
+    if sets and not prefix and scores.names.is_own(name):
+        raise InputError(
+            f"With several evaluation sets, metric_for_best_model must begin with one's name, as "
+            f"in '{next(iter(sets))}_{name}'."
+        )
     authors = (type(it).__module__ for it in (trainer, *trainer.callback_handler.callbacks))
     is_stock = all(within(it, ("transformers",)) for it in authors)
     if (is_stock or scores.names.is_own(name)) and not scores.names.is_own(f"eval_{name}"):

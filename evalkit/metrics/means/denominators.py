@@ -93,6 +93,7 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
             return function(*args, **(kwargs or {}))
+        function = losses.unpatched(function)
         kwargs, name = losses.all_keywords(function, kwargs), getattr(function, "__name__", "")
         result = function(*args, **kwargs)
         try:

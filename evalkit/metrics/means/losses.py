@@ -27,6 +27,12 @@ def without_partial(fn: Any) -> Any:
     return fn
 
 
+def unpatched(fn: Any) -> Any:
+    """A `TorchFunctionMode` gets a loss by its global name, which a thread may have wrapped."""
+    inner = getattr(fn, "__wrapped__", None)
+    return inner if inner is not None and inner in FUNCTIONS else fn
+
+
 def is_loss(fn: Any) -> bool:
     return torch_private.is_loss(type(fn)) or any(fn is it for it in FUNCTIONS)
 

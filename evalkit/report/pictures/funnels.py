@@ -41,7 +41,8 @@ class Funnels:
         self._unit = 10 ** math.floor(math.log10(max(min(sizes), max(sizes) / 300)))
         every = [it for row in rows for ends in row.rounds for it in ends if math.isfinite(it)]
         reach = 3 * max(sizes)  # the first rounds' intervals may be far wider than anything else
-        ends = max(min([mark, *every]), -reach), min(max([mark, *every]), reach)
+        every += [mark, -self._unit, self._unit]
+        ends = max(min(every), -reach), min(max(every), reach)
         self._low, self._high = (
             self._bent(it) + more for it, more in zip(ends, (-0.4, 0.4), strict=True)
         )

@@ -18,6 +18,7 @@ def opened(tmp_path):
     faults, requests = [], []
 
     def open_page(profile, width=1000, **options):
+        (tmp_path / "report.html").unlink(missing_ok=True)
         profile.to_html(tmp_path / "report.html")
         page = chromium.new_page(viewport={"width": width, "height": 800}, **options)
         page.on("request", lambda request: requests.append(request.url))

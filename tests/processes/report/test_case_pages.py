@@ -39,10 +39,28 @@ def test_a_result_leads_with_its_scores_and_the_worst_of_all_cases_by_any_column
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
 
-def test_the_worst_of_a_ranking_metric_are_furthest_on_the_wrong_side(opened):
-    batch = torch.tensor([0.9, 0.05, 0.6, 0.4, 0.8, 0.1]), torch.tensor([1, 1, 1, 0, 0, 0])
-    result = evalkit.evaluate(torch.nn.Identity(), [batch], {"a": AUROC()}, ids=lambda _: range(6))
-    assert column(opened(result), "cases", 0)[:2] == ["1", "4"]
+def test_the_worst_of_a_ranking_metric_are_in_the_most_pairs_that_are_out_of_order(opened):
+    def scored(positive):
+        scores = torch.tensor([0.1, 0.2, 0.3, 0.4, 0.5, 0.9, positive])
+        batch = scores, torch.tensor([0, 0, 0, 0, 0, 1, 1])
+        return evalkit.evaluate(
+            torch.nn.Identity(), [batch], {"a": AUROC()}, ids=lambda _: range(7)
+        )
+
+    assert column(opened(scored(0.15)), "cases", 0)[0] == "6"
+    page = opened(scored(0.15).versus(scored(0.8)))
+    assert (column(page, "broke", 0), column(page, "fixed", 0)) == (["6"], [])
+
+
+def test_a_case_that_makes_the_score_nan_is_the_worst_and_has_broken(opened):
+    def scored(*errors):
+        metrics = {"error": Mean(lambda output, _: output, higher_is_better=False)}
+        batch = (torch.tensor(errors),) * 2
+        return evalkit.evaluate(torch.nn.Identity(), [batch], metrics, ids=lambda _: range(3))
+
+    spoilt = scored(1.0, torch.nan, 2.0)
+    assert column(opened(spoilt), "cases", 0) == ["1", "2", "0"]
+    assert column(opened(spoilt.versus(scored(1.0, 1.0, 2.0))), "broke", 0) == ["1"]
 
 
 def test_a_comparison_has_the_cases_that_broke_and_those_that_were_fixed(opened):

@@ -145,6 +145,7 @@ def test_scores_that_vary_from_run_to_run_get_that_much_room(gate):
     base = result(0.0)
     assert gate(runs(0.9, 0.93, 0.91), runs(0.89, 0.92, 0.9)).passes
     assert not gate(runs(0.9, 0.93, 0.91), runs(0.8, 0.82, 0.81)).passes
+    assert not gate(runs(0.9, 0.9, 0.9), runs(0.9, 0.1, 0.1)).passes
     assert "not finite" in gate(runs(0.9), runs(math.nan)).verdict
 
 
@@ -171,3 +172,32 @@ def test_a_side_is_a_file_a_folder_or_a_pattern(tmp_path):
     assert [len(runs_in(str(tmp_path / it))) for it in ("a[1].json", "a*.json", "")] == [1, 2, 3]
     with pytest.raises(InputError, match="no saved run"):
         runs_in(str(tmp_path / "c*.json"))
+
+
+def test_no_score_is_left_out_in_silence(gate):
+    def profile(value):
+        return result(
+            0.0, {"mine": Mean(lambda output, _: torch.full([len(output)], value))}
+        ).profile
+
+    assert not gate(profile(1.0), profile(0.0)).passes
+    curve = result(0.0, {"curve": evalkit.metrics.PerBatch(lambda *_: 0.5)})
+    assert re.search("curve +not judged", str(gate(curve, curve)))
+
+
+def test_other_work_inside_a_function_that_trains_and_evaluates_is_not_judged(sampled_clock, gate):
+    def macro_f1(seconds):
+        work.takes(seconds)
+
+    def train_and_evaluate(saving, scoring):
+        one_pass(Model(0.1).eval(), 40, 0.05)
+        macro_f1(scoring)
+        upload(saving)
+
+    def run(*seconds):
+        with evalkit.profiling() as profile:
+            train_and_evaluate(*seconds)
+        return profile
+
+    assert gate(run(0.1, 0.1), run(3, 0.1), 20).passes
+    assert not gate(run(0.1, 0.1), run(0.1, 3), 20).passes

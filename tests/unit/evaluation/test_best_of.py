@@ -239,3 +239,38 @@ def test_a_key_that_a_metric_does_not_give_is_refused_after_one_whole_pass_at_mo
     with pytest.raises(InputError, match="Choose one of: m/f1"):
         best_of(*contest(), metrics, monitor="m/f2", mode="max")
     assert Counting.rows < 2500
+
+
+class Recall(Hits):
+    def update(self, output, target):
+        self.hits += output[target == 1, 0].tolist()
+
+    def compute(self):
+        return sum(self.hits) / max(1, len(self.hits))
+
+
+def test_a_ratio_of_rare_samples_without_merge_is_not_settled_by_a_few_of_them():
+    chance = torch.Generator().manual_seed(0)
+    models, _ = by_table(*((torch.rand(600, generator=chance) < it).float() for it in (0.5, 0.85)))
+    loader = DataLoader(TensorDataset(torch.arange(600), (torch.arange(600) % 15 == 0).long()), 100)
+    assert {best_of(models, loader, {"r": Recall()}, seed=it).best for it in range(15)} == {1}
+
+
+def test_a_score_that_a_part_inflates_for_one_candidate_does_not_drop_it():
+    def calibration(batches):
+        errors = torch.cat(batches)
+        return sum(errors[errors[:, 1] == it, 0].sum().abs() for it in range(30)) / len(errors)
+
+    chance, bins = torch.Generator().manual_seed(0), torch.arange(3000) % 30
+    errors = torch.randn(3000, generator=chance) * 0.5, torch.full([3000], 0.07)
+    models = {at: torch.stack([it, bins], 1).__getitem__ for at, it in enumerate(errors)}
+    job = models, by_table(errors[0])[1], {"ece": PerBatch(lambda output, _: output, calibration)}
+    assert {best_of(*job, mode="min", seed=it).best for it in range(3)} == {0}
+
+
+def test_if_no_candidate_has_a_score_none_is_best():
+    models, loader = contest(300, noise=(0.0, 0.1))
+    for model in models.values():
+        model.weight.data[:] = math.nan
+    with pytest.raises(InputError, match="No candidate has a number"):
+        best_of(models, loader, {"loss": Mean(F.cross_entropy)})

@@ -30,6 +30,7 @@ EXTRAS = {
     "args": argparse.Namespace(out=pathlib.Path("runs")),
     "best": np.float64(0.5),
     "config": Config(a=np.arange(3)),
+    "recent": collections.deque([0.5, 0.4]),
     "counts": collections.defaultdict(list, a=[1]),
     "optimizer": {"state": {0: {"exp_avg": torch.zeros(3, 6)}}},
 }
@@ -38,6 +39,9 @@ WAYS = {
     "old.pth": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
     "own.safetensors": save_file,
     "nested.tar": lambda state, path: torch.save({"net": state, **EXTRAS}, path),
+    "average.pt": lambda state, path: torch.save(
+        prefixed("module.", state) | {"n_averaged": torch.tensor(2)}, path
+    ),
     "pair.pt": lambda state, path: torch.save((state, 3), path),
     "ddp.pt": lambda state, path: torch.save(prefixed("module._orig_mod.", state), path),
     "lightning.ckpt": lambda state, path: torch.save(
@@ -152,3 +156,13 @@ def test_a_tied_weight_that_is_saved_once_loads_and_comes_back(tmp_path):
         torch.testing.assert_close(field.model(name).state_dict(), others[name].state_dict())
     field.restore()
     torch.testing.assert_close(model.state_dict(), before)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_older_keys_load_through_the_models_own_hooks():
+    old, model = (
+        nn.utils.weight_norm(nn.Linear(6, 3)),
+        nn.utils.parametrizations.weight_norm(nn.Linear(6, 3)),
+    )
+    loaded = Candidates({0: old.state_dict()}, model).model(0)
+    torch.testing.assert_close(loaded.weight, old.weight)

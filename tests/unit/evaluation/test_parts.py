@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
+from helpers import Ordered
 from ignite.metrics import Accuracy
 from scipy import stats
 from torch.nn.functional import cross_entropy
@@ -288,3 +289,21 @@ def test_a_part_of_a_loader_for_one_rank_is_of_that_ranks_samples():
     loader = numbers(80, sampler=DistributedSampler(range(80), 4, 1, shuffle=False))
     seen = evaluate(same, loader, SEEN, subset=0.5).metrics["seen"]
     assert len(seen) == 10 and set(seen) < set(range(1, 80, 4))
+
+
+@pytest.mark.parametrize("collects", [False, True])
+def test_the_projection_counts_warm_up_once_and_compute_as_it_grows(clock, collects):
+    class Slow(Ordered):
+        def update(self, output, target):
+            self.seen += output.tolist() if collects else []
+
+        def compute(self):
+            clock.pass_(0.01 * len(self.seen) if collects else 3)
+            return 0.5
+
+    def run(**options):
+        warm_up = iter([2.0])
+        predict = lambda _, batch: clock.pass_(0.1 + next(warm_up, 0)) or batch[0]  # noqa: E731
+        return evaluate(same, numbers(400, 5), {"it": Slow()}, predict=predict, **options)
+
+    assert run(subset=0.1).projected_seconds == pytest.approx(run().profile.wall, rel=0.02)

@@ -24,6 +24,7 @@ from evalkit.evaluation.parts.drawing import population
 from evalkit.pool.metric_set import MetricSet
 
 _MOST_TRIALS = 3
+_WORTH_TRYING = 0.8  # of the work of scoring each in full
 
 Show = Callable[[int, str], None]
 
@@ -98,7 +99,9 @@ class Contest:
             why = "the metrics cannot be copied"
         else:
             stages = Stages(whole, plain.batches, settings, wanted.seed, wanted.groups)
-            return stages if len(stages.shares) > 1 else None
+            count = len(self.field.sources)
+            at_best = ((count + 2) * stages.shares[0] + 1) / count  # with the trial and the winner
+            return stages if at_best < _WORTH_TRYING else None
         self.outcome.remarks[f"Every candidate is scored on all of the data, as {why}."] = None
         return None
 

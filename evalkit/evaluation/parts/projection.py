@@ -22,11 +22,12 @@ def projected(record: Record, scale: float, growing: Container[str]) -> float:
 
 def _warm_up(ledger: Ledger) -> float:
     """What the first batch took beyond the others, which is paid once."""
+    by_phase = sum(map(ledger.warm_up, LOOP_PHASES))
     if ledger.record.batches is None or len(rows := ledger.record.batches.rows) < 2:
-        return sum(map(ledger.warm_up, LOOP_PHASES))
+        return by_phase
     seconds = (rows["end"] - rows["start"]) / 1e9
     sizes = rows["samples"] if rows["samples"].all() else rows["samples"] * 0 + 1
-    return max(0.0, float(seconds[0] - sizes[0] * seconds[1:].sum() / sizes[1:].sum()))
+    return max(by_phase, float(seconds[0] - sizes[0] * seconds[1:].sum() / sizes[1:].sum()))
 
 
 def _in_workers(ledger: Ledger) -> float:

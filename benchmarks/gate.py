@@ -20,41 +20,50 @@ from evalkit.cli.gate.runs import runs_in
 from evalkit.cli.gate.verdict import Gate
 
 ROUNDS, THRESHOLD = 100, 20
-MODEL = UNet()
 LOADER = DataLoader(TensorDataset(torch.rand(960, 1, 32, 32), torch.randint(3, (960, 32, 32))), 16)
 
 
+class Sleeping(torch.nn.Module):
+    def forward(self, images):
+        time.sleep(0.006)
+        return images * torch.ones(1, requires_grad=True)
+
+
 @torch.no_grad()
-def validate(is_slower):
+def validate(model, is_slower):
     right = 0
     for at, (images, masks) in enumerate(LOADER):
         for _ in range(2 if is_slower and at % 10 < 3 else 1):
-            right += (MODEL(images).argmax(1) == masks).sum().item()
+            right += (model(images)[:, 0] == masks).sum().item()
 
 
-def program(is_slower, file):
+def program(model, is_slower, file):
     with evalkit.profiling() as profile:
         for _ in range(random.randint(1, 3)):
-            MODEL.train()(LOADER.dataset[:8][0]).sum().backward()
-        MODEL.eval()
-        validate(is_slower)
-        time.sleep(random.uniform(0, 0.3))
+            model.train()(LOADER.dataset[:8][0]).sum().backward()
+        validate(model.eval(), is_slower)
+        time.sleep(random.uniform(0, 0.2))
     profile.save(file)
     return runs_in(str(file))[0]
 
 
-if __name__ == "__main__":
-    random.seed(0)
+def measure(title, model, counts):
     sides = {"before": [], "same": [], "slower": []}
     with tempfile.TemporaryDirectory() as folder:
         for _ in range(ROUNDS + 1):
             for name in random.sample(list(sides), 3):
-                sides[name].append(program(name == "slower", Path(folder, "run.json")))
-    for count in (1, 5):
+                sides[name].append(program(model, name == "slower", Path(folder, "run.json")))
+    for count in counts:
         windows = [slice(at, at + count) for at in range(1, ROUNDS + 2 - count)]
         for name, target in (("same", {"most": 5}), ("slower", {"least": 95})):
             gates = (Gate(sides["before"][it], sides[name][it], THRESHOLD) for it in windows)
             what = "identical runs" if name == "same" else "runs that are 30% slower"
             fails = 100 * statistics.fmean(not it.passes for it in gates)
             detail = f"{len(windows)} comparisons, from {ROUNDS} runs of each"
-            report(f"Fails on {what}, {count} on each side", fails, "%", **target, detail=detail)
+            report(f"{title}, {count} a side: fails on {what}", fails, "%", **target, detail=detail)
+
+
+if __name__ == "__main__":
+    random.seed(0)
+    measure("A U-Net", UNet(), (1, 5, 10))
+    measure("A sleeping model", Sleeping(), (1,))

@@ -32,6 +32,15 @@ class Run(NamedTuple):
         return "" if saw_validation(self.record) else f"{self.name} is of a run with no validation."
 
 
+class Check(NamedTuple):
+    what: str
+    before: str = ""
+    after: str = ""
+    change: str = ""
+    basis: str = ""  # on which it was judged
+    failure: str = ""  # in a sentence
+
+
 def runs_in(given: str) -> list[Run]:
     if (path := absolute(given)).is_dir():
         names = sorted(str(Path(given, it.name)) for it in path.glob("*.json*"))

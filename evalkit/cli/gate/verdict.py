@@ -1,9 +1,8 @@
 """The gate's verdict, for a terminal and for a pull request."""
 
 from evalkit.base.text import counted, seconds, visible
-from evalkit.cli.gate import checks
-from evalkit.cli.gate.checks import Check
-from evalkit.cli.gate.runs import Run
+from evalkit.cli.gate import scores, timing
+from evalkit.cli.gate.runs import Check, Run
 from evalkit.diagnosis.ledger import Ledger
 from evalkit.diagnosis.own_time import own_time
 from evalkit.report import markdown
@@ -20,8 +19,8 @@ class Gate(Shown):
         self._checks = [Check("a run", failure=it.fault) for it in (*before, *after) if it.fault]
         self._has_runs = not self._checks
         if self._has_runs:
-            self._checks = [checks.of_time(before, after, threshold)]
-            self._checks += checks.of_scores(before, after)
+            self._checks = [timing.check(before, after, threshold)]
+            self._checks += scores.checks(before, after)
 
     @property
     def passes(self) -> bool:

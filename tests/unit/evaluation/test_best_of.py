@@ -123,9 +123,10 @@ def test_a_score_that_depends_on_the_batches_is_that_of_the_loaders_own():
 
 def test_groups_are_drawn_whole_and_count_once():
     chance = torch.Generator().manual_seed(0)
-    first, second = (torch.rand(30, generator=chance).repeat_interleave(40) for _ in "12")
-    job = by_table(first, second - second.mean() + first.mean() + 0.03, first + 1)
-    ranking = best_of(*job, ERROR, groups=lambda batch: batch[1] // 40, ids=lambda batch: batch[1])
+    first, second = (torch.rand(60, generator=chance).repeat_interleave(40) for _ in "12")
+    job = by_table(first, second - second.mean() + first.mean() + 0.02, first + 1)
+    names = {"groups": lambda batch: batch[1] // 40, "ids": lambda batch: batch[1]}
+    ranking = best_of(*job, ERROR, **names, seed=1)
     assert (ranking.best, ranking.tied) == (0, [1]) and best_of(*job, ERROR).tied == []
     assert set(ranking.results[2].cases.groupby("group").size()) == {40}
     assert ranking.results[2].samples < 600

@@ -1,7 +1,7 @@
 """How often `--diff --threshold 20` fails, on real runs that take turns on this machine.
 
-A run trains a little, validates, and then does other work. A slower one calls the model again on
-3 of every 10 batches.
+A run trains a little, validates, and then does other work. A slower one stays busy after each
+batch, for 30% of the time that the batch took.
 """
 
 import random
@@ -25,16 +25,19 @@ LOADER = DataLoader(TensorDataset(torch.rand(960, 1, 32, 32), torch.randint(3, (
 
 class Sleeping(torch.nn.Module):
     def forward(self, images):
-        time.sleep(0.006)
+        time.sleep(0.003)
         return images * torch.ones(1, requires_grad=True)
 
 
 @torch.no_grad()
 def validate(model, is_slower):
-    right = 0
-    for at, (images, masks) in enumerate(LOADER):
-        for _ in range(2 if is_slower and at % 10 < 3 else 1):
-            right += (model(images)[:, 0] == masks).sum().item()
+    right, began = 0, time.perf_counter()
+    for images, masks in LOADER:
+        right += (model(images)[:, 0] == masks).sum().item()
+        until = time.perf_counter() + 0.3 * (time.perf_counter() - began)
+        while is_slower and time.perf_counter() < until:
+            pass
+        began = time.perf_counter()
 
 
 def program(model, is_slower, file):
@@ -42,7 +45,7 @@ def program(model, is_slower, file):
         for _ in range(random.randint(1, 3)):
             model.train()(LOADER.dataset[:8][0]).sum().backward()
         validate(model.eval(), is_slower)
-        time.sleep(random.uniform(0, 0.2))
+        time.sleep(random.uniform(0, 0.1))
     profile.save(file)
     return runs_in(str(file))[0]
 

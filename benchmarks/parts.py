@@ -7,6 +7,7 @@ The data is simulated. A draw is a fresh set of samples from a population, whose
 import math
 import multiprocessing
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
 
 import jiwer
@@ -165,16 +166,34 @@ def costs():
     detail = f"a small CNN, 12,000 images; {listed(times)}"
     report("Time for `subset=0.1`", times["subset"] / times["whole"], most=0.12, detail=detail)
     report("Time with `intervals=True`", times["intervals"] / times["whole"], most=1.05)
+    projection("that CNN", lambda: (model, loader, metrics))
+
+
+class Sleeping(nn.Module):
+    """Its first call warms up."""
+
+    seconds = 0.5
+
+    def forward(self, inputs):
+        time.sleep(self.seconds)
+        self.seconds = 0.01
+        return inputs
+
+
+def sleeping_job():
+    data = TensorDataset(torch.rand(4000, 3), torch.arange(4000) % 3)
+    return Sleeping(), DataLoader(data, 20), {"labels": Classification(3)}
+
+
+def projection(title, job):
     ratios = [
-        evalkit.evaluate(model, loader, metrics, subset=0.1, seed=seed).projected_seconds
-        / evalkit.evaluate(model, loader, metrics).profile.wall
+        evalkit.evaluate(*job(), subset=0.1, seed=seed).projected_seconds
+        / evalkit.evaluate(*job()).profile.wall
         for seed in range(9)
     ]
-    off, detail = (
-        100 * abs(np.median(ratios) - 1),
-        f"9 pairs, from {min(ratios):.2f}x to {max(ratios):.2f}x",
-    )
-    report("`projected_seconds` of that subset is off by", off, "%", most=20, detail=detail)
+    off = 100 * abs(np.median(ratios) - 1)
+    detail = f"9 pairs, from {min(ratios):.2f}x to {max(ratios):.2f}x"
+    report(f"Error of `projected_seconds`, for {title}", off, "%", most=20, detail=detail)
 
 
 if __name__ == "__main__":
@@ -191,3 +210,4 @@ if __name__ == "__main__":
             report_held(*row)
         report("`versus` names a winner of two equal models", winners.result(), "%", most=7)
     costs()
+    projection("a sleeping model", sleeping_job)

@@ -40,11 +40,11 @@ def _quickest(parts: Any, fewest: int) -> float:
 
 
 def _noise(parts: Any, fewest: int) -> float:
-    """Twice what the baseline owes to its luckiest run, or else what its slowest runs would say."""
+    """What the baseline owes to its luckiest run, or else what its slowest runs would say."""
     others = [np.delete(parts, at, 0) for at in range(len(parts))] if len(parts) > 1 else [parts]
     slowest, usual = parts[np.argsort(parts.sum(1))[-fewest:]], _quickest(parts, fewest)
     luck = max(_quickest(it, fewest) for it in others) / usual - 1
-    return max(2 * luck, _quickest(slowest, fewest) / usual - 1)
+    return max(luck, _quickest(slowest, fewest) / usual - 1)
 
 
 def _parts(runs: list[Run], first: Run) -> tuple[Any, float]:

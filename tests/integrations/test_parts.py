@@ -291,6 +291,7 @@ def test_lightnings_part_pairs_with_evaluates_and_is_never_cut_short(tmp_path):
     assert not callback.result.complete
     with pytest.raises(InputError, match="limit_val_batches"):
         limited.fit(Module(), [0], PLAIN)
+    assert not [name for name in vars(DataLoader([0])) if name.startswith("__pl_")]
 
 
 def test_with_several_sets_a_name_must_say_which(tmp_path):

@@ -34,10 +34,35 @@ def replace_loaders(trainer: Any, presharded: bool, draw: Draw, undo: contextlib
                 splits=trainer._accelerator_connector.use_distributed_sampler,
                 sized=isinstance(limit, float) and limit < 1,  # a share needs a length
             )
-            source.dataloader = functools.partial(
-                _replaced, source.dataloader, functools.partial(draw, loop), replace, distributed
+            own = {"draw": functools.partial(draw, loop), "replace": replace}
+            _change_loaders(
+                loop, functools.partial(_replaced, **own, distributed=distributed), undo
             )
-            undo.callback(delattr, source, "dataloader")
+
+
+def _change_loaders(loop: Any, change: Callable[[Any], Any], undo: contextlib.ExitStack) -> None:
+    """Lightning patches DataLoader while it asks for them, and an error would leave it so."""
+    source, errors = loop._data_source, list[Exception]()
+
+    def changed(request: Callable[[], Any] = source.dataloader) -> Any:
+        given = request()
+        try:
+            return change(given)
+        except Exception as error:
+            errors.append(error)
+            return given
+
+    def set_up(original: Callable[[], None]) -> None:
+        try:
+            original()
+        finally:
+            if errors:
+                loop._combined_loader = None  # or a second try would go on with the user's own
+                raise errors.pop()
+
+    source.dataloader = changed
+    undo.callback(delattr, source, "dataloader")
+    undo.enter_context(instead(loop, "setup_data", set_up))
 
 
 def allow_uneven_ranks(trainer: Any, module: Any, undo: contextlib.ExitStack) -> None:
@@ -79,13 +104,12 @@ def loaders_of(trainer: Any) -> list[list[Any]]:
 
 
 def _replaced(
-    request: Callable[[], Any],
+    given: Any,
     draw: Callable[[Any], list[Any]],
     replace: Callable[[Any], Any],
     distributed: bool,
 ) -> Any:
     """What the user gave Lightning, in any nest of loaders, with each loader replaced."""
-    given = request()
     is_combined = isinstance(given, CombinedLoader)
     combined = copy.copy(given) if is_combined else CombinedLoader(given, "sequential")
     parts = draw(combined)

@@ -97,6 +97,8 @@ class Contest:
             why = "this source can only be read from its start. Use a dataset with __getitem__"
         elif not MetricSet.of(plain.metrics).can_be_copied():
             why = "the metrics cannot be copied"
+        elif not whole.items:
+            return None  # scoring it says that it is empty
         else:
             stages = Stages(whole, plain.batches, settings, wanted.seed, wanted.groups)
             count = len(self.field.sources)

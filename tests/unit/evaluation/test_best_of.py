@@ -223,6 +223,8 @@ def test_the_bar_says_who_is_being_scored(capsys):
         ({"candidates": {"a": {"weight": torch.zeros(1)}}}, "as model="),
         ({"candidates": ["gone.pt"]}, "no checkpoint gone.pt"),
         ({"loader": iter([])}, "one-shot"),
+        ({"loader": DataLoader([], 4)}, "no batches to score"),
+        ({"loader": []}, "no batches to score"),
         ({"metrics": {"c": Mean(torch.add)}, "monitor": "c"}, "Pass mode="),
     ],
 )

@@ -23,6 +23,18 @@ from evalkit.pool.evaluator import AsyncEvaluator, pool_of
 from evalkit.pool.metric_set import Metrics
 from evalkit.pool.strategies.strategy import checked_strategy
 
+# Those of `evaluation_of` that other entry points pass on from their users.
+RUN_OPTIONS = (
+    "predict",
+    "truth",
+    "count",
+    "settings",
+    "strategy",
+    "workers",
+    "prefetch",
+    "to_device",
+)
+
 
 def evaluate(
     model: Any,

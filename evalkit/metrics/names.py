@@ -52,9 +52,9 @@ class ScoreNames:
         values = dict(singles(scores))
         return {name: values[path] for name, path in self.paths(scores).items()}
 
-    def path_of(self, name: str, scores: Mapping[str, Any], option: str = "monitor") -> Keys:
+    def path_of(self, name: str, scores: Mapping[str, Any]) -> Keys:
         if name not in (paths := self.paths(scores)):
-            raise InputError(not_a_score(f"{option}={name!r}", paths))
+            raise InputError(not_a_score(f"monitor={name!r}", paths))
         return paths[name]
 
     def check(self, name: str, option: str = "monitor") -> bool:

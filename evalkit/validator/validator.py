@@ -20,7 +20,7 @@ from evalkit.distributed.gather_scatter import Rounds
 from evalkit.distributed.mailbox import Mailbox
 from evalkit.distributed.sharded_models import refuse_sharded
 from evalkit.distributed.sharding import Source, shard
-from evalkit.evaluation.evaluate import evaluation_of
+from evalkit.evaluation.evaluate import RUN_OPTIONS, evaluation_of
 from evalkit.evaluation.parts import drawing
 from evalkit.evaluation.parts.drawing import Wanted
 from evalkit.pool.evaluator import AsyncEvaluator
@@ -31,8 +31,6 @@ from evalkit.validator.snapshot import Task
 from evalkit.workers.failure import Failure
 
 T = TypeVar("T")
-
-_OPTIONS = ("predict", "truth", "count", "settings", "strategy", "workers", "prefetch", "to_device")
 
 
 class Validator:
@@ -232,7 +230,7 @@ def task_of(
     if isinstance(metrics, AsyncEvaluator):
         raise InputError("The validator keeps its own pool. Pass the metrics, with strategy=.")
     for name in options:
-        one_of("Each further option", name, (*_OPTIONS, *drawing.OPTIONS))
+        one_of("Each further option", name, (*RUN_OPTIONS, *drawing.OPTIONS))
     wanted = wanted or Wanted.taken_from(options)
     if not is_builder(metrics):
         MetricSet.of(metrics)

@@ -15,13 +15,12 @@ from evalkit.evaluation.choosing.contest import Contest
 from evalkit.evaluation.choosing.outcome import Outcome
 from evalkit.evaluation.choosing.ranking import Ranking
 from evalkit.evaluation.choosing.scoring import Monitor
-from evalkit.evaluation.evaluate import check_job, evaluation_of
+from evalkit.evaluation.evaluate import RUN_OPTIONS, check_job, evaluation_of
 from evalkit.evaluation.parts.drawing import Wanted
 from evalkit.metrics.names import ScoreNames
 from evalkit.pool.evaluator import AsyncEvaluator
 from evalkit.pool.metric_set import Metrics, MetricSet, is_builder
 
-_RUN = ("predict", "truth", "count", "settings", "strategy", "workers", "prefetch", "to_device")
 _WANTED = ("intervals", "ids", "groups")
 
 
@@ -55,7 +54,7 @@ def best_of(
             and `presharded`. With `groups`, each group is drawn whole.
     """
     for name in options:
-        one_of("Each further option", name, (*_RUN, *_WANTED))
+        one_of("Each further option", name, (*RUN_OPTIONS, *_WANTED))
     if isinstance(within, bool) or not isinstance(within, int | float) or not within >= 0:
         raise InputError(f"within must be a difference of scores, such as 0.002, not {within!r}.")
     if isinstance(loader, Iterator):

@@ -156,7 +156,7 @@ class Standings:
         if form.whole is None:
             return 0.0
         part = form.rounds[at]
-        itself = Gap.between(part, LeftOutScores(0.0, 0 * part.sizes, part.sizes))
+        itself = part.gap_to_zero()
         by_chance = self._by_chance(itself, at) if math.isfinite(itself.error) else 0.0
         return max(abs(form.whole - part.value) - by_chance - _ROUNDING * abs(form.whole), 0.0)
 

@@ -133,10 +133,12 @@ def drawn(
     presharded: bool,
 ) -> Draw:
     """`rebuilt` is `given` under the settings."""
+    if wanted.takes_all(None):
+        return Draw(rebuilt)
     sampler: Any = getattr(opened(given).loader, "batch_sampler", None)
     is_alone = not (distributed or presharded)  # a rank's sampler may have only its own samples
     most = length_of(sampler.sampler) if type(sampler) is BatchSampler and is_alone else None
-    if wanted.takes_all(None) or (wanted.takes_all(most) and _is_indexed(given)):
+    if wanted.takes_all(most) and _is_indexed(given):
         return Draw(rebuilt)
     if (whole := population(given, settings, distributed, presharded)) is None:
         return _of_a_stream(rebuilt, wanted, count)

@@ -27,9 +27,12 @@ class LeftOutScores(NamedTuple):
         own = alone(self.value, self.without, self.sizes)
         return self.value - float(np.average(own, weights=self.sizes))
 
+    def gap_to_zero(self) -> "Gap":
+        return Gap.between(self, LeftOutScores(0.0, 0 * self.sizes, self.sizes))
+
     def error(self) -> float:
         """The standard error, or infinity."""
-        return Gap.between(self, LeftOutScores(0.0, 0 * self.sizes, self.sizes)).error
+        return self.gap_to_zero().error
 
     def minus(self, other: "LeftOutScores") -> "LeftOutScores":
         sizes = (self.sizes + other.sizes) / 2

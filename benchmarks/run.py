@@ -1,8 +1,12 @@
-"""Runs benchmarks, each in its own process, and rewrites their rows of docs/benchmarks.md.
+"""Runs benchmarks, each in its own process, and rewrites their figures.
 
-`python benchmarks/run.py` runs all that need no download. With names, it runs those.
+A figure that has a row in docs/benchmarks.md is rewritten there. All others go to figures.csv.
 """
 
+import argparse
+import ast
+import csv
+import io
 import json
 import platform
 import subprocess
@@ -14,71 +18,78 @@ from evalkit.base.system.files import write_atomically
 from evalkit.base.system.machine import cpu_name, usable_cores
 
 HERE = Path(__file__).parent
-DOC = HERE.parent / "docs" / "benchmarks.md"
+PAGE, REST = HERE.parent / "docs" / "benchmarks.md", HERE / "figures.csv"
 MARK = "<!-- Below here, written by `make bench`. -->\n"
-NAMES = [
-    "spans",
-    "diagnosis",
-    "forecast",
-    "handover",
-    "pools",
-    "feeding",
-    "ranks",
-    "metrics",
-    "overhead",
-    "strain",
-    "auto",
-    "background",
-    "trainer",
-    "parts",
-    "best_of",
-    "gate",
-    "simulated",
-    "hangs",
-    "advice",
-    "tuning",
-    "corpus",
-    "drop_ins",
-    "false_alarms",
-    "faster",
-    "faster_corpus",
-    "faster_epochs",
+COLUMNS = ["Group", "Figure", "Measured", "Target", "Met", "Beside"]
+WITHOUT_DOWNLOADS = [
+    *("spans", "diagnosis", "forecast", "handover", "pools", "feeding", "ranks", "metrics"),
+    *("overhead", "strain", "auto", "background", "trainer", "parts", "best_of", "gate"),
+    *("simulated", "hangs", "advice"),
 ]
-HEADER = "| Benchmark | Figure | Measured | Target | Met | Beside |\n" + "| --- " * 6 + "|\n"
+WITH_THEIR_OWN_TORCH = [
+    *("corpus", "drop_ins", "false_alarms", "faster", "faster_corpus", "faster_epochs")
+]
+NAMES = [*WITHOUT_DOWNLOADS, "tuning", *WITH_THEIR_OWN_TORCH]
 
 
-def rows_of(name):
-    with subprocess.Popen(
-        [sys.executable, HERE / f"{name}.py"], stdout=subprocess.PIPE, text=True
-    ) as run:
+def measured(name):
+    command = [sys.executable, HERE / f"{name}.py"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
         for line in run.stdout:
             if line.startswith("FIGURE"):
-                row = f"| {name} | {' | '.join(json.loads(line.removeprefix('FIGURE')))} |"
-                print(row, flush=True)
+                row = [name, *json.loads(line.removeprefix("FIGURE"))]
+                print(" | ".join(row), flush=True)
                 yield row
     if run.returncode:
         sys.exit(f"benchmarks/{name}.py failed, so its old rows are kept.")
 
 
-def main(names):
+def this_machine():
+    return (
+        f"{cpu_name()}, {usable_cores()} cores, {platform.system()}, "
+        f"Python {platform.python_version()}, torch {version('torch')}, NumPy {version('numpy')}."
+    )
+
+
+def record(name, rows):
+    """Replace one group's figures."""
+    prose, _, table = PAGE.read_text().partition(MARK)
+    machine, _, _, _, *lines = table.strip().splitlines()
+    main = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    places = {tuple(row[:2]): at for at, row in enumerate(main)}
+    if gone := {it for it in places if it[0] == name} - {tuple(row[:2]) for row in rows}:
+        sys.exit(f"{PAGE.name} has a row that is no longer measured. Rename or remove it: {gone}")
+    rest = [row for row in list(csv.reader(REST.read_text().splitlines()))[1:] if row[0] != name]
+    for row in rows:
+        if (at := places.get(tuple(row[:2]))) is None:
+            rest.append([cell.strip("*") for cell in row])
+        else:
+            main[at] = row
+    machine = machine if name in WITH_THEIR_OWN_TORCH else this_machine()
+    lines = "".join(f"| {' | '.join(row)} |\n" for row in [COLUMNS, ["---"] * len(COLUMNS), *main])
+    write_atomically(PAGE, f"{prose}{MARK}\n{machine}\n\n{lines}".encode())
+    rest.sort(key=lambda row: NAMES.index(row[0]))
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([COLUMNS, *rest])
+    write_atomically(REST, text.getvalue().encode())
+
+
+def summary(name):
+    return ast.get_docstring(ast.parse((HERE / f"{name}.py").read_text())).partition("\n")[0]
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="groups:\n" + "\n".join(f"  {name:15}{summary(name)}" for name in NAMES),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("groups", nargs="*", help="by default, all that need no download")
+    names = parser.parse_args().groups
     if unknown := set(names) - set(NAMES):
-        sys.exit(f"There is no benchmark {unknown.pop()}. Choose from: {', '.join(NAMES)}.")
-    for name in names or NAMES[: NAMES.index("tuning")]:
-        new = list(rows_of(name))
-        prose, _, table = DOC.read_text().partition(MARK)
-        old = {n: [row for row in table.splitlines() if row.startswith(f"| {n} |")] for n in NAMES}
-        rows = [row for group in {**old, name: new}.values() for row in group]
-        machine = (
-            f"{cpu_name()}, {usable_cores()} cores, {platform.system()}, "
-            f"Python {platform.python_version()}, torch {version('torch')}, "
-            f"NumPy {version('numpy')}."
-        )
-        if NAMES.index(name) >= NAMES.index("corpus"):  # these have their own torch
-            machine = table.split("\n")[1]
-        write_atomically(
-            DOC, (f"{prose}{MARK}\n{machine}\n\n{HEADER}" + "\n".join(rows) + "\n").encode()
-        )
+        parser.error(f"There is no group {unknown.pop()}. Choose from: {', '.join(NAMES)}.")
+    for name in names or WITHOUT_DOWNLOADS:
+        record(name, list(measured(name)))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

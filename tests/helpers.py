@@ -17,7 +17,7 @@ from evalkit.workers.threads import stack_of
 STRATEGIES = ("serial", "thread", "process")
 BACKGROUND = ("thread", "process")
 BIG = 2**15 + 1  # elements: enough for torch to use its thread pool
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
 TESTS = str(ROOT / "tests")
 
 # On its first use, an older one starts ldconfig, and a unit test may start no process.

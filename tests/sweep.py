@@ -1,6 +1,6 @@
 """Every metric class of four libraries, against the library's own serial result.
 
-`python tests/sweep.py` rewrites docs/metric-classes.md.
+`python tests/sweep.py` rewrites tests/fixtures/metric-classes.md.
 """
 
 import copy
@@ -20,7 +20,7 @@ from evalkit.metrics.adapters import adapt
 from evalkit.metrics.contract import can_merge
 from evalkit.trials.agreement import worst_difference
 
-DOC = Path(__file__).parents[1] / "docs" / "metric-classes.md"
+DOC = Path(__file__).parent / "fixtures" / "metric-classes.md"
 MARK = "<!-- Below here, written by `python tests/sweep.py`. -->\n"
 PACKAGES = {
     "torchmetrics": ("torchmetrics", "Metric"),

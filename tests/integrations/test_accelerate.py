@@ -1,10 +1,10 @@
-"""The manual's recipe, under torchrun, against `gather_for_metrics`."""
-
-import re
+"""The example for accelerate, under torchrun, against `gather_for_metrics`."""
 
 from helpers import ROOT, script, torchrun
 
 CHECK = """
+import helpers, torch
+prepared = validate(job := digits.load())
 accelerator = Accelerator(cpu=True)
 model, loader = accelerator.prepare(job.model, job.batches)
 with torch.no_grad():
@@ -22,8 +22,7 @@ def test_the_recipe_equals_gather_for_metrics(tmp_path):
     from evalkit.workloads import digits
 
     digits.load()  # so that the ranks do not each fit it
-    page = (ROOT / "docs" / "trainer.md").read_text()
-    recipe = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1]
-    job = script(tmp_path, f"import torch, evalkit, helpers\n{recipe}{CHECK}")
+    example = (ROOT / "examples" / "accelerated.py").read_text()
+    job = script(tmp_path, example + CHECK)
     ran = torchrun(job, ranks=3)
     assert ran.returncode == 0, ran.stderr

@@ -1,22 +1,28 @@
-"""Every Python sample in the README and the manual runs, in its page's order."""
+"""The samples in the README and the manual run, and so do the examples."""
 
 import json
 import os
 import re
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import ROOT, python, script
 
+import evalkit
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXTENSIONS = ROOT / "examples" / "extensions"
 MODEL = "dslim/bert-base-NER"
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def samples(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+def samples(page, language):
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
 
 
 def run(code):
@@ -26,7 +32,11 @@ def run(code):
 
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
+    """As in a clone, but what the samples write stays out of it."""
+    for name in ("benchmarks", "examples", "tests", "pyproject.toml"):
+        (tmp_path / name).symlink_to(ROOT / name)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
 
 
 def serial_accuracy(got):
@@ -34,75 +44,82 @@ def serial_accuracy(got):
     return pytest.approx((got["job"].model(inputs).argmax(1) == targets).double().mean().item())
 
 
-# What each page's samples must come to. Another test runs the recipes and the extensions.
+def accuracy_in(result):
+    return result.scores["digits/accuracy"]
+
+
+def saved(name):
+    return json.loads(Path(name).read_text())
+
+
+# What each page's samples must come to.
 CLAIMS = {
     "README": lambda got, shown: "dice=0." in shown and "worker 0" in shown,
+    "api": lambda got, shown: "subset" in shown and "presharded" in shown,
+    "architecture": lambda got, shown: " passed" in shown,
     "background": lambda got, shown: (
-        got["result"].metrics["digits"]["accuracy"]
-        == got["scores"]["digits"]["accuracy"]
-        == serial_accuracy(got)
+        accuracy_in(got["result"]) == got["scores"]["digits"]["accuracy"] == serial_accuracy(got)
+        and got["batches"].stats.batches == len(got["loader"])
     ),
-    "choosing": lambda got, shown: (
-        got["ranking"].results[got["ranking"].best].scores["digits/accuracy"]
-        == serial_accuracy(got)
-        and got["ranking"].work < 1
-    ),
+    "benchmarks": lambda got, shown: "faster_epochs" in shown,
     "faster": lambda got, shown: (
-        got["scores"] == got["again"] == {"accuracy": serial_accuracy(got)}
-        and got["tuned"].settings.batch_size > 2
+        "faster() " in shown
+        and got["scores"] == pytest.approx(got["validate"]())
+        and evalkit.Settings.load("settings.json") == got["tuned"].settings
     ),
-    "feeding": lambda got, shown: got["batches"].stats.batches == len(got["job"].batches),
-    "libraries": lambda got, shown: (
-        got["evaluator"].state.metrics["accuracy"]
-        == serial_accuracy(got)
-        == got["callback"].scores["val_f1"].item()
+    "findings": lambda got, shown: "small-batches" in shown and "batch_size=" in shown,
+    "format": lambda got, shown: (
+        saved("run.json")["format"] == "evalkit-profile" and saved("trace.json")["traceEvents"]
     ),
-    "metrics": lambda got, shown: 0.25 < float(shown) < 0.42,  # random labels give a third
-    "parts": lambda got, shown: (
-        "this result is better" in shown
-        and "partial" in shown
-        and 1 - len(got["mistakes"]) / got["a"].samples == serial_accuracy(got)
-    ),
-    "profiling": lambda got, shown: (
-        got["metric"].compute()["accuracy"] == serial_accuracy(got)
-        and got["timed_profile"].summary().calls["decode"] == len(got["loader"])
-    ),
-    "training": lambda got, shown: (
-        [result.step for result in got["results"]] == [0, 3, 6]
+    "frameworks": lambda got, shown: (
+        got["scoring"].result.scores["digits/accuracy"]
+        == got["evaluator"].state.metrics["digits/accuracy"]
+        > 0.9
+        and "eval_labels/accuracy" in got["scores"]
+        and "eval_labels/accuracy" in got["trainer"].state.log_history[-2]
         and got["background"].best_score > 0.8
         and got["callback"].best_model_score > 0.8
     ),
-    "trainer": lambda got, shown: (
-        got["ours"]["eval_loss"] == got["stock"]["eval_loss"]
-        and got["trainer"].state.log_history[-2]["eval_labels/accuracy"] >= 0.5
-        and got["prepared"]["accuracy"] == serial_accuracy(got)
+    "gate": lambda got, shown: "validation" in Path("comment.md").read_text().lower(),
+    "metrics": lambda got, shown: 0.25 < float(shown) < 0.42,  # random labels give a third
+    "parts": lambda got, shown: (
+        got["part"].samples == 448
+        and "this result is better" in shown
+        and accuracy_in(got["ranking"].results[got["ranking"].best]) == serial_accuracy(got)
+        and got["ranking"].work < 1
     ),
+    "profiling": lambda got, shown: (
+        Path("report.html").exists()
+        and got["metric"].compute()["accuracy"] == serial_accuracy(got)
+        and got["profile"].summary().calls["decode"] == len(got["job"].batches)
+    ),
+    "ranks": lambda got, shown: (
+        accuracy_in(got["result"]) == got["second"]["digits"]["accuracy"] == serial_accuracy(got)
+    ),
+    "stuck": lambda got, shown: "Rank 0 has had 3 batches" in shown and "timed out" in shown,
+    "training": lambda got, shown: [result.step for result in got["results"]] == [0, 3, 6],
     "tuning": lambda got, shown: (
         got["tuned"].table.change.str.contains("batch_size").any()
-        and got["result"].metrics["digits"]["accuracy"]
-        == got["by_hand"].metrics["digits"]["accuracy"]
-        == serial_accuracy(got)
+        and accuracy_in(got["result"]) == accuracy_in(got["by_hand"]) == serial_accuracy(got)
     ),
-    "ranks": lambda got, shown: got["second"]["digits"]["accuracy"] == serial_accuracy(got),
 }
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if samples(page) and page.stem not in ("recipes", "architecture")],
-    ids=lambda page: page.stem,
-)
-def test_the_samples_give_what_they_claim(page, capsys):
-    assert CLAIMS[page.stem](run(samples(page)), capsys.readouterr().out)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_samples_give_what_they_claim(page, capfd):
+    if page.stem != "README":  # its commands install evalkit, and run these tests
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        commands = ["bash", "-ec", samples(page, "bash")]
+        subprocess.run(commands, env={**os.environ, "PATH": path}, check=True)
+    got = run(samples(page, "python"))
+    assert CLAIMS[page.stem](got, shown := "".join(capfd.readouterr())), shown
 
 
-def test_each_extension_in_the_manual_takes_one_new_file(tmp_path):
+def test_each_extension_takes_one_new_file(tmp_path):
     shutil.copytree(ROOT / "evalkit", tmp_path / "evalkit")
-    text = (ROOT / "docs" / "architecture.md").read_text()
-    files = re.findall(r"```python\n# (\S+)\n(.*?)```", text, re.DOTALL)
-    assert len(files) == 5 and not any((tmp_path / name).exists() for name, _ in files)
-    for name, source in files:
-        (tmp_path / name).write_text(source)
+    files = [it.relative_to(EXTENSIONS) for it in EXTENSIONS.rglob("*.py")]
+    assert len(files) == 5 and not any((ROOT / "evalkit" / it).exists() for it in files)
+    shutil.copytree(EXTENSIONS, tmp_path / "evalkit", dirs_exist_ok=True)
     source = """
         import gc, time, torch, evalkit
         from evalkit.metrics.largest import Largest
@@ -144,7 +161,7 @@ def tiny_tagger(folder):
     return str(folder), 2 * 2 / (3 + 7)
 
 
-def test_the_recipes_give_the_right_scores(tmp_path):
+def test_the_examples_give_the_right_scores(tmp_path):
     box = {"image_id": 1, "category_id": 1, "bbox": [0, 0, 10, 10], "area": 100, "iscrowd": 0}
     truth = {
         "info": {},
@@ -158,7 +175,9 @@ def test_the_recipes_give_the_right_scores(tmp_path):
         (MODEL, 1.0) if os.getenv("EVALKIT_TEST_DOWNLOADS") else tiny_tagger(tmp_path / "bert")
     )
 
-    got = run(samples(ROOT / "docs" / "recipes.md").replace(MODEL, name))
+    got = {}
+    for example in ("entities", "monai_metrics", "coco", "word_error_rate"):
+        got |= run(Path("examples", f"{example}.py").read_text().replace(MODEL, name))
     assert got["ner"].metrics["f1"] == pytest.approx(f1)
     assert got["coco"].metrics["ap"] == pytest.approx(51 / 101)  # half of COCO's recall steps
     assert got["speech"].metrics["wer"] == pytest.approx(2 / 6)

@@ -29,8 +29,8 @@ def test_the_checked_bounds_are_those_of_pyproject():
 
 
 def test_the_manual_and_the_conda_environment_have_the_same_bounds():
-    manual = (ROOT / "docs" / "libraries.md").read_text()
-    assert dict(re.findall(r"(?m)^\| `([\w-]+)` \| ([\d.]+) \|", manual)) == dict(OLDEST.values())
+    manual = (ROOT / "docs" / "frameworks.md").read_text()
+    assert dict(re.findall(r"`([\w-]+)` (\d[\d.]*\d)", manual)) == dict(OLDEST.values())
     conda = re.findall(r"(?m)^  - (\S+?)>=(.+)", (ROOT / "environment.yml").read_text())
     ours = {name.replace("pytorch", "torch"): it for name, it in conda if name != "python"}
     assert "torch" in ours and ours.items() <= bounds_of("notebooks").items()

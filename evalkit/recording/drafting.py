@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from evalkit.base.libraries import PRELOADABLE, within
 from evalkit.base.system.machine import cpu_features, cpu_name, local_ranks, usable_cores
 from evalkit.diagnosis.ledger import Ledger
+from evalkit.recording.batch_times import batches_of, widen
 from evalkit.recording.instrument import Context, Draft, Instrument, warn_of_failure
 from evalkit.recording.loop_log import LoaderPass
 from evalkit.recording.passes import FoundPass, Shapes, find_passes
@@ -19,7 +20,6 @@ from evalkit.recording.positions import Positions
 from evalkit.timing.assemble import Assembly
 from evalkit.timing.labels import LABELS, code_of
 from evalkit.timing.record import (
-    BATCH,
     Batches,
     Costs,
     Label,
@@ -50,12 +50,13 @@ def record_so_far(
         warn_of_failure("the validation passes", failure)
     positions = Positions(passes, shapes, context.log, context.training, facts["entry"] == "script")
     _metrics_after_the_loop_are_compute(caller, passes)
-    draft = Draft(end, final, caller, passes, positions, _batches(passes, caller), error)
+    draft = Draft(end, final, caller, passes, positions, batches_of(passes, caller), error)
     del caller
     for instrument in sorted(instruments, key=lambda it: (not it.goes_first, it.goes_last)):
         if instrument.working:
             with instrument.guarded():
                 instrument.snapshot(draft)
+    widen(draft)
     assembly = Assembly(recorder.lanes[:], recorder.start)
     for track in recorder.tracks[:]:
         assembly.add(track, draft.caller if track is recorder.caller else track.rows(end))
@@ -111,48 +112,18 @@ def _metrics_after_the_loop_are_compute(spans: Rows, passes: list[FoundPass]) ->
                 )
 
 
-def _batches(passes: list[FoundPass], spans: Rows) -> Rows:
-    if not passes:
-        return _timed_batches(spans)
-    tables = []
-    for number, found in enumerate(passes):
-        rows, loader = np.zeros(len(found.starts), BATCH), found.loader
-        rows["validation"], rows["samples"] = number, found.samples
-        rows["start"], rows["end"] = found.starts, [*found.starts[1:].tolist(), found.end]
-        if loader is not None and isinstance(size := loader.batch_size, int):
-            left = (loader.samples or 2**60) - size * np.arange(len(rows))
-            rows["samples"] = np.clip(left, 0, size)
-        tables.append(rows)
-    return np.concatenate(tables)
-
-
-def _timed_batches(spans: Rows) -> Rows:
-    """Without a torch module, each explicit `predict` is a batch. Only the first are listed."""
-    spans = spans[: 2**17]  # or the table would take as much memory as the spans
-    labels = np.ascontiguousarray(spans["label"])
-
-    def of(column: str, *phases: str) -> Rows:
-        wanted = np.array([it.phase in phases and it.source == "explicit" for it in LABELS[:]])
-        return spans[column][wanted.take(labels)]
-
-    calls = np.sort(of("start", "predict"), kind="stable")  # the quickest, if they are in order
-    rows = np.zeros(len(calls), BATCH)
-    if len(calls):
-        fetches = np.append(np.sort(of("start", "data"), kind="stable"), 2**62)
-        rows["start"] = np.minimum(
-            calls, fetches[np.searchsorted(fetches, np.append(0, calls[:-1]))]
-        )
-        rows["end"] = np.append(
-            rows["start"][1:], of("end", "predict", "truth", "accumulate").max()
-        )
-    return rows
-
-
 def _summary(found: FoundPass) -> Pass:
     loader = found.loader or LoaderPass(0)
     size = loader.batch_size if type(loader.batch_size) is int else 0
     return Pass(
-        len(found.starts), found.site, loader.length, size, loader.collates, loader.drops_last
+        len(found.starts),
+        found.site,
+        loader.length,
+        size,
+        loader.collates,
+        loader.drops_last,
+        found.reads_ahead,
+        loader.name,
     )
 
 

@@ -79,6 +79,7 @@ class Draft:
     batches: Rows
     error: BaseException | None = None  # that ended the run
     device: Rows | None = None  # the spans of the GPUs' lanes
+    seen_in_a_loop: Rows | None = None  # when samples found a pass's loop running
     sampled: Rows | None = None  # estimates for the time that they leave uncovered
     cores: dict[int, float] = field(default_factory=dict)  # CPU seconds per second, by label
     gil: dict[int, float] = field(default_factory=dict)  # the share with the GIL taken, by label

@@ -59,6 +59,7 @@ class LoaderPass:
     on_device: bool = False  # that batch is
     dataset: int = 0  # its id
     number: int = 0  # of that loader's passes before this one
+    name: str = ""
     stack: Stack = ()  # of a fetch
     fetches: "array[int]" = field(default_factory=lambda: array("q"))  # when each began
     ended: int = 0

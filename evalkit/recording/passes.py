@@ -97,6 +97,8 @@ class FoundPass:
     firsts: NDArray[Any]  # the indices of the calls that begin a batch
     starts: NDArray[Any]  # when each batch began
     end: int
+    reads_ahead: bool = False
+    ends_with_a_fetch: bool = False  # which finds that there are no more batches
 
     @property
     def start(self) -> int:
@@ -193,6 +195,9 @@ def _batched(
     firsts = np.flatnonzero(np.diff(before, prepend=-1))
     # A batch begins with the first fetch since the batch before, as a loader may read ahead.
     starts = fetches[np.minimum(np.append(0, before[firsts[1:] - 1]), len(fetches) - 1)]
-    starts[0] = loader.started
-    end = max(end, loader.ended)
-    return FoundPass(loop, log.sites[site].stack, loader, calls, firsts, starts, end)
+    # Starting and stopping the loader are no part of a batch, nor are a framework's first hooks.
+    asks_again = bool(loader.ended > end)
+    ahead = not asks_again and len(firsts) > 1 and int(before[0]) == 2
+    starts[0], end = fetches[int(ahead)], max(end, int(fetches[-1])) if asks_again else end
+    stack = log.sites[site].stack
+    return FoundPass(loop, stack, loader, calls, firsts, starts, end, ahead, asks_again)

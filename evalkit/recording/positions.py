@@ -58,6 +58,10 @@ class Positions:
     def in_a_pass(self, times: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(self.situations(times)[:, 2] & 1, bool)
 
+    def is_in_a_loop(self, stack: Stack, previous: int) -> bool:
+        """That of the last pass to begin, which goes on after its last model call."""
+        return previous >= 0 and self._shapes.inside(stack, self._kinds[previous][0])
+
     def label(self, stack: Stack, previous: int, following: int, flags: int) -> Label:
         label = self._by_position(stack, previous, following, flags)
         is_validation = label not in (_TRAINING, START_UP) and label.phase != "predict"

@@ -73,6 +73,9 @@ def batches(record: Record) -> "DataFrame":
         "seconds": found.seconds,
         "memory": rows["memory"],
     }
+    if any(found.pass_names):
+        names = dict(enumerate(map(visible, found.pass_names)))
+        columns["during"] = [names.get(it, "") for it in rows["validation"].tolist()]
     if rows["device_memory"].any():
         columns["device_memory"] = rows["device_memory"]
     for phase, seconds in found.phases.items():

@@ -86,8 +86,8 @@ def _slowest(batches: PerBatch) -> Page | None:
     several_passes = batches.rows["validation"].any()
 
     def name(at: int) -> str:
-        of_pass = f" of pass {batches.rows['validation'][at]}" if several_passes else ""
-        return f"batch {batches.numbers[at]:,}{of_pass}"
+        of_pass = f" of {batches.pass_in_words(batches.rows['validation'][at])}"
+        return f"batch {batches.numbers[at]:,}{of_pass if several_passes else ''}"
 
     rows: list[list[Cell]] = [
         [
@@ -104,5 +104,12 @@ def _slowest(batches: PerBatch) -> Page | None:
         f"at {seconds(batches.seconds.max())}. The median is "
         f"{seconds(float(np.median(batches.seconds)))}."
     )
+    later = np.flatnonzero(batches.numbers)
+    if not batches.numbers[slowest[0]] and len(later):
+        at = later[batches.seconds[later].argmax()]
+        verdict += (
+            " A pass's first batch also waits for workers to start and caches to fill. "
+            f"Of the others, the slowest is {name(at)}, at {seconds(batches.seconds[at])}."
+        )
     columns = ["slowest", "time", "mostly", "samples", "memory"]
     return Page(verdict, [Table("", columns, "lrlrr", rows)])

@@ -282,6 +282,8 @@ class Pass(Struct, frozen=True):
     batch_size: Count = 0  # of its loader
     collates: bool = False  # with a function of its own, which may pad the samples
     drops_last: bool = False
+    reads_ahead: bool = False  # each batch is fetched before the model gets the one before it
+    name: str = ""  # in its framework's terms, such as "epoch 3"
 
 
 class Growth(Struct, frozen=True):

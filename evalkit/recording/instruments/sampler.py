@@ -106,6 +106,10 @@ class Sampler(Instrument):
             for number, *situation in different.tolist()
         ]
         codes[free] = np.array(labels, np.int64)[inverse.reshape(-1)]
+        looping = [
+            draft.positions.is_in_a_loop(stacks[it[0]][0], it[1]) for it in different.tolist()
+        ]
+        draft.seen_in_a_loop = log[free, _AT][np.array(looping, bool)[inverse.reshape(-1)]]
         if draft.device is not None:
             may_wait = np.array([not self._is_host_work(it) for it, _ in stacks], bool)
             seen = Samples(log[:, _AT], log[:, _STACK], log[:, _HELD], log[:, _HELD_AT], codes)

@@ -16,6 +16,7 @@ from evalkit.batches.padding import first_tensors
 from evalkit.data.loaders import length_of
 from evalkit.recording.instrument import Draft, Instrument
 from evalkit.recording.loop_log import MAX_EVENTS, LoaderPass
+from evalkit.recording.pass_names import name_of_pass
 from evalkit.timing.labels import code_of
 from evalkit.timing.record import Label
 
@@ -69,7 +70,7 @@ class LoaderFetches(Instrument):
             this.drops_last = bool(getattr(loader.batch_sampler, "drop_last", False))
             this.collates = not getattr(loader.collate_fn, "__name__", "").startswith("default")
             this.is_split = (this.samples or 0) < (length_of(loader.dataset) or 0)
-            this.iterator = weakref.ref(iterator)
+            this.iterator, this.name = weakref.ref(iterator), name_of_pass(loader, sys._getframe(2))
             self._passes[iterator], self._latest = this, (id(iterator), this)
             self.context.log.loaders.append(this)
 

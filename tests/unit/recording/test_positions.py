@@ -77,8 +77,7 @@ def test_work_in_the_loop_is_accumulate_and_work_after_it_is_compute(source):
     table = profile.batches()
     assert (table.batch.tolist(), set(table.samples)) == (list(range(10)), {2})
     assert table.predict.tolist() == exactly([0.02] * 10)
-    last = 0.04 if source is SOURCES["loader"] else 0  # only a fetch shows where a batch ends
-    assert table.accumulate.tolist() == exactly([0.04] * 9 + [last])
+    assert table.accumulate.tolist() == exactly([0.04] * 10)
 
 
 @sources

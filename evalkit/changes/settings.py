@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import inspect
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +18,8 @@ from evalkit.data.rebuilding import with_loader
 
 
 class Loop(NamedTuple):
+    """A validation loop that `tune` ran."""
+
     function: str
     loader: str = ""  # in words, if it has one
     caller: str = ""  # the function that `tune` was given, unless that was a lambda
@@ -25,7 +29,7 @@ class Loop(NamedTuple):
 class _Saved(msgspec.Struct):
     format: Literal["evalkit-settings"]
     version: Literal[1]
-    settings: dict[str, bool | int | str | None]
+    settings: dict[str, bool | int | str | None]  # only those that were changed
     checked_in: tuple[Loop, ...] = ()
 
 
@@ -40,9 +44,13 @@ _Fields: Any = dataclasses.make_dataclass(
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Settings(_Fields):
-    """Changes for `evaluate` or `faster`. The model and the loader themselves stay as they are."""
+    """Changes for `evaluate` or `faster`. The model and the loader themselves stay as they are.
 
-    # The loops in which `tune` checked them. If there are any, `faster` keeps to those.
+    Only a DataLoader can be rebuilt, and over an `IterableDataset` only its batch size can change.
+    A subclass has to load the batches of its `batch_sampler`. `checked_in` is filled by `tune`,
+    with the loops in which it checked the settings. If there are any, `faster` keeps to those.
+    """
+
     checked_in: tuple[Loop, ...] = dataclasses.field(default=(), compare=False)
 
     def __post_init__(self) -> None:
@@ -80,8 +88,13 @@ class Settings(_Fields):
             ) from None
 
 
-Settings.__doc__ = f"{Settings.__doc__}\n\n    Args:" + "".join(
-    f"\n        {it.name}: {it.__doc__}" for it in catalog().values() if it.is_setting
+def _as_an_argument(change: type[Change]) -> str:
+    text = " ".join(f"{change.name}: {change.__doc__}".split())
+    return textwrap.fill(text, 96, initial_indent=" " * 4, subsequent_indent=" " * 8)
+
+
+Settings.__doc__ = f"{inspect.getdoc(Settings)}\n\nArgs:\n" + "\n".join(
+    _as_an_argument(it) for it in catalog().values() if it.is_setting
 )
 
 

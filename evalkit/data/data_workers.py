@@ -23,13 +23,19 @@ from evalkit.workers.threads import GRACE, join_all, threads_each
 class DataWorkers:
     """Batches from `fetch(0)`, `fetch(1)`, ... up to the first None, fetched several at a time.
 
+    Workers run ahead, so `fetch` may be called with numbers past the end. Each pass takes `fetch`,
+    and all that it can reach, as it is when the pass begins.
+
     Loops that run at the same time share one pass, and each batch goes to one of them. The pass
-    ends with the data or with the last of those loops, and the next loop begins a new one.
+    ends with the data or with the last of those loops, and the next loop begins a new one. To keep
+    a late loop from doing that, share one `iter(source)`.
 
     Args:
-        batch_size: Regroup the chunks into batches of this length, keeping the tail.
+        batch_size: Regroup the chunks into batches of this length, keeping the tail. A chunk is
+            then a tensor, an array, or a tuple or dict of them and of lists of samples.
         name: What its lanes and log lines are called.
-        strategy: "thread", or "process" for a `fetch` that holds the GIL.
+        strategy: "thread", or "process" for a `fetch` that holds the GIL. Each process has its own
+            seeds for `random`, NumPy and torch, which follow from `torch.manual_seed`.
         queue_size: How many chunks each worker may be ahead by.
         max_bytes, stall_after, timeout: As for `prefetch`.
     """

@@ -36,6 +36,13 @@ def prefetch(
     At most `queue_size` items and `max_bytes` wait, besides the one being built. With `device`,
     their tensors arrive there. A source that gives nothing for `stall_after` seconds gets a
     warning with its stack, and after `timeout` seconds a TimeoutError.
+
+    - The source runs under your grad mode, and its attributes can be read and set through this.
+    - Each loop is a new pass, and `with` is optional. Inside `with`, a one-shot iterator goes on
+      after a `break`.
+    - The source may refill one buffer. Its arrays are copied, unless they come from a list or are a
+      DataLoader's own.
+    - `stats` says who waited for whom. The logger "evalkit.feeding" gets the same, at INFO.
     """
     limits = Limits(queue_size, max_bytes, stall_after, timeout)
     if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):

@@ -37,6 +37,9 @@ def launch(function: Callable[[Rank], T], *, devices: Devices = "all") -> list[T
     torch.distributed is set up on loopback: NCCL when each rank has its own GPU, else gloo.
     `devices` is "all" (every accelerator, or one CPU rank without any), or a list such as
     `["cuda:0", "cuda:1"]` or `["cpu"] * 8`. The first failure ends all ranks and is raised.
+
+    `rank` has `index`, `world_size` and `device`. `LOCAL_RANK` is the index of the rank's GPU.
+    Tensors travel by way of the CPU, and the ranks share large ones until they write to them.
     """
     if not callable(function):
         raise InputError(f"launch() needs a function that takes the rank, not {function!r}.")

@@ -23,9 +23,20 @@ T = TypeVar("T")
 def shard(batches: Iterable[T], *, presharded: bool = False) -> "Shard[T]":
     """This rank's batches. Together, the ranks get every sample once.
 
-    Every rank must iterate it. For a DataLoader or a list, the ranks compare what they were given,
-    and each loads only its own batches. Any other iterable must give every rank the same batches.
-    Pass `presharded` if each rank has data of its own. Without a process group, there is one rank.
+    Every rank must iterate it, since that is when they compare their data. Until then, `len`
+    assumes what `presharded` says. Without a process group, there is one rank.
+
+    - The same DataLoader or list: rank `r` loads only batches `r`, `r + world_size`, ... of rank
+      0's order. The split and padding of a `DistributedSampler` or of accelerate are undone first.
+    - One dataset with another sampler or `Subset` on each rank: each keeps its own batches, less
+      padding and the samples that another rank has.
+    - The same stream: every rank reads all of it, and keeps its share. It must shuffle alike on
+      every rank. If it augments at random, some field must still be equal on all ranks and change
+      from batch to batch, as labels do.
+    - Data of its own on each rank, or a stream that splits itself: pass `presharded=True`. Ranks
+      that turn out to hold the same dataset still share it out.
+
+    Your own loop over it does not keep the ranks in step, so use `evaluate` for a sharded model.
     """
     if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
         raise InputError(f"shard() needs batches to iterate over, not a {type(batches).__name__}.")

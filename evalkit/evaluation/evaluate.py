@@ -62,6 +62,10 @@ def evaluate(
 ) -> Result:
     """Score `model` on `batches`, in eval mode and without gradients, and time every phase.
 
+    `model` is any callable. Each module gets its own mode back, but a traced or exported model
+    keeps the mode that it was captured in. After Ctrl-C in one process, the exception's `result`
+    has the run so far: in a notebook, `sys.last_value.result`.
+
     Args:
         metrics: A dict by name, a function that builds one, or an `AsyncEvaluator` to reuse.
         predict: `(model, batch) -> output`. By default `model(batch[0])`.
@@ -69,10 +73,12 @@ def evaluate(
         count: `batch -> number of samples`, where the shapes do not tell.
         settings: Another batch size, order, precision and so on. `tune` finds good ones.
         subset: Score only this share (a float) or number (an int) of the samples, drawn at random.
-        time_limit: Score samples in a random order, for this many seconds.
-        seed: For that draw.
-        intervals: Give each score a 95% interval. The scores stay as they are.
-        ids: `batch -> an id for each sample`. It turns on `result.cases`.
+            From a list, a generator or your own batch sampler, whole batches are drawn.
+        time_limit: Score samples in a random order for this many seconds, and then finish the
+            batches that are under way. A stream cannot have one.
+        seed: For that draw, which does not depend on the strategy, the ranks or `shuffle`.
+        intervals: Give each score a 95% interval. The scores stay as they are. See `Result`.
+        ids: `batch -> an id for each sample`, as whole numbers or text. It turns on `result.cases`.
         groups: `batch -> each sample's patient or speaker`, by default its id. Intervals and
             `versus` treat a group as one draw. It turns on `intervals`.
         strategy, workers: As for `AsyncEvaluator`.
@@ -80,7 +86,9 @@ def evaluate(
         to_device: Move each batch to the model's device.
         progress: Show a bar with the running scores. By default only if a person is watching.
         devices: Start a rank on each of these, as `launch` does, and share the batches out.
-        distributed: Share the batches with the ranks of the process group that we are in.
+        distributed: Share the batches with the ranks of the process group that we are in, as
+            `shard` does. Under DDP, every rank uses rank 0's buffers for the call. For a sharded
+            model, `predict` must call the same sharded modules for every batch.
         presharded: `batches` already gives each rank its own.
     """
     if isinstance(metrics, AsyncEvaluator):

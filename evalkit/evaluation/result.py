@@ -31,10 +31,21 @@ class Result:
     """The scores of one run, and its profile.
 
     Attributes:
+        metrics: What each metric's `compute` gave, by name. `scores` has the single numbers.
         complete: False if only a part of the data was scored.
-        projected_seconds: For a part, how long the whole would take.
+        projected_seconds: For a part, how long the whole would take without intervals. It is too
+            high if a batch takes under a millisecond, or the part under a second.
         intervals: The shape of `metrics`, with a 95% `(low, high)` for each number. Both are NaN
             for a count, and where an interval would mislead. `notes` then says why.
+
+    An interval is the uncertainty from having only these samples, so it does not vanish for the
+    whole dataset. It comes from a jackknife with Student's t, which leaves out in turn:
+    - each sample or group, for a score that is a mean over samples or tokens;
+    - blocks of samples, for the built-in metrics' other scores;
+    - whole batches, for any other mergeable metric, and for a `Mean` with one number for each
+      batch. Batches that are few or sorted give no interval, so give a loss `reduction="none"`.
+
+    A metric without `merge` gets no interval.
     """
 
     metrics: dict[str, Any]
@@ -56,12 +67,21 @@ class Result:
 
     @property
     def scores(self) -> dict[str, float]:
-        """Every single number, by the name that `monitor`, `versus` and the loggers use."""
+        """Every single number, by the name that `monitor`, `versus` and the loggers use.
+
+        A key follows its metric's name after a slash, unless it repeats that name. So
+        `{"dice": Dice(3)}` gives "dice" and "dice/iou".
+        """
         return Flat.of(self.metrics)
 
     @property
     def cases(self) -> "DataFrame":
-        """A row for each sample, in the data's order: its `id`, any `group`, and its values."""
+        """A row for each sample, in the data's order: its `id`, any `group`, and its values.
+
+        It needs `ids`. The values come from the built-in metrics, and from a `Mean` with a value
+        for each sample. A column that two metrics have is named "metric/column". For a stream, or a
+        loader with persistent workers or its own `__iter__`, the order is the run's.
+        """
         if (cases := self._cases) is None:
             raise InputError(
                 "This result has no cases. Pass evaluate() a function that gives a batch's ids, "
@@ -72,7 +92,11 @@ class Result:
         return frame(rows, (*names, *cases.columns))
 
     def versus(self, other: "Result") -> Versus:
-        """This result's scores minus the other's, paired by sample, with a verdict."""
+        """This result's scores minus the other's, paired by sample, with a verdict.
+
+        Both need `intervals=True`, the same part, or `ids`. A score that is known only for whole
+        batches needs the same batches in both. The verdict is about the first score only.
+        """
         if not isinstance(other, Result):
             raise InputError(f"versus() needs another result, not a {type(other).__name__}.")
         return versus(self, other)

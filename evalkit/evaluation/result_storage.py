@@ -25,21 +25,21 @@ class _Fields(msgspec.Struct):
     metrics: dict[str, Any]
     samples: int | None
     batches: int
-    exact: frozenset[str]
-    settings: dict[str, Any]
+    exact: frozenset[str]  # the metrics that work in float64
+    settings: dict[str, Any]  # those that were changed; a `sort_by` is only true
     complete: bool
     projected_seconds: float | None
     intervals: dict[str, Any] | None
     notes: tuple[str, ...]
-    about: str
-    blocks: Blocks | None
+    about: str  # which samples were scored, in words
+    blocks: Blocks | None  # for `versus`
     cases: Cases | None
-    directions: dict[str, int] | None = None
+    directions: dict[str, int] | None = None  # by score: 1 if more is better, -1 if less is
 
 
 class _Saved(msgspec.Struct):
     result: Any
-    profile: msgspec.Raw
+    profile: msgspec.Raw  # a whole profile file
 
 
 _PRIVATE = ("exact", "about", "blocks", "cases", "directions")

@@ -25,8 +25,24 @@ _MOST_WAITING = 32
 class Classification(LabelMetric):
     """Scores over every label in the data, so also token accuracy and dataset mIoU.
 
-    Macro averages take the classes that occur in the targets or the predictions. With several
-    labels for a sample, the accuracy is the share of samples that have all of them right.
+    It gives `accuracy`, `top_K`, and the macro `precision`, `recall`, `f1` and `iou`, with their
+    `per_class` lists and `support`. They are scikit-learn's, with `zero_division=0`. A class in
+    neither the targets nor the predictions is left out of the averages, and is NaN in the lists.
+
+    How `update(output, target)` reads its data:
+    - Integers and booleans, `(N, ...)` or `(N, 1, ...)`, are labels. So is a target of whole
+      floats, and a side that alone is one-hot.
+    - An output of floats, `(N, classes, ...)`, is scores. A tie goes to the lower class.
+    - If both sides are `(N, classes, ...)` 0s and 1s in every batch, they are masks, which may
+      overlap. `accuracy` is then the share of samples with every label right. To say that such data
+      is labels, give the target a channel: `target[:, None]`.
+
+    Args:
+        ignore_index: A target with this label is skipped, and its class leaves the averages. To
+            predict it is a miss.
+        top_k: Each K for a top-K accuracy. It needs scores.
+        threshold: For one channel of scores, the value above which it is class 1. For a target of
+            masks, the value above which each channel is its class's mask.
     """
 
     _needs_no_copy = _exact = True

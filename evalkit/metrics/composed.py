@@ -108,6 +108,12 @@ class Apply:
     If `fn` returns anything but a tuple, that is the one argument. A keyword goes to `fn` if that
     takes it, and otherwise to the metrics that do. With `shrink`, `fn` runs before a large batch
     is copied, on its device, and must not change it.
+
+    It is mergeable if every metric inside is, and has their directions. For example, this is the
+    accuracy of a causal language model, which predicts the next token:
+
+        tokens = Classification(50_257, ignore_index=-100)
+        Apply(lambda logits, labels: (logits[:, :-1].mT, labels[:, 1:]), tokens, shrink=True)
     """
 
     _shrinks = False
@@ -206,9 +212,24 @@ def time_members(metric: Any, name: str) -> None:
 class Mean:
     """The mean of `fn(output, target)` over all the data: a loss, without a second pass.
 
-    `fn` gives a batch's mean, or a value for each sample or token. A batch counts by what `fn`
-    divided by, such as its tokens that are not ignored, or else by `weight(output, target)`. With
-    `shrink`, both run before a large batch is copied, on its device, and must not change it.
+    `fn` gives a batch's mean, or a value for each sample or token. `Mean` watches its torch calls,
+    and counts a batch by what `fn` divided by:
+    - One of torch's losses: the labels that are not ignored, or the sum of their class weights.
+    - `x[mask].mean()` or `x.sum() / mask.sum()`: the sum of the mask.
+    - A value for each token or pixel, or their mean: their number, less those the loss ignored.
+    - A sum of such means: each mean's own count.
+    - A value for each sample, or one for the whole batch, such as a contrastive loss: its samples.
+
+    So to count every image alike, whatever its size or mask, give a value for each sample. For
+    RMSE, give the mean square, and take the root of the score. `fn` computes in float32 where a
+    batch has 16 bits, as in `Apply` and `PerBatch`. `update` returns the batch's value.
+
+    Args:
+        weight: `(output, target) -> the batch's count`, where `Mean` cannot tell it. `fn` must then
+            give the mean over just that. A batch of weight 0 is skipped.
+        shrink: Run `fn` and `weight` before a large batch is copied, on its device. They must not
+            change it.
+        higher_is_better: Which way is better. For one of torch's own losses, that is known.
     """
 
     higher_is_better: Direction = None

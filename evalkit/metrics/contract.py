@@ -13,13 +13,19 @@ from evalkit.base.errors import InputError
 class Metric(Protocol):
     """Any object with these three methods.
 
+    `update` gets its own copy of a batch, with gradients off and your CPU autocast. The copy is on
+    the CPU, except under the strategy "gpu". Worker processes have copies of your globals, so keep
+    what you count on the metric itself.
+
     One that also has `merge(other)` can use several workers. `merge` must work in place, be
     associative and commutative, and leave `other` unchanged. Without it, one worker gets all the
-    batches, in order.
+    batches, in order. So it does if the metric holds data after `reset`, such as a prior or FID's
+    real features, since each copy would count that data again. On ranks, give each the same data.
 
     One that has `shrink(*args)` can make a large batch small before it is copied, as an argmax
     does. That runs on the calling thread, on the batch's own device, and gives a tuple which
-    `update` must take in place of `args`. It must change neither the batch nor the metric.
+    `update` must take in place of `args`. It must change neither the batch nor the metric. It is
+    used only if every metric has one, and `update` is given no keyword.
 
     One may declare `higher_is_better`: a bool, or a dict of them by the key of its score.
     """

@@ -11,7 +11,20 @@ from evalkit.metrics.sums import Sum
 
 
 class Dice(CaseMetric):
-    """Overlap of each case's predicted and true regions. Dimension 0 counts the cases."""
+    """Overlap of each case's predicted and true regions. Dimension 0 counts the cases.
+
+    It gives `dice`, `iou`, `per_class`, `cases` and `excluded`, as MONAI does with
+    `ignore_empty=True`. It averages over the classes of a case, and then over the cases.
+
+    A class that a case's truth lacks is left out of that case, even if it is predicted. `excluded`
+    counts those pairs. A case with no class left is not among `cases`. A class that is true and
+    never predicted scores 0.
+
+    Args:
+        include_background: Score class 0 too. Masks with no channel for the background need this,
+            as in BraTS, since channel 0 is class 0.
+        threshold: As for `Classification`, which also says how labels, scores and masks are read.
+    """
 
     _needs_no_copy = _exact = True
     _SCORES = ("dice", "iou")

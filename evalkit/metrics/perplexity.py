@@ -25,6 +25,9 @@ class Perplexity:
     With `shift`, the logits at each position predict the next one's label, as in a causal model
     whose labels are its inputs. Pass `shift=False` if they predict the same position's: in a masked
     or an encoder-decoder model, or if the dataset has already moved the labels.
+
+    It takes logits shaped `(samples, positions, vocabulary)`, or Hugging Face's output, and a label
+    for each position. It reads them a few positions at a time, in at least float32.
     """
 
     higher_is_better = False

@@ -166,9 +166,18 @@ def _below(haystack: Any, needles: Any, side: Any = "left") -> Any:
 class AUROC(_Ranking):
     """The chance that a positive scores above a negative. A tie counts half.
 
-    With `num_classes` or `num_labels`, each is scored against the rest. `average` is then "macro"
-    by default, or "weighted", "micro", or "none" for a list. Without them, each column of a table
-    is a label, as in scikit-learn, and "micro" pools scores of any shape.
+    It is exact, so it keeps every score. Without positives or without negatives it is NaN, and such
+    a class is left out of an average.
+
+    Args:
+        num_classes: The output is `(N, classes, ...)` probabilities, and the target is labels or
+            one-hot. Each class is scored against the rest.
+        num_labels: The output and the target are both `(N, labels, ...)`.
+        average: "macro" by default, or "weighted", "micro", or "none" for a list.
+
+    Without `num_classes` or `num_labels`, there is one score, on any scale, for each 0 or 1 in the
+    target. Each column of a 2D table is a label, as in scikit-learn, so pass `average="micro"` to
+    pool tokens. The pixels of `(N, H, W)` or `(N, 1, ...)` are pooled.
     """
 
     _needs_no_copy = _exact = True
@@ -201,7 +210,8 @@ class AUROC(_Ranking):
 class AveragePrecision(_Ranking):
     """The mean, over the positives, of the precision at each one's score.
 
-    It takes several classes or labels as `AUROC` does.
+    Tied scores are grouped, so their order does not matter. It is NaN without positives, and 1
+    without negatives. It takes several classes or labels as `AUROC` does.
     """
 
     _needs_no_copy = _exact = True

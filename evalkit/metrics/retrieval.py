@@ -26,6 +26,11 @@ class Retrieval:
     Relevance is 0 or a positive grade, or else the column of each query's one relevant candidate.
     Among tied scores the less relevant comes first, so a tie never helps. A score of -inf
     means not retrieved. A query with nothing relevant is left out, and counted as `excluded`.
+
+    For each K in `top_k` it gives `ndcg@K`, `mrr@K`, `map@K`, `recall@K`, `precision@K` and
+    `hit_rate@K`, as trec_eval defines them. nDCG's gain is the grade itself. For the others, any
+    grade above 0 is relevant. `map@K` divides by all relevant candidates, where torchmetrics
+    divides by those that were found. Pad short rows with the score -inf and the relevance 0.
     """
 
     _needs_no_copy = _exact = True

@@ -16,10 +16,22 @@ from evalkit.metrics.labels.spacing import checked_spacing, for_each_case, of_th
 class SurfaceDistance(CaseMetric):
     """Hausdorff, hd95 and average symmetric surface distance of each class, in 2D or 3D.
 
-    `spacing` is the size of a pixel along each axis. By default it is that of each MONAI
-    MetaTensor, and 1 for other data; "affine" insists on a MetaTensor. `update` also takes one for
-    each case. A class that is in a case's truth but not in its prediction is infinitely far off,
-    and is counted as `missed`.
+    It gives `hausdorff`, `hd95`, `assd`, `per_class`, `cases`, `excluded` and `missed`, by MONAI's
+    definitions. It scores the same classes as `Dice`, and averages as that does.
+
+    A surface is the voxels that share a face with another class or with the volume's edge. `hd95`
+    is the larger of the two directed 95th percentiles. A class that is in a case's truth but not in
+    its prediction is infinitely far off, and is counted as `missed`. Labels shaped `(N, 1, H, W)`
+    are 2D, unless `spacing` has three numbers.
+
+    Args:
+        spacing: The size of a pixel, as a number or one for each axis. By default it is that of
+            each MONAI MetaTensor, and 1 for other data. "affine" insists on a MetaTensor.
+        include_background, threshold: As for `Dice`.
+
+    For a spacing for each case, give `update` a third argument shaped `(cases, axes)`. In
+    `evaluate`, let `truth` return `(label, spacing)`, and pass
+    `Apply(lambda output, truth: (output, *truth), SurfaceDistance(3))`.
     """
 
     _needs_no_copy = _exact = True

@@ -6,4 +6,7 @@
 
 Any worker may update the mergeable metrics with a batch. Each other metric has one worker, which
 gets the batches in order. The strategies "serial" and "gpu" call a Scorer directly.
+
+A pool is created first and started afterwards, so that Ctrl-C never finds a worker without an
+owner. Each batch in the backlog is a job, and the dispatcher owns the drivers.
 """

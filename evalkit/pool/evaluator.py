@@ -14,15 +14,25 @@ from evalkit.pool.peeking import Snapshot
 class AsyncEvaluator:
     """Scores batches in the background, with the result that a serial loop would give.
 
+    It copies your metrics, and all that they can reach, at each epoch's first batch and around each
+    `compute`. So a threshold or a loss's weights may change between epochs. Pass a value that
+    changes with each batch to `update`, since workers would not see it in a closure or a global.
+    What `reset` does not clear, such as a best score, is kept until you set it on your own object.
+
+    After a metric or a worker fails, every call raises `BackgroundError` until `reset`.
+
     Args:
         metrics: A dict by name, whose metrics are left untouched, or a function that builds one.
+            That runs once, and "serial" uses its metrics without a copy.
         strategy: Where `update` runs: "serial", "thread", "process" or "gpu". "auto" measures the
-            first batches, and moves to the best of these.
+            first batches, moves to the best of these, and keeps that choice through `reset`.
         workers: How many threads or processes. By default one for each usable core, up to 8.
-        max_bytes: `update` blocks while the batches that wait to be scored take this much.
-        distributed: Score together with the other ranks of torch.distributed's process group.
-        on_batch: Called as `on_batch(index, values)` on the calling thread, in batch order, with
-            what each metric's `update` returned, by name.
+        max_bytes: `update` blocks while the batches that wait to be scored take this much. A larger
+            batch passes alone.
+        distributed: Score together with the other ranks of torch.distributed's process group. A
+            metric without `merge` is then scored on rank 0, and its values do not reach `on_batch`.
+        on_batch: Called as `on_batch(index, values)` from within your calls to the pool, in batch
+            order, with what each metric's `update` returned, by name.
         stall_after: Warn, with its stack, about a worker that spends this long on one batch.
     """
 
@@ -61,11 +71,17 @@ class AsyncEvaluator:
         `samples` is the batch's size where its shape does not tell. `index` is its position in the
         serial order, where that is not the order of the calls. Any other keyword goes to each
         metric whose `update` takes it.
+
+        On ranks, `index` is `step * world_size + rank` by default. Give it if one epoch is fed from
+        several loaders.
         """
         self._pool.update(args, kwargs, samples, index)
 
     def peek(self) -> Snapshot:
-        """The last finished snapshot. It may lag, and never waits for a worker or a rank."""
+        """The last finished snapshot. It may lag, and never waits for a worker or a rank.
+
+        It has `metrics`, `batches` and `samples`, which all cover the same batches.
+        """
         return self._pool.peek()
 
     def compute(self) -> dict[str, Any]:
@@ -80,6 +96,7 @@ class AsyncEvaluator:
         """Give the backlog `timeout` seconds, then end the workers. Says whether all went in time.
 
         Raises a metric's failure that no call has raised yet.
+        A process that is late is killed. A thread cannot be, so it is left as a daemon.
         """
         return self._pool.close(duration("timeout", timeout))
 

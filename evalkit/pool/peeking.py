@@ -1,4 +1,7 @@
-"""The running score: what `peek` returns, and how often it may be refreshed."""
+"""The running score: what `peek` returns, and how often it may be refreshed.
+
+A peek is queued behind the earlier batches, so that its counts and scores cover the same ones.
+"""
 
 import time
 from collections.abc import Callable

@@ -104,7 +104,12 @@ class SizedTimedBatches(TimedBatches[T]):
 
 
 class Timed:
-    """The standard phases. Each is a `with` block, a wrapper and a decorator."""
+    """The standard phases. Each is a `with` block, a wrapper and a decorator.
+
+    Outside `profiling()` they do nothing. A nested phase's time is taken out of its parent's. To
+    time a generator, wrap its function: a `with` block inside it stays open while it is suspended.
+    The phases also show in `torch.profiler` while that runs.
+    """
 
     scorer_init = Phase("scorer-init")
     predict = Phase("predict")

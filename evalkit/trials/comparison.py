@@ -52,6 +52,10 @@ def compare(
     Each runs once to warm up and then `repeats` times, in turns, so that a drift in the machine's
     speed falls on all alike. Scores agree if they differ by no more than float32's rounding,
     or than the relative `tolerance`, which may be a dict by the scores' names.
+
+    Integers must be equal, unless `tolerance` names them. Keys that are named like timings, such as
+    Trainer's `eval_runtime`, are not compared unless it names them. A variant's spread is its
+    slowest run less its fastest.
     """
     if (
         not isinstance(variants, Mapping)

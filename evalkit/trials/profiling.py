@@ -28,12 +28,24 @@ def profiling(
 ) -> Session:
     """Profile a `with` block. The `Profile` that it gives can be read once the block has ended.
 
-    With `auto`, code without `timed` phases is profiled too: the validation passes are found from
-    the model calls, and a stack sampler gives the rest of the time its phase. `lines` are
-    functions to time line by line, which slows them down. With `trials`, a few model calls are
-    replayed when the block ends, to measure what each change to them would save. With
-    `hang_after`, a run that makes no progress for so many seconds is explained while it hangs, and
-    its profile so far is saved in the working folder.
+    Args:
+        auto: Also profile code without `timed` phases. The validation passes are found from the
+            model calls, and a stack sampler gives the rest of the time its phase. For the block, it
+            wraps module calls, DataLoaders, `open` and process starts, handles SIGURG if your
+            program does not, and shortens Python's thread switch interval.
+        lines: Functions, methods, classes or models to time line by line, in workers too, but not
+            on ranks. That slows them, and so inflates their phases.
+        trials: When the block ends, replay a few model calls to measure what each change would
+            save. It keeps copies of their inputs, within 256 MB. There is no trial after an
+            exception, on ranks, or for a model that is compiled, in train mode or has effects.
+        hang_after: Explain a run that makes no progress for this many seconds, while it hangs, and
+            save its profile so far in the working folder. A native call that never gives up the GIL
+            is reported only by other ranks.
+
+    Without a DataLoader, batches are told by the order of the model calls. On a GPU, a long native
+    call on the CPU that overlaps the kernels can look like `wait`. Files that native code opens,
+    such as HDF5, are not seen. Host memory is the resident size, so growth into memory that was
+    freed earlier is not seen either.
     """
     targets = [lines] if callable(lines) or isinstance(lines, str) else list(lines)
     if trials and not auto:

@@ -64,7 +64,11 @@ def preloaded() -> set[str]:
 
 @uninterrupted()
 def shutdown() -> None:
-    """End the idle processes that are kept for a fast start. Pools still open keep working."""
+    """End the idle processes that are kept for a fast start. Pools still open keep working.
+
+    On Linux, workers and ranks fork from a process that has imported torch. It stays until you exit
+    or call this, and the next start then takes seconds again.
+    """
     with _lock:
         for template in _templates.values():
             template.retire()

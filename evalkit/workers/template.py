@@ -2,6 +2,8 @@
 
 It never runs a torch operation or imports the user's code, so a fork of it inherits no thread
 pool, no CUDA context and no stale module.
+
+GPU ranks get a second template, which has imported no metric library, so they can initialise CUDA.
 """
 
 import contextlib

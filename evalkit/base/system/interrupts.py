@@ -9,6 +9,10 @@ nothing owns yet. So an owner is written like this:
             ...                 # whatever may be long: waits, and users' code
 
 Within the outermost block only the first Ctrl-C is ever held, so no block can trap the user.
+
+The few instructions at either end of the user's own `with` cannot be guarded. A pool or a
+prefetcher then ends when it is dropped, and `profiling()` goes on recording. On Python 3.14, Ctrl-C
+can also leave any `with lock:` locked. evalkit's locks allow for that, and cloudpickle's does not.
 """
 
 import _thread

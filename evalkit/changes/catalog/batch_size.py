@@ -13,7 +13,9 @@ _FILLS_A_CPU = 0.02  # seconds for a batch
 
 
 class BatchSize(Change):
-    """For a copy of the DataLoader, with the same samples and collate function."""
+    """For a copy of the DataLoader, with the same samples and collate function.
+    With `drop_last`, it drops the same ones.
+    """
 
     name, alters, phase, order = "batch_size", Alters.BATCHES, "", 1
 

@@ -17,7 +17,9 @@ torch.nn.utils.convert_conv3d_weight_memory_format(model, torch.channels_last_3d
 
 
 class ChannelsLast(Change):
-    """Use that memory format for 2D and 3D convolutions."""
+    """Use that memory format for 2D and 3D convolutions.
+    Their weights take twice their memory meanwhile.
+    """
 
     name, default, alters, order = "channels_last", False, Alters.ROUNDING, 5
     kind_of_finding = "memory-format"

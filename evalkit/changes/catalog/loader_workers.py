@@ -17,7 +17,9 @@ from evalkit.data.rebuilding import loading, role_of, why_no_copy
 
 
 class LoaderWorkers(Change):
-    """The copy's `num_workers`."""
+    """The copy's `num_workers`.
+    They do not persist. Where they are spawned, as on macOS, a script needs a `__main__` guard.
+    """
 
     name, alters, phase, order = "loader_workers", Alters.TIMING, "data", 3
 

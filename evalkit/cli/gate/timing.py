@@ -1,6 +1,11 @@
 """The gate's check of validation's time.
 
 A busy machine only ever adds time. So of several runs, each batch counts at its quickest.
+
+Only validation's own time is judged: its loops, and the metrics' set-up and `compute`. Other code
+around a loop counts if it is in the function that calls the model, in a known metric, or in a
+function that is named like one. To count the rest, put it under `timed.compute`. More data in a
+pass explains a longer loop, and more passes do not.
 """
 
 from typing import Any

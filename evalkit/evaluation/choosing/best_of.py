@@ -42,16 +42,24 @@ def best_of(
     """Find the best candidate from a growing random part of the data, and score it on all of it.
 
     With a chance of 95% or more, no other beats the winner on the whole data by over `within`.
+    After Ctrl-C it warns, and gives the ranking so far.
+
+    A metric that is neither built in nor a `Mean` with a value for each sample computes 21 times in
+    each round, which is slow for one such as COCO's mAP. With a stream, metrics that cannot be
+    copied or little data, every candidate is scored in full.
 
     Args:
         candidates: A dict by name, of models, or of state dicts or paths to load into `model`. A
-            list of paths will do too. `model` has its own weights again afterwards.
+            list of paths will do too. From a file it takes the dict that fits the model, less a
+            prefix such as "module.". For another, pass `torch.load(path, mmap=True)["ema"]`.
         monitor: The score to choose by, as `result.scores` names it. By default the first metric.
-        within: A difference in that score that is too small to care about.
+        within: A difference in that score that is too small to care about. At 0, candidates that
+            are nearly equal have to be scored to the end.
         mode: "min" or "max", for a metric that does not declare it.
+        model: It gets its own weights back afterwards. For PEFT's files, it must have that adapter.
         seed: For the order of the samples.
         progress, devices, distributed, options: As for `evaluate`, but for `subset`, `time_limit`
-            and `presharded`. With `groups`, each group is drawn whole.
+            and `presharded`. With `groups`, each group is drawn whole, after one pass to find them.
     """
     for name in options:
         one_of("Each further option", name, (*RUN_OPTIONS, *_WANTED))

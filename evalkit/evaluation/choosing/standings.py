@@ -2,6 +2,9 @@
 
 Only one mistake matters: that the best candidate is dropped for one that is worse by more than
 `within`. Each rival in each round is a chance for that, and together they get 5%.
+
+A candidate is dropped once an upper bound on its lead over the leader is at most `within`. The
+bound comes from a paired jackknife, and narrows to nothing as the data runs out.
 """
 
 import math

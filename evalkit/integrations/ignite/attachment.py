@@ -37,6 +37,11 @@ def attach(
     is scored on one rank. `presharded` says that each has its own data. Other `options`, such as
     `strategy` and `on_batch`, go to `AsyncEvaluator`. `state.validation_time` has the timings.
     `subset`, `seed`, `intervals`, `ids` and `groups` are as for `evaluate`, and hold for every run.
+
+    A tuple output is the metrics' arguments, unless `output_transform` picks them. Under DDP, the
+    step gets no batch that it would not get otherwise, and no padding within a batch. MONAI's
+    handlers work as they are, but do not fill `state.metric_details`. For the timings, give a
+    logger's handler `state_attributes=["validation_time"]`, from ignite 0.5.2 on.
     """
     if not isinstance(engine, Engine):
         raise InputError(f"attach() needs an ignite Engine first, not a {type(engine).__name__}.")

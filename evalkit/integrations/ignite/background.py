@@ -44,6 +44,14 @@ def attach_background(
     is "min" or "max", for a metric that does not declare it. Other `options` go to
     `BackgroundValidator`. With a `subset`, the last weights are also scored on all of the data. No
     handler runs for that: it is in `result`, and in the trainer's `state.metrics` as "whole/name".
+
+    While those handlers run, the counters of both engines are those of the weights. Give a
+    `Checkpoint` `{"model": background.weights}`. In place of `prepare_batch`, pass `predict` and
+    `truth`. Under DDP, pass `distributed=True`.
+
+    The best score is kept in a .json file beside `path`, so a resumed run goes on from it, and
+    `patience` counts anew. Another `subset` or `seed` starts a new best. Before a run first saves,
+    it moves what is at `path` aside, as to best-v1.pt.
     """
     if not isinstance(trainer, Engine):
         kind = type(trainer).__name__

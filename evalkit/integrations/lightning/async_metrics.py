@@ -42,6 +42,13 @@ class AsyncMetrics(ProfileValidation):
 
     Without `metrics`, it runs the updates of the module's own torchmetrics in the background. The
     module computes and logs them as before.
+    A metric gets its state back as soon as anything reads it, and then stays in the step for that
+    run. So does one whose value for a batch is used or logged, or that holds a network. In this
+    mode, the sync across ranks is torchmetrics' own, padding included.
+
+    With several loaders, names end in "/dataloader_idx_N". `scores` has every score, also those
+    that are not numbers. A part has intervals only with `intervals=True` or `groups`, and loggers
+    then get "name_low" and "name_high". For a tensor-parallel model, use `evaluate`.
     """
 
     def __init__(

@@ -38,6 +38,17 @@ class BackgroundValidation(Callback):
     `patience` stops training after that many validations without a better score, and a stock
     `EarlyStopping` works too. Other `options` go to `BackgroundValidator`. With a `subset`, the
     last weights are also scored on all of the data, and logged as "whole/name".
+
+    - It takes the place of `validation_step`, and uses the Trainer's precision. DDP needs no
+      option.
+    - Hooks run in Lightning's order around the copy, so weights that a hook swaps in are the ones
+      that are scored. The transfer and batch hooks run on the copy, and get None as outputs.
+    - `self.log` does nothing in those hooks. End hooks that use what `validation_step` would have
+      filled are left out.
+    - The best weights are saved without the optimiser's state, and `ckpt_path="best"` loads them. A
+      resumed run finds them through a hidden note in `dirpath`. Another `subset` or `seed` starts a
+      new best, and keeps the old file.
+    - A scheduler that monitors one of these scores needs `"strict": False`, and sees the latest.
     """
 
     def __init__(

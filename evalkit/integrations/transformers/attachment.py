@@ -58,15 +58,25 @@ def attach(
 ) -> "Attachment":
     """Profile each of the trainer's evaluations, and log its timings. Alone, it does no more.
 
+    Scores are named "eval_name" or "eval_name/key". With `metrics`, `eval_loss` is what Trainer's
+    own batches give in one process, whatever the settings or the number of processes. Attaching
+    again replaces the first attachment, and `close` undoes it.
+
     Args:
-        metrics: Each gets `(logits, labels)` for every batch, so that nothing is gathered. With
+        metrics: Each gets `(logits, labels)` for every batch, after any
+            `preprocess_logits_for_metrics`, so that nothing is gathered. With
             `predict_with_generate`, it gets the generated tokens in place of the logits.
         background: Training does not wait for its evaluations. `options` are then
-            `BackgroundValidator`'s `device`, `max_pending`, `when_full` and `threads`.
+            `BackgroundValidator`'s `device`, `max_pending`, `when_full` and `threads`. Each
+            evaluation set has a process and a copy of the model. Without `metrics`,
+            `compute_metrics` runs there. `trainer.evaluate()` and `eval_on_start` stay in the
+            foreground. A resumed run evaluates its checkpoint's step again.
         settings, strategy, workers, prefetch, predict, truth, count: As for `evaluate`, so that
-            `**tuned.options` can be passed.
+            `**tuned.options` can be passed. If `predict` makes Trainer's own call, it gets that
+            output. Any other call runs the model a second time for each batch.
         options: Also `evaluate`'s `subset`, `seed`, `intervals`, `ids` and `groups`. The subset is
-            for the evaluations during `train`. Outside it, `evaluate` scores all of the data.
+            for the evaluations during `train`. Outside it, `evaluate` scores all of the data. A
+            column of ids needs `remove_unused_columns=False`.
     """
     if not isinstance(trainer, Trainer):
         raise InputError(f"attach() needs a Trainer first, not a {type(trainer).__name__}.")

@@ -3,6 +3,10 @@
 A library is recognised by its classes' modules, so none is imported unless the user already has.
 Duck typing would not do: ignite answers every `hasattr`, and `len` of a MONAI metric is a
 collective.
+
+Their own sync across ranks is turned off. These are mergeable: torchmetrics' own classes whose
+states are sums and lists, and a collection of them with `compute_groups=False`; torcheval's own
+classes without lists or windows; and MONAI's own per-sample metrics.
 """
 
 from importlib import import_module

@@ -1,4 +1,9 @@
-"""Gives a loader's batches again in later passes, where loading is slow and gives the same ones."""
+"""Gives a loader's batches again in later passes, where loading is slow and gives the same ones.
+
+Before kept batches are used, the dataset, its code and its files must be unchanged, and up to two
+batches are loaded again and compared. A loader with workers must first give a whole second pass
+alike. The loader still draws its seed, so that training's random numbers stay the same.
+"""
 
 import contextlib
 import time

@@ -31,6 +31,18 @@ def faster(settings: Settings | None = None) -> "Run":
 
     Each change is first tried on the program's own calls, beside the plain way. `settings` adds
     those that only the scores can vouch for. `tune(validate).settings` has checked them.
+
+    Changes that round differently go only to code that scores the outputs and can reach no
+    training. An optimiser, an estimator or a module of yours that is not imported yet counts as
+    training. So in a program that trains, pass the settings of `tune`, even if it found none to
+    add: they allow every change in the loops that it ran. If training begins unforeseen after a
+    loop has had rounded outputs, the run stops with an `EvalkitError`.
+
+    `Settings` that you write yourself hold for every function that is named for validation. As with
+    an edit, a loop that averages its batches' means, or stops after some number of batches, then
+    gives another score. Lightning and ignite get a `batch_size` only from `tune`.
+
+    After `keep_memory`, glibc's thresholds for mapping and trimming stay at 32 and 64 MB.
     """
     return Run(checked_settings(settings))
 

@@ -52,17 +52,25 @@ def tune(
     """Find faster options for `evaluate` on a few batches, and check them on all of the data.
 
     `tune(validate)` takes a function without arguments that returns scores. It calls that several
-    times, and finds `settings` for `faster` that keep the scores.
+    times, and finds `settings` for `faster` that keep the scores and the random state. It sorts
+    samples only if `vary` names "sort_by". Some calls get `1 - x` for each output `x`, so that an
+    untrained model cannot hide a change. Your function may print those scores.
 
     Args:
         vary: What may change: fields of `Settings`, "prefetch" and "strategy". By default it is
             whatever the profile makes promising, other than "compile". A dict gives the values.
         tolerance: How far a score may move, as a share of it, or a dict of shares by the scores'
-            names. Without it, only changes that give the same outputs and scores are kept.
-        seconds: How long it may take in all. By default it searches for up to a minute, or
-            longer if batches take seconds. Then a whole pass runs with the changes, and without.
+            names, beside which the others must stay. Without it, only changes that give the same
+            outputs and scores are kept, so a model in 16 bits may need one for any new batch size.
+            In `tune(validate)` it excuses only a lower precision.
+        seconds: How long it may take in all. By default it searches for up to a minute, or longer
+            if batches take seconds. Then a whole pass runs with the changes, and without. If that
+            check does not fit, or Ctrl-C stops it, nothing is kept.
         length: `sample -> length`, to sort by. Tensors, lists and mappings of them need none.
-        predict, truth, count: As for `evaluate`.
+        predict, truth, count: As for `evaluate`. `tuned.options` holds them too.
+
+    Naming "compile" has a lasting effect: torch turns off the argument checks of
+    `torch.distributions` on its first use of the compiler.
     """
     if loader is None or metrics is None:
         _check_function(model, [loader, metrics, length, predict, truth, count], seconds)

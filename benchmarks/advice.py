@@ -1,6 +1,8 @@
 """Follows each measured finding's fix as it is printed, and compares its gain with the stated one.
 
 The models are real architectures with random weights, so nothing is downloaded.
+A trial times a few calls for a few seconds, so a small gain is rough. Smaller batches save page
+faults, whose cost changes from run to run.
 """
 
 import copy

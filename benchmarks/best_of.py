@@ -1,6 +1,12 @@
 """`best_of` on the 40 checkpoints of two real training runs, beside a fixed subset of equal cost.
 
 `python best_of.py TRAIN DEV` measures only the tagger, on those CoNLL-U files.
+
+It trains both models first. Wall times are of real calls on the files. For the work and the wrong
+winners, each checkpoint's outputs are looked up, so that 100 draws are quick.
+
+Less data saves less. On the 899 sentences of the Perseus Latin treebank, the tagger takes 0.23 of
+the work and 0.31 of the wall time. None of its 100 winners is wrong, against 2 for a fixed subset.
 """
 
 import multiprocessing

@@ -1,4 +1,9 @@
-"""How every benchmark times things, and the form of its figures."""
+"""How every benchmark times things, and the form of its figures.
+
+Peers get their best settings: warm pools, one torch thread for each worker, and input checks off.
+The machine's speed can double from one minute to the next, so compare only within a race. A target
+of "at most 1.03x" means no slower, with room for that noise.
+"""
 
 import importlib
 import json

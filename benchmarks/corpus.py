@@ -1,6 +1,17 @@
 """Whether the profiler names the best fix in public codebases, and what it costs there.
 
 It needs the `corpus` extra. `python benchmarks/corpus.py timm_resnet` prints one case's report.
+
+- Each case has its plausible fixes, which a model chose, and which are timed twice. The first
+  finding is right if its fix is within a tenth of the best of them, and is in bold otherwise. Other
+  fixes may be better still.
+- A stated gain is set against the case's own fix of that kind, which may use another batch size.
+  advice.py runs each fix exactly as it is printed.
+- Shares are compared with plain timers around the loader, the model and the metric. Timed and
+  profiled runs take turns for 5 s each, and the profiler's own time is left out.
+- The cases in codebases/kept_aside.py were not used to design the advice. At first sight, 3 of the
+  5 got the best fix first, and 1 of their 3 options was named. The figures are not of a first
+  sight, and that of Ultralytics is from a run of its own.
 """
 
 import contextlib

@@ -1,4 +1,9 @@
-"""What profiling unedited code costs, and how true its shares are."""
+"""What profiling unedited code costs, and how true its shares are.
+
+A profiled run of the tagger is set against the mean of the plain runs on either side of it. Its
+shares are set against those of the same loop with `timed` phases. The hour is simulated, by
+sampling flat out until there are as many samples.
+"""
 
 import cProfile
 import statistics

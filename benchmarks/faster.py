@@ -1,6 +1,10 @@
 """What `faster()` wins on unedited code, with the cost of its checks, and what it costs otherwise.
 
 It needs the `corpus` extra. Each run is a new block, so nothing is carried from one to the next.
+
+The weights are random and the inputs made up. The two ways alternate for 3 rounds, but ResNet runs
+only once each way. A tuned row leaves out the time of `tune` itself. The checks weigh more in a
+short run: on 960 sentences, BERT's gain is 1.7x.
 """
 
 import copy

@@ -2,6 +2,7 @@
 
 It needs the `corpus` extra. Each run is a new block, which pays for its own checks. The compiler
 is timed warm, and counts as the plain run where it fails or needs over two minutes.
+Scores are compared where a case returns some, and two plain runs agree.
 """
 
 import contextlib

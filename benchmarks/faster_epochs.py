@@ -2,6 +2,9 @@
 
 Training is simulated. Every weight is scaled a little before each pass, so no output can be reused.
 It needs the `corpus` extra.
+
+Half of the 8 plain passes come before the block, and half after it. Each figure is from one such
+series, so it can be a fifth off, as the rows with no change show.
 """
 
 import gc

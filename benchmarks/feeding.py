@@ -1,4 +1,8 @@
-"""`prefetch` and `DataWorkers` beside a bare queue, torchdata and MONAI."""
+"""`prefetch` and `DataWorkers` beside a bare queue, torchdata and MONAI.
+
+The cost for each batch is over 10,000 ready items. In the speed-ups, loading and the model each
+sleep for 10 ms, so they show overlap alone. A sleep releases the GIL, which real work may not.
+"""
 
 import itertools
 import queue

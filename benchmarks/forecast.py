@@ -1,4 +1,8 @@
-"""The forecast from a serial run, against the time that each strategy then takes."""
+"""The forecast from a serial run, against the time that each strategy then takes.
+
+Each serial run forecasts the runs just after it, and their medians are compared. The figure is the
+worst error among "thread", "process" and prefetching.
+"""
 
 import itertools
 import statistics

@@ -2,6 +2,9 @@
 
 A run trains a little, validates, and then does other work. A slower one stays busy after each
 batch, for 30% of the time that the batch took.
+
+The comparisons are windows over one series of runs, so those with several runs overlap. A run that
+is 30% slower is only 8% over the threshold, and a slow spell of the machine can outlast ten runs.
 """
 
 import random

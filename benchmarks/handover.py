@@ -1,4 +1,9 @@
-"""Getting a tensor to a worker process, and how well a metric hides behind a model."""
+"""Getting a tensor to a worker process, and how well a metric hides behind a model.
+
+Each tensor is new, as a model's output is. The peers have one warm worker, and run both one tensor
+at a time and queued. The ratio is of medians, to the fastest of them. Perfect overlap is the
+sleeping model's time, plus one batch of the metric.
+"""
 
 import statistics
 import time

@@ -1,4 +1,8 @@
-"""What it costs to watch for a hang."""
+"""What it costs to watch for a hang.
+
+The same loop of tiny batches is profiled with `hang_after` and without, in one process and on two
+CPU ranks. No run hangs. The loop is short, so the start and the end of the watch's thread count.
+"""
 
 import threading
 import time

@@ -1,4 +1,8 @@
-"""What evalkit itself costs: for tiny batches, for large outputs, and for large models."""
+"""What evalkit itself costs: for tiny batches, for large outputs, and for large models.
+
+The pools are warm, and their scores must agree before they are timed. The loop by hand uses the
+same metric. A rank's memory for a model is its peak, less that with a tiny model.
+"""
 
 import resource
 

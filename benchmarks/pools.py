@@ -1,4 +1,9 @@
-"""evalkit beside the pools that people build by hand, and what a pool holds over time."""
+"""evalkit beside the pools that people build by hand, and what a pool holds over time.
+
+The model sleeps for 0.8 of the metric's time for a batch. All pools are warm, with a worker for
+each core. The floor is the longer of the model's time and one worker's share of the metric's.
+Memory is the proportional set size of this process and its children.
+"""
 
 import difflib
 import threading

@@ -1,4 +1,9 @@
-"""Starting ranks, scaling over them, and the score on 13 samples beside four peers."""
+"""Starting ranks, scaling over them, and the score on 13 samples beside four peers.
+
+All ranks are gloo ranks on this machine's CPU. The model sleeps, so the scaling shows evalkit's own
+cost, and not that of GPUs or a network. A warm start forks from a template that is already there.
+torchrun and the cold start are timed once.
+"""
 
 import os
 import socket

@@ -1,4 +1,12 @@
-"""The everyday loops on simulated cards, with the real clock and the real sampler."""
+"""The everyday loops on simulated cards, with the real clock and the real sampler.
+
+A loop's error is the largest difference between a phase's share in its profile, and its share in a
+run without the profiler, as the simulation counted it. The model's time is one of the phases. Each
+is the median of 3 runs, and the profiler's own row is left out.
+
+A short loop has about 120 samples, so each moves a share by 0.8 points. In a full launch queue, the
+profile's events move time between `predict` and `wait`, and their sum stays right.
+"""
 
 import statistics
 

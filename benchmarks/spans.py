@@ -1,4 +1,8 @@
-"""What recording costs, and how fast evalkit starts."""
+"""What recording costs, and how fast evalkit starts.
+
+Memory and start-up times are measured in new processes. A span's cost is that of an empty block,
+against the same under Lightning's `SimpleProfiler`.
+"""
 
 import statistics
 import tempfile

@@ -1,4 +1,8 @@
-"""`attach` against Hugging Face's Trainer as it is, with one torch thread."""
+"""`attach` against Hugging Face's Trainer as it is, with one torch thread.
+
+The models are small BERTs with random weights. Each peak of memory is from a process of its own, on
+64 and on 640 samples. The slow metric is pure Python, sized to take as long as the model.
+"""
 
 import json
 import resource

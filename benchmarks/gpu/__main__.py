@@ -4,6 +4,9 @@
 
 Each runs in a process of its own, so that one failure does not stop the rest. The report and the
 profiles go to a folder with the card's name. On the CPU, what needs CUDA is skipped.
+
+It ends within 9 minutes, and a missing peer or extra skips its own row. The metrics' targets are to
+be ahead of torchmetrics on the same card, and for hd95, 20 times as fast as MONAI on the CPU.
 """
 
 import argparse

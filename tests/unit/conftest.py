@@ -1,4 +1,14 @@
-"""No test in this folder may sleep or start a process, and the sampler takes no sample unasked."""
+"""No test in this folder may sleep or start a process, and the sampler takes no sample unasked.
+
+Tests force orderings with events, run torch on one thread, and have these fixtures:
+
+    clock: Time that passes only by `clock.pass_(seconds)`.
+    sampled_clock: The same, and `work.takes(seconds)` passes time and takes stack samples.
+    cards: Two simulated GPUs on `sampled_clock`. `tensor.cuda()` works.
+    gate: An event that holds a worker back until the test opens it.
+    strategy, background: "serial" and "thread", or only "thread". tests/processes adds "process".
+    path: The NumPy and the torch kernels. tests/heavy adds numba's.
+"""
 
 import gc
 import math

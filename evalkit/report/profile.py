@@ -29,7 +29,12 @@ if TYPE_CHECKING:
 
 
 class Profile:
-    """Where the time of one run went. Show it in a notebook, or print it."""
+    """Where the time of one run went. Show it in a notebook, or print it.
+
+    The verdict's shares leave out training, imports, start-up and the profiler's own time, and the
+    ledger's include them. In a very long run the shortest spans are folded into the totals, which
+    stay exact. Tables and plots need the `notebooks` extra, and text and HTML do not.
+    """
 
     def __init__(self, record: Record | None = None) -> None:
         self._finished = record and _to_keep(record)
@@ -83,8 +88,10 @@ class Profile:
     def forecast(self, workers: int | None = None, *, cores: int | None = None) -> dict[str, float]:
         """The wall seconds that each strategy, and prefetching, would take.
 
-        The profile must be of a serial run. It is for that run's machine, unless `cores` says
-        how many another one has.
+        The profile must be of a serial run. It is for that run's machine, unless `cores` says how
+        many another one has. A metric without `merge` gets one worker, and so does any metric of an
+        unedited loop. "process" includes the first start of workers, if there has been none. The
+        figure for "gpu" is a guess, which is too hopeful for `SurfaceDistance`.
         """
         return forecast(self._record, workers, cores)
 
@@ -125,7 +132,12 @@ class Profile:
         return plots.timeline(self._record, ax)
 
     def save(self, path: StrPath) -> None:
-        """Write versioned JSON, with the verdict and the findings on top."""
+        """Write versioned JSON, with the verdict and the findings on top.
+
+        Like every page and trace, it keeps the names of the script, its options, your code, phases
+        and metrics, and short numbers. It leaves out other arguments, strings, comments, folders,
+        error messages and the names of files that were read.
+        """
         saving.write(path, self._record, saving.encoded(self._record))
 
     @classmethod

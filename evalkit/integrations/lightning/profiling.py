@@ -12,7 +12,11 @@ from evalkit.report.profile import Profile
 
 
 class ProfileValidation(Callback):
-    """Profiles the module as it is. Loggers get `validation_time/total` and the like."""
+    """Profiles the module as it is. Loggers get `validation_time/total` and the like.
+
+    Metrics and `self.log` count as `accumulate` and `compute`. Under DDP, rank 0's profile has a
+    lane for each rank, so every rank needs the callback.
+    """
 
     def __init__(self) -> None:
         self._timer = EpochTimer()

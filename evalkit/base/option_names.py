@@ -11,5 +11,5 @@ SETTINGS = {
     "search": r"beam|top_?[kn]|max_(det|cand|prop)|nms|per_im|(score|conf).*thr|^(conf|k)$",
     "workers": r"workers$",
     "cache": r"(use|kv)_cache",
-    "period": r"(val|eval).*_(every|interval|steps|freq|period)",
+    "period": r"^(?!.*(sanity|accum)).*(val|eval).*_(every|interval|steps|freq|period)",
 }

@@ -9,6 +9,7 @@ from evalkit.base.plugins import modules_in
 from evalkit.base.text import visible
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.measured import Tried
+from evalkit.diagnosis.places import Place
 from evalkit.timing.record import Frame, Option
 
 
@@ -20,6 +21,26 @@ class Tier(enum.IntEnum):
     OPEN = enum.auto()  # the work is needed, and how much of it can go is not known
     UNTRIED = enum.auto()  # the advice may win nothing at all
     LESS = enum.auto()  # it makes no pass cheaper
+
+
+class NoFix(enum.Enum):
+    """Why a finding has nothing to paste."""
+
+    EDIT = "this takes an edit inside the code that does the work"
+    CHOICE = "only you know which of this work you can do without"
+    NAMES = "the code would need a variable that evalkit did not find in your program"
+    OPTION = "evalkit found no option that sets this"
+    METRICS = "that work must first be written as metrics"
+    STALE = "evalkit cannot tell that a cached result would stay right"
+    STATE = "a cached object would carry its state over, which could change the score"
+    ONCE = "this time is paid only once"
+    DATA = "evalkit does not know what makes a sample costly"
+    OUTSIDE = "the cause is outside your program"
+    CAUSE = "the right change depends on what that code is meant to do"
+
+    @property
+    def sentence(self) -> str:
+        return f"There is nothing to paste, as {self.value}."
 
 
 @dataclass(frozen=True)
@@ -41,6 +62,8 @@ class Finding:
     _lead: str = field(default="", repr=False)
     _advice: str = field(default="", repr=False)
     _tier: Tier = field(default=Tier.SURE, repr=False)
+    _no_fix: str = field(default="", repr=False)  # why `fix` is empty
+    _place: Place | None = field(default=None, repr=False)
 
 
 def found(
@@ -49,8 +72,9 @@ def found(
     advice: str,
     more: str = "",
     *,
+    fix: str | NoFix,
     at: Frame | None = None,
-    fix: str = "",
+    during: Place | None = None,
     changes_score: bool = False,
     option: Option | None = None,
     tier: Tier = Tier.SURE,
@@ -60,6 +84,7 @@ def found(
     """For a rule to yield. `observation` is one or more sentences, and `advice` is one.
 
     `seconds` is the time at stake. What a trial has measured takes its place.
+    A `fix` that may be empty is given as `fix or NoFix...`. `during` is by default where `at` ran.
     """
     lead, *details = [observation] if isinstance(observation, str) else observation
     sentences = [lead, *details, advice, more, tried.sentence if tried else ""]
@@ -75,19 +100,29 @@ def found(
         seconds,
         " ".join(filter(None, sentences)),
         evidence=evidence,
-        fix=fix,
+        fix="" if isinstance(fix, NoFix) else fix,
         basis="estimated" if gain is None else "measured",
         changes_score=changes_score,
         option=visible(option) if option else None,
         _lead=lead,
         _advice=advice,
         _tier=tier,
+        _no_fix=fix.sentence if isinstance(fix, NoFix) else "",
+        _place=during or (Place(line=(at.file, at.line)) if at else None),
     )
     return replace(finding, file=at.file, line=at.line, function=at.function) if at else finding
 
 
 def tier_of(finding: Finding) -> Tier:
     return finding._tier
+
+
+def why_no_fix(finding: Finding) -> str:
+    return finding._no_fix
+
+
+def place_of(finding: Finding) -> Place | None:
+    return finding._place
 
 
 Rule: TypeAlias = Callable[[Analysis], Iterator[Finding]]

@@ -23,6 +23,7 @@ _VALIDATORS = {
     "trainer": "evalkit.integrations.transformers.attach(..., background=True)",
     "ignite": "evalkit.integrations.ignite.attach_background",
 }
+NO_GRAD = "import torch\nwith torch.no_grad():\n    ...  # the validation"
 
 
 class Advice(NamedTuple):
@@ -132,8 +133,16 @@ class Fixes:
     def validator(self) -> str:
         return _VALIDATORS.get(self.framework, "evalkit.BackgroundValidator")
 
-    def no_grad(self) -> str:
-        return "import torch\nwith torch.no_grad():\n    ...  # the validation"
+    def cached(self, reader: str) -> str:
+        """For a function that is given as "module.name"."""
+        module, _, name = reader.rpartition(".")
+        is_here = module == "__main__"
+        imports, target = ("", name) if is_here else (f"import {module}\n", reader)
+        return (
+            f"import functools\n{imports}"
+            f"# At the top level. Callers then share one result, so none may change it.\n"
+            f"{target} = functools.cache({target})"
+        )
 
     def keep_less(self) -> str:
         if self.framework != "trainer":

@@ -12,6 +12,7 @@ from evalkit.timing.phases import Wait
 from evalkit.timing.record import BATCH, PROFILER, SAMPLE_SECONDS, Label, Rows
 
 _NEVER = 2**62
+_SURE_NS = 2e9 * SAMPLE_SECONDS  # one sample says too little to move an edge
 
 
 def batches_of(passes: list[FoundPass], spans: Rows) -> Rows:
@@ -52,11 +53,11 @@ def widen(draft: Draft) -> None:
     own_rows = np.split(batches, np.cumsum([len(it.starts) for it in passes])[:-1])
     followers, earliest = [*(it.start for it in passes[1:]), _NEVER], 0
     for found, rows, following in zip(passes, own_rows, followers, strict=True):
-        if found.loader is None:
+        if (unmarked := rows["start"] == found.calls[found.firsts, 0]).any():
             earliest = max(earliest, outside[np.searchsorted(outside, found.start) - 1])
             done = np.append(earliest, found.calls[found.firsts[1:] - 1, 1])
             starts = np.maximum(loading[0][np.searchsorted(loading[1], done, "right")], done)
-            is_sure = rows["start"] - starts > 2e9 * SAMPLE_SECONDS  # one sample says too little
+            is_sure = unmarked & (rows["start"] - starts > _SURE_NS)
             rows["start"][is_sure] = starts[is_sure]
             rows["end"][:-1] = rows["start"][1:]
         if not found.ends_with_a_fetch:

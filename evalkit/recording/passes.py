@@ -118,7 +118,7 @@ def find_passes(log: LoopLog, training: TrainingClock, shapes: Shapes) -> list[F
     calls = calls[~(trains[calls[:, 2]] | training.covers(calls[:, 1]))]
     loaders = [it for it in log.loaders[:] if it.fetches and _feeds(it, calls[:, 0])]
     loaders = _outermost(sorted(loaders, key=lambda it: it.fetches[0]), training, shapes)
-    loader_of = np.searchsorted([it.fetches[0] for it in loaders], calls[:, 0]) - 1
+    loader_of = np.searchsorted(_take_overs(loaders, calls), calls[:, 0]) - 1
     breaks = np.flatnonzero(np.diff(loader_of) | np.diff(training.count_before(calls[:, 0]))) + 1
     found: list[FoundPass] = []
     for begin, end in itertools.pairwise([0, *breaks.tolist(), len(calls)] if len(calls) else []):
@@ -144,6 +144,24 @@ def _outermost(
                 continue
         found.append(loader)
     return found
+
+
+def _take_overs(loaders: list[LoaderPass], calls: NDArray[Any]) -> list[int]:
+    """When each loader's batches begin to reach the model.
+
+    A loop that reads ahead through several loaders fetches the next one's first batch before the
+    model gets this one's last.
+    """
+    times, starts = [it.fetches[0] for it in loaders], np.ascontiguousarray(calls[:, 0])
+    for at, (this, following) in enumerate(itertools.pairwise(loaders)):
+        first, last = np.searchsorted(starts, [times[at], following.fetches[0]])
+        if len(following.fetches) < 2 or not first < last < len(calls):
+            continue
+        before = np.searchsorted(this.fetches[:], starts[first:last])
+        is_owed = before[0] == 2 and len(np.unique(before)) < len(this.fetches) - bool(this.ended)
+        if is_owed and starts[last] < following.fetches[1] and calls[last, 2] == calls[first, 2]:
+            times[at + 1] = following.fetches[1]
+    return times
 
 
 def _feeds(loader: LoaderPass, starts: NDArray[Any]) -> bool:
@@ -179,6 +197,16 @@ def _passes_in(
     return found
 
 
+def _second_half(sites: NDArray[Any], firsts: NDArray[Any]) -> int:
+    """Where the last batch begins if it looks like two, or else 0.
+
+    A loop that reads ahead up to a limit makes no fetch between its last two batches.
+    """
+    last = sites[firsts[-1] :]
+    one = sites[firsts[-2] : firsts[-1]] if len(firsts) > 1 else last[: len(last) // 2]
+    return int(firsts[-1]) + len(one) if np.array_equal(last, np.tile(one, 2)) else 0
+
+
 def _batched(
     calls: NDArray[Any], loop: Loop | None, loader: LoaderPass | None, log: LoopLog, shapes: Shapes
 ) -> FoundPass:
@@ -197,7 +225,10 @@ def _batched(
     starts = fetches[np.minimum(np.append(0, before[firsts[1:] - 1]), len(fetches) - 1)]
     # Starting and stopping the loader are no part of a batch, nor are a framework's first hooks.
     asks_again = bool(loader.ended > end)
-    ahead = not asks_again and len(firsts) > 1 and int(before[0]) == 2
+    ahead = not asks_again and int(before[0]) == 2
+    if ahead and not loader.ended and (half := _second_half(calls[:, 2], firsts)):
+        firsts, starts = np.append(firsts, half), np.append(starts, calls[half, 0])
+    ahead &= len(firsts) > 1
     starts[0], end = fetches[int(ahead)], max(end, int(fetches[-1])) if asks_again else end
     stack = log.sites[site].stack
     return FoundPass(loop, stack, loader, calls, firsts, starts, end, ahead, asks_again)

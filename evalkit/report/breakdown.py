@@ -3,6 +3,7 @@
 from evalkit.base.text import seconds, shortened, visible
 from evalkit.diagnosis.hotspots import Blame, Hotspot, location
 from evalkit.diagnosis.ledger import NOT_VALIDATION, Ledger, is_metric, other_lanes
+from evalkit.diagnosis.places import Place
 from evalkit.report.pictures.palette import colour
 from evalkit.report.table import Bar, Cell, Table
 from evalkit.timing.record import Label, LineTime, Record
@@ -18,6 +19,7 @@ def tables(ledger: Ledger, blame: Blame) -> list[Table]:
 
 def _phases(ledger: Ledger) -> Table:
     rows: list[list[Cell]] = []
+    places: list[Place | None] = []
     wall = ledger.record.wall or 1.0
     for row in ledger.rows[:MOST_ROWS]:
         time = ("~" if row.sampled else "") + seconds(row.seconds)
@@ -28,9 +30,12 @@ def _phases(ledger: Ledger) -> Table:
         parts = [
             (n, s) for n, s in row.parts if s >= 0.005 * wall or is_metric(Label(row.phase, n))
         ]
+        names: list[tuple[str, ...]] = [(), *((name,) for name, _ in parts)]
         if len(parts) > MOST_PARTS + 1:
             rest = parts[MOST_PARTS:]
+            names[MOST_PARTS + 1 :] = [tuple(name for name, _ in rest)]
             parts = [*parts[:MOST_PARTS], (f"{len(rest)} more", sum(s for _, s in rest))]
+        places += [Place(row.phase, it) for it in names]
         rows += [
             [f"\xa0\xa0{shortened(name, 38)}", seconds(s), f"{s / wall:.0%}", "", "", "", ""]
             for name, s in parts
@@ -41,12 +46,12 @@ def _phases(ledger: Ledger) -> Table:
             [f"{len(rest_rows)} more phases", seconds(left), f"{left / wall:.0%}", *[""] * 4]
         )
     columns = ["phase", "time", "share", "", "calls", "each", "warm-up"]
-    return Table("Ledger", columns, "lrrlrrr", rows)
+    return Table("Ledger", columns, "lrrlrrr", rows, places=places)
 
 
 def _lanes(ledger: Ledger) -> Table:
     rows: list[list[Cell]] = []
-    record = ledger.record
+    record, places = ledger.record, []
     for at in other_lanes(record):
         lane, phases = record.lanes[at], ledger.lane_seconds(at)
         waited = phases.pop("wait", 0.0)
@@ -56,6 +61,7 @@ def _lanes(ledger: Ledger) -> Table:
             doing = ", ".join(f"{shortened(phase, 24)} {seconds(s)}" for phase, s in most)
             share, blocked = f"{busy / (record.wall or 1.0):.0%}", seconds(waited) if waited else ""
             rows.append([shortened(lane.name, 40), share, blocked, doing])
+            places.append(Place(lane=at))
     if len(rows) > MOST_ROWS:
         rows[MOST_ROWS:] = [[f"{len(rows) - MOST_ROWS} more lanes", "", "", ""]]
     return Table(
@@ -63,6 +69,7 @@ def _lanes(ledger: Ledger) -> Table:
         ["lane", "busy", "blocked", "with"],
         "lrrl",
         rows,
+        places=places[:MOST_ROWS],
     )
 
 
@@ -70,7 +77,10 @@ def _hotspots(ledger: Ledger, blame: Blame) -> Table:
     spots = [it for it in blame.hotspots if it.phase not in NOT_VALIDATION]
     large = [it for it in spots[:MOST_HOTSPOTS] if it.seconds >= 0.02 * ledger.validation]
     rows = [_hotspot(it, it is not spot) for spot in large for it in (spot, *spot.in_libraries)]
-    return Table("Hotspots", ["time", "phase", "line", "code", "spent in"], "rllcl", rows)
+    every = (it for spot in large for it in (spot, *spot.in_libraries))
+    places = [Place(it.phase, line=(it.frame.file, it.frame.line)) for it in every]
+    columns = ["time", "phase", "line", "code", "spent in"]
+    return Table("Hotspots", columns, "rllcl", rows, places=places)
 
 
 def _hotspot(spot: Hotspot, is_inside: bool) -> list[Cell]:
@@ -102,5 +112,6 @@ def _listings(record: Record) -> list[Table]:
         title = f"{visible(function)} at {location(file, lines[0].line)}"
         title += f", {seconds(total)} while traced" if total else ", which never ran"
         heat = [line.seconds / total if total else 0.0 for line in lines]
-        tables.append(Table(title, ["line", "hits", "time", ""], "rrrc", rows, heat))
+        places = [Place(line=(file, line.line)) if line.hits else None for line in lines]
+        tables.append(Table(title, ["line", "hits", "time", ""], "rrrc", rows, heat, places=places))
     return tables

@@ -52,6 +52,7 @@ def timeline(record: Record, batches: PerBatch) -> dict[str, Any]:
         "wall": wall / 1e9,
         "loop": loop_window(record),
         "labels": [(_name(it), colour(it.phase, it.name), it.source == "sampled") for it in labels],
+        "keys": keys.tolist(),  # each label's place in that list
         "lanes": drawn,
         "legend": in_order({legend_entry(i.phase, i.name): colour(i.phase, i.name) for i in used}),
         "notes": notes,
@@ -84,6 +85,7 @@ def _lane(
     shares = np.bincount(group, np.diff(edges)[busy], len(pieces)) / widths[stretch]
     return {
         "name": shortened(lane.lane.name, 48),
+        "index": lane.index,
         "summed": summed,
         "widths": widths.tolist(),
         "steps": np.diff(stretch, prepend=0).tolist(),  # from one piece's stretch to the next's
@@ -117,11 +119,14 @@ def batches(found: PerBatch) -> dict[str, Any] | None:
     def mean(values: Rows) -> list[float]:
         return [float(f"{it:.4g}") for it in np.add.reduceat(values, firsts) / sizes]
 
+    passes, is_ahead = rows["validation"][firsts].tolist(), (found.fetched < rows["start"]).any()
     largest = sorted(found.phases, key=lambda phase: -found.phases[phase].sum())[:_MOST_PHASES]
     return {
         "sizes": sizes.tolist(),
         "numbers": found.numbers[firsts].tolist(),
-        "passes": rows["validation"][firsts].tolist() if rows["validation"].any() else None,
+        "passes": passes if any(passes) else None,
+        "passNames": {it: shortened(found.pass_in_words(it), 60) for it in set(passes)},
+        "fetched": (found.fetched[firsts] / 1e9).tolist() if is_ahead else None,
         "starts": (rows["start"][firsts] / 1e9).tolist(),
         "ends": (rows["end"][lasts] / 1e9).tolist(),
         "seconds": mean(found.seconds),

@@ -75,7 +75,7 @@ def batches(record: Record) -> "DataFrame":
     }
     if any(found.pass_names):
         names = dict(enumerate(map(visible, found.pass_names)))
-        columns["during"] = [names.get(it, "") for it in rows["validation"].tolist()]
+        columns["during"] = np.array([names.get(it, "") for it in rows["validation"]], object)
     if rows["device_memory"].any():
         columns["device_memory"] = rows["device_memory"]
     for phase, seconds in found.phases.items():

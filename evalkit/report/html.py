@@ -33,7 +33,7 @@ def render(page: Page, heading: str = "", timelines: dict[str, Timeline] | None 
 
 def fragment(record: Record, heading: str = "") -> str:
     record = redacted(record)  # it is saved with the notebook
-    page, drawn = page_of(record), timelines_of(record)
+    page, drawn = page_of(record, says_why_no_fix=True), timelines_of(record)
     notes = [it.note for it in drawn.values() if it.note][:1]
     return render(page._replace(footnotes=[*notes, *page.footnotes]), heading, drawn)
 
@@ -71,7 +71,10 @@ def _ticks(lanes: Timeline) -> list[tuple[float, str]]:
     power = 10 ** math.floor(math.log10(length / _MOST_TICKS))
     step = next(power * it for it in (1, 2, 5, 10, 20) if length / (power * it) <= _MOST_TICKS)
     unit, per_second = ("s", 1) if lanes.end >= 0.5 else ("ms", 1000)
-    return [
-        (100 * (n * step - lanes.start) / length, f"{n * step * per_second:.8g} {unit}")
-        for n in range(math.ceil(lanes.start / step), int(lanes.end / step) + 1)
+    times = [n * step for n in range(math.ceil(lanes.start / step), int(lanes.end / step) + 1)]
+    labels = [f"{it * per_second:.12g} {unit}" for it in times]
+    stride = 1 if max(map(len, labels)) <= 6 else 2  # long ones need twice the room
+    ticks = [
+        (100 * (it - lanes.start) / length, label) for it, label in zip(times, labels, strict=True)
     ]
+    return ticks[::stride]

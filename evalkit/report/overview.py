@@ -1,18 +1,32 @@
 """A profile as a `Page`, for the terminal and HTML alike."""
 
-from evalkit.base.text import counted, megabytes, seconds, shortened, visible, visible_lines
+from typing import NamedTuple
+
+from evalkit.base.text import HIDDEN, counted, megabytes, seconds, shortened, visible, visible_lines
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding
+from evalkit.diagnosis.finding import Finding, why_no_fix
 from evalkit.diagnosis.ranking import findings_of
 from evalkit.diagnosis.verdict import verdict_of, what_would_not_help
 from evalkit.report import breakdown, faster
 from evalkit.report.table import Page
-from evalkit.timing.record import IMPORTS, SAMPLE_SECONDS, START_UP, TRIAL_SECONDS, Machine, Record
+from evalkit.timing.record import (
+    FOLDERS_LEFT_OUT,
+    IMPORTS,
+    SAMPLE_SECONDS,
+    START_UP,
+    TRIAL_SECONDS,
+    Machine,
+    Record,
+)
 
 
-def page_of(record: Record) -> Page:
+def page_of(record: Record, says_why_no_fix: bool = False) -> Page:
     run = Analysis(record)
-    return page_with(run, findings_of(run))
+    page = page_with(run, findings := findings_of(run))
+    if not says_why_no_fix:
+        return page
+    actions = zip(page.advice, map(action_of, findings), strict=True)
+    return page._replace(advice=[(gain, _with_reason(text, it)) for (gain, text), it in actions])
 
 
 def page_with(run: Analysis, findings: list[Finding]) -> Page:
@@ -24,9 +38,31 @@ def page_with(run: Analysis, findings: list[Finding]) -> Page:
     return Page(verdict, tables, advice, remark, _footnotes(run))
 
 
+class Action(NamedTuple):
+    """What a page offers to copy: a finding's fix, or else the place to edit."""
+
+    text: str
+    why_no_fix: str = ""
+
+
+def action_of(finding: Finding) -> Action:
+    if finding.fix:
+        return Action(visible_lines(finding.fix))
+    if finding.file in (None, HIDDEN):
+        return Action("", why_no_fix(finding))
+    file = str(finding.file).removeprefix(f"{FOLDERS_LEFT_OUT}/")
+    return Action(visible(f"{file}:{finding.line}"), f"{why_no_fix(finding)} The place to edit is")
+
+
 def gain_in_words(finding: Finding) -> str:
     basis = "measured" if finding.basis == "measured" else "at stake"
     return f"{seconds(finding.seconds)} {basis}" if finding.seconds else ""
+
+
+def _with_reason(message: str, action: Action) -> str:
+    if not action.why_no_fix:
+        return message
+    return f"{message}\n{action.why_no_fix}" + (f" `{action.text}`." if action.text else "")
 
 
 def _with_fix(finding: Finding) -> str:

@@ -8,13 +8,16 @@ from importlib import resources
 
 import numpy as np
 
-from evalkit.base.text import counted, megabytes, seconds, shortened, visible, visible_lines
+from evalkit.base.text import counted, megabytes, seconds, shortened, visible
 from evalkit.diagnosis.analysis import Analysis
+from evalkit.diagnosis.finding import place_of
+from evalkit.diagnosis.places import Place
 from evalkit.diagnosis.ranking import findings_of
 from evalkit.report import charts, faster, html
-from evalkit.report.overview import machine_in_words, page_with
+from evalkit.report.overview import action_of, machine_in_words, page_with
 from evalkit.report.per_batch import PerBatch, per_batch
 from evalkit.report.pictures.funnels import Funnels
+from evalkit.report.places import Places, Stretch
 from evalkit.report.redaction import redacted
 from evalkit.report.table import Cell, Page, Table, scores_page
 from evalkit.timing.record import Record
@@ -27,11 +30,18 @@ def report(record: Record, first: dict[str, Page] | None = None) -> str:
     """A profile's page. A result has some sections `first`, by their ids."""
     run = Analysis(record := redacted(record))
     findings, batches = findings_of(run), per_batch(run.ledger)
+    timeline = charts.timeline(record, batches)
     data = {
-        "timeline": charts.timeline(record, batches),
+        "timeline": timeline,
         "batches": charts.batches(batches),
         "flame": charts.flame(run.ledger),
     }
+    places, drawn = Places(record, batches), {it["index"] for it in timeline["lanes"]}
+
+    def stretch_of(place: Place | None) -> Stretch | None:
+        found = places.stretch_of(place) if place else None
+        return found if found and found.lane in (None, *drawn) else None
+
     return _rendered(
         "report.html",
         _SCRIPTS,
@@ -41,7 +51,8 @@ def report(record: Record, first: dict[str, Page] | None = None) -> str:
         page=page_with(run, findings),
         scores=None if first else _scores(record),
         changes=faster.tables(record.faster) if record.faster else [],
-        findings=[(it, visible_lines(it.fix)) for it in findings],
+        findings=[(it, action_of(it), place_of(it)) for it in findings],
+        stretch_of=stretch_of,
         slowest=_slowest(batches),
         data=data,
         seconds=seconds,
@@ -108,8 +119,9 @@ def _slowest(batches: PerBatch) -> Page | None:
     if not batches.numbers[slowest[0]] and len(later):
         at = later[batches.seconds[later].argmax()]
         verdict += (
-            " A pass's first batch also waits for workers to start and caches to fill. "
+            " A first batch includes any warm-up, such as the wait for new workers. "
             f"Of the others, the slowest is {name(at)}, at {seconds(batches.seconds[at])}."
         )
     columns = ["slowest", "time", "mostly", "samples", "memory"]
-    return Page(verdict, [Table("", columns, "lrlrr", rows)])
+    places = [Place(batch=at) for at in slowest]
+    return Page(verdict, [Table("", columns, "lrlrr", rows, places=places)])

@@ -36,7 +36,7 @@ def per_batch(ledger: Ledger) -> PerBatch:
         at = np.maximum(np.searchsorted(starts, middles, side="right") - 1, 0)
         at[(middles < starts[at]) | (ends[at] < middles)] = -1
         if phase == "data" and ahead.any():
-            is_exact = np.array([it.source != "sampled" and not it.name for it in record.labels])
+            is_exact = np.array([it.source != "sampled" for it in record.labels])
             fetches = np.flatnonzero(is_exact[spans["label"]])
             at[fetches] = _move(spans[fetches], at[fetches], rows, ahead, lengths, fetched)
         if (inside := at >= 0).any() and phase not in NOT_VALIDATION:
@@ -57,7 +57,7 @@ def _move(
     np.subtract.at(lengths, during[early], (fetches["end"] - since)[early])
     for first in np.flatnonzero(is_first[:-1] & ahead):
         before = np.searchsorted(fetches["start"], rows["start"][first]) - 1
-        if before >= 0 and during[before] < 0:
+        if before >= 0 and owners[before] < 0:
             owners[before] = first
     moved = (owners != during) & (owners >= 0)
     np.add.at(lengths, owners[moved], (fetches["end"] - fetches["start"])[moved])

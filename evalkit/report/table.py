@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from evalkit.diagnosis.places import Place
+
 _MOST_SCORES = 100
 
 
@@ -21,6 +23,15 @@ class Table(NamedTuple):
     rows: list[list[Cell]]
     heat: Sequence[float] = ()  # from 0 to 1, for each row
     sorts: bool = False  # on a page of its own, by a click on a column
+    places: Sequence[Place | None] = ()  # on the timeline, for each row
+
+    @property
+    def is_wide(self) -> bool:
+        """Too wide for a phone. Words can wrap, and numbers cannot."""
+        figures = [at for at, kind in enumerate(self.kinds) if kind == "r"]
+        letters = sum(max((len(row[at]) for row in self.rows), default=0) for at in figures)
+        words = self.kinds[1:].count("l") + self.kinds.count("c")
+        return words > 1 or len(self.columns) > 7 or letters + 8 * words > 32
 
     def without_empty_columns(self) -> "Table":
         keep = [at for at in range(len(self.columns)) if any(row[at] for row in self.rows)]

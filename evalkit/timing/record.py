@@ -148,6 +148,7 @@ class Sample(Struct, frozen=True):
     stack: Stack
     phase: str
     seconds: Amount
+    seen: tuple[Amount, Amount] | None = None  # first and last, in seconds since the run began
 
 
 class Padding(Struct, frozen=True):
@@ -352,6 +353,7 @@ class Repeats(Struct, frozen=True):
     times: Positive
     again: Count
     most_seconds: Amount | None = None  # that the repeats can have taken, where that is known
+    reader: str = ""  # a function that a cache could stand in for, as "module.name"
 
 
 class LineTime(Struct, frozen=True):

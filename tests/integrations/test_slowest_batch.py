@@ -84,11 +84,15 @@ class Samples(Dataset):
 
 
 class Stream(IterableDataset):
-    def __init__(self, job):
-        self.samples = Samples(job)
+    def __init__(self, job, length=LAST + 1):
+        self.samples, self.length = Samples(job), length
 
     def __iter__(self):
-        return (self.samples[at] for at in range(LAST + 1))
+        return (self.samples[at] for at in range(self.length))
+
+
+def stream(*arguments):
+    return DataLoader(Stream(*arguments))
 
 
 def trainer(**options):
@@ -117,8 +121,15 @@ def with_transformers(job, folder):
 
 RUNS = {
     "validate": lambda job: trainer().validate(job, DataLoader(Samples(job))),
-    "a stream": lambda job: trainer().validate(job, DataLoader(Stream(job))),
+    "a stream": lambda job: trainer().validate(job, stream(job)),
     "two loaders": lambda job: trainer().test(job, [DataLoader(Samples(job)) for _ in "ab"]),
+    "a stream with a limit": lambda job: trainer(limit_val_batches=LAST + 1).validate(
+        job, stream(job, 9)
+    ),
+    "two streams": lambda job: trainer().test(job, [stream(job), stream(job)]),
+    "two streams with a limit": lambda job: trainer(limit_test_batches=LAST + 1).test(
+        job, [stream(job, 9), stream(job, 9)]
+    ),
     "ignite": with_ignite,
     "a loop": lambda job: loop(job, DataLoader(Samples(job))),
     "a generator": lambda job: loop(job, (it for it in Stream(job))),
@@ -183,6 +194,7 @@ def test_the_page_names_the_epoch_and_the_loader(sanity_steps, tmp_path):
     with evalkit.profiling() as profile:
         loaders = [DataLoader(Samples(job)) for _ in "ab"]
         trainer(num_sanity_val_steps=sanity_steps).fit(job, DataLoader(torch.ones(4, 1)), loaders)
+    assert not any("sanity" in it.fix for it in profile.findings)
     table = profile.batches()
     slowest = table.loc[table.seconds.idxmax()]
     assert (slowest.during, slowest.batch) == ("epoch 1, dataloader 1", 4)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from evalkit.base.text import megabytes, seconds, shortened
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, Tier, found, rule
+from evalkit.diagnosis.finding import Finding, NoFix, Tier, found, rule
 from evalkit.diagnosis.measured import Tried, seconds_of, tried
 from evalkit.diagnosis.options import is_for_validation, named
 from evalkit.diagnosis.rules.model_speed import SMALLEST_CALL, large_model, time_in_layer
@@ -81,7 +81,7 @@ def small_batches(run: Analysis) -> Iterator[Finding]:
         f"Use larger batches, {such_as}.",
         more,
         at=run.blame.frame(calls.stack),
-        fix=fix,
+        fix=fix or (NoFix.EDIT if option else NoFix.OPTION),
         option=option,
         changes_score=_drops_samples(run),
         tried=trial,
@@ -123,7 +123,7 @@ def large_batches(run: Analysis) -> Iterator[Finding]:
         f"Use smaller batches, {such_as}.",
         more,
         at=run.blame.frame(calls.stack),
-        fix=fix,
+        fix=fix or NoFix.OPTION,
         option=option,
         changes_score=_drops_samples(run),
         tried=trial,
@@ -168,7 +168,7 @@ def padding(run: Analysis) -> Iterator[Finding]:
         f"{advice} {shows}".rstrip(),
         f"Sorting leaves {left:.0%} of the tokens. Take the targets from the sorted batches too.",
         at=run.blame.frame(calls.stack),
-        fix="" if come_padded else run.fixes.sort_by_length(),
+        fix=NoFix.EDIT if come_padded else run.fixes.sort_by_length() or NoFix.NAMES,
         changes_score=bool(shows),
         option=option,
         tried=trial,
@@ -203,7 +203,7 @@ def generation(run: Analysis) -> Iterator[Finding]:
             else "Keep its keys and values from step to step, and give it only the newest token.",
             f"It is now {named(cache)}." if cache else "",
             at=line,
-            fix=f"{cache.name}=True" if cache else "",
+            fix=f"{cache.name}=True" if cache else NoFix.EDIT,
             option=cache,
             tier=Tier.UNTRIED if steps.is_installed and not cache else Tier.SURE,
             cause="cache",
@@ -218,7 +218,7 @@ def generation(run: Analysis) -> Iterator[Finding]:
             f"Decode several sequences at once, {such_as}.",
             f"{more} Prompts of different lengths need padding on the left, and a mask.".lstrip(),
             at=line,
-            fix=fix,
+            fix=fix or NoFix.OPTION,
             option=option,
             tier=Tier.OPEN if steps.tokens > 2 else Tier.SURE,  # a step is not so small then
             changes_score=_drops_samples(run),
@@ -230,6 +230,7 @@ def generation(run: Analysis) -> Iterator[Finding]:
             stake,
             f"{model} scores its whole vocabulary at every position, for {seconds(stake)}.",
             f"Give {shortened(min(heads), 60)} only the last position, as decoding uses no other.",
+            fix=NoFix.EDIT,
             at=line,
             cause="head",
         )

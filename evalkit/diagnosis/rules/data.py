@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from evalkit.base.text import counted, seconds, shortened
 from evalkit.diagnosis import call_tree
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, found, rule
+from evalkit.diagnosis.finding import Finding, NoFix, found, rule
 from evalkit.diagnosis.hotspots import location
 from evalkit.diagnosis.options import named
+from evalkit.diagnosis.places import Place, parts
 from evalkit.diagnosis.rules.batches import has_small_batches
 from evalkit.timing.phases import LOADER_START, Wait
 from evalkit.timing.record import Option
@@ -36,7 +37,8 @@ def loader_startup(run: Analysis) -> Iterator[Finding]:
             f"Fewer workers start faster, and it has {named(workers)}."
             if workers and run.record.loader_workers
             else "",
-            fix=fix if run.record.loader_workers else "",
+            fix=fix or NoFix.OPTION if run.record.loader_workers else NoFix.EDIT,
+            during=parts(LOADER_START),
             option=workers if run.record.loader_workers else None,
             starts=starts,
         )
@@ -80,7 +82,8 @@ def starved(run: Analysis) -> Iterator[Finding]:
         advice,
         why,
         at=line,
-        fix=fix,
+        fix=fix or (NoFix.STALE if advice == cache[1] else NoFix.NAMES),
+        during=parts(Wait.empty) if record.feeds else Place("data"),
         option=workers if "workers=" in fix else control.option,
         prefetch_gain=gain,
     )
@@ -95,5 +98,7 @@ def slow_truth(run: Analysis) -> Iterator[Finding]:
             (f"Building targets takes {seconds(spent)}.", run.where(spent, "truth")),
             "Build the targets once and cache them, since they do not depend on the model.",
             "Or move the work into the metric's worker, with metrics.Apply(fn, metric).",
+            fix=NoFix.STALE,
+            during=Place("truth"),
             at=line,
         )

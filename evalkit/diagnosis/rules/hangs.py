@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from evalkit.base.libraries import METRIC_LIBRARIES, within
 from evalkit.base.text import counted, seconds, shortened
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, Tier, found, rule
+from evalkit.diagnosis.finding import Finding, NoFix, Tier, found, rule
 from evalkit.diagnosis.hotspots import quoted
 from evalkit.timing.record import Frame, Standing
 
@@ -54,7 +54,7 @@ def hang(run: Analysis) -> Iterator[Finding]:
         cause.advice,
         cause.more,
         at=cause.culprit.worker_line or cause.culprit.line,
-        fix=cause.fix,
+        fix=cause.fix or NoFix.CAUSE,
         tier=Tier.FATAL,
         cause=cause.name,
         rank=cause.culprit.rank,

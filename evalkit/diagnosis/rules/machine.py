@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from evalkit.base.text import counted, seconds
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, Tier, found, rule
+from evalkit.diagnosis.finding import Finding, NoFix, Tier, found, rule
 from evalkit.diagnosis.measured import tried
+from evalkit.diagnosis.places import Place
 
 
 @rule("oversubscription")
@@ -20,6 +21,7 @@ def oversubscription(run: Analysis) -> Iterator[Finding]:
             f"them busy for {seconds(busy)}.",
             f"Call torch.set_num_threads({cores}).",
             fix=f"import torch\ntorch.set_num_threads({cores})",
+            during=Place("predict"),
             tried=trial,
             threads=threads,
             cores=cores,
@@ -44,6 +46,8 @@ def busy_machine(run: Analysis) -> Iterator[Finding]:
                 f"Each operation waits for the slowest of its {machine.torch_threads} threads.",
             ),
             "Free the cores, and profile again.",
+            fix=NoFix.OUTSIDE,
+            during=Place("predict"),
             tier=Tier.UNTRIED,
             waited=record.queued,
         )

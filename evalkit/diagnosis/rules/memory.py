@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from evalkit.base.text import counted, megabytes, shortened
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, Tier, found, rule
+from evalkit.diagnosis.finding import Finding, NoFix, Tier, found, rule
+from evalkit.diagnosis.fixes import NO_GRAD
 from evalkit.diagnosis.hotspots import quoted
 from evalkit.diagnosis.rules.batches import resized
 from evalkit.timing.record import Growth, Option, Record, Shortage
@@ -74,7 +75,8 @@ def memory_growth(run: Analysis) -> Iterator[Finding]:
             if growth.what == "metric"
             else "",
             at=line,
-            fix={"graph": run.fixes.no_grad(), "views": ""}.get(growth.what, run.fixes.keep_less()),
+            fix={"graph": NO_GRAD, "views": ""}.get(growth.what, run.fixes.keep_less())
+            or NoFix.CHOICE,
             tier=Tier.FATAL if growth is blamed else Tier.SURE,
             where=growth.where,
             megabytes_per_batch=growth.per_batch / 1e6,
@@ -109,6 +111,7 @@ def step_too_large(run: Analysis) -> Iterator[Finding]:
         ),
         "Do that step on a part of the rows at a time.",
         "The host may also have room for it, after .cpu()." if short.where == "device" else "",
+        fix=NoFix.EDIT,
         at=line,
         tier=Tier.FATAL,
     )
@@ -140,7 +143,7 @@ def batch_too_large(run: Analysis) -> Iterator[Finding]:
         advice,
         f"{how} {more}".rstrip(),
         at=line,
-        fix=fix,
+        fix=fix or NoFix.OPTION,
         option=option if fits else None,
         tier=Tier.FATAL,
         changes_score=not fits or any(it.drops_last for it in run.record.passes),

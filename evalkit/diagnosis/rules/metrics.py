@@ -8,7 +8,8 @@ from typing import NamedTuple
 from evalkit.base.libraries import within
 from evalkit.base.text import counted, seconds, shortened
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, Tier, found, rule
+from evalkit.diagnosis.finding import Finding, NoFix, Tier, found, rule
+from evalkit.diagnosis.places import Place, parts
 from evalkit.diagnosis.rules.batches import has_small_batches
 from evalkit.timing.phases import COPIES, INTERVALS, PACKING, Wait
 from evalkit.timing.record import Frame, Sample
@@ -70,7 +71,8 @@ def slow_metric(run: Analysis) -> Iterator[Finding]:
             background,
             " ".join(filter(None, notes)),
             at=line,
-            fix=fix,
+            fix=fix or NoFix.METRICS,
+            during=Place("accumulate"),
             option=option,
             tier=Tier.SURE if fix else Tier.OPEN,
             forecast_gain=gain,
@@ -93,7 +95,8 @@ def slow_metric(run: Analysis) -> Iterator[Finding]:
             advice,
             more,
             at=line,
-            fix=fix,
+            fix=fix or NoFix.EDIT,
+            during=Place("accumulate"),
             option=option,
             tier=Tier.SURE if fix else Tier.OPEN,
             metric=name,
@@ -145,6 +148,7 @@ def metric_forward(run: Analysis) -> Iterator[Finding]:
             "In Lightning, log the metric object itself."
             if run.fixes.framework == "lightning"
             else "",
+            fix=NoFix.EDIT,
             at=line,
         )
 
@@ -166,7 +170,7 @@ def faster_library(run: Analysis) -> Iterator[Finding]:
             "Use faster-coco-eval, which gives the same scores several times as fast.",
             f"Run `pip install faster-coco-eval`, and use `{fix}`.",
             at=run.blame.frame(stack),
-            fix=fix,
+            fix=fix or NoFix.OPTION,
             library="pycocotools",
             spent=spent,
         )
@@ -200,6 +204,7 @@ def built_in(run: Analysis) -> Iterator[Finding]:
                 f"If this is {_IN_WORDS[ours]}, evalkit.metrics.{ours} computes it faster.",
                 "Check that the scores agree with evalkit.compare().",
                 fix=f"from evalkit.metrics import {ours}",
+                during=Place("accumulate", tuple(by_name)),
                 tier=Tier.OPEN,
                 metrics=list(by_name),
                 spent=total,
@@ -222,6 +227,8 @@ def slow_compute(run: Analysis) -> Iterator[Finding]:
             ),
             "Make it faster, do it less often, or move its per-batch part into the loop.",
             f"Workers cannot hide it, as the model is done. {run.look_inside('compute')}".strip(),
+            fix=NoFix.EDIT,
+            during=Place("compute"),
             at=line,
             option=control.option,
             tier=Tier.OPEN,
@@ -241,6 +248,7 @@ def copying(run: Analysis) -> Iterator[Finding]:
             f"Copying the batches for the metrics takes {seconds(spent)}.",
             "Pass the metrics only what they need, as tensors or arrays.",
             "Many small objects are slow to copy." + (share if several else ""),
-            fix="from evalkit.metrics import Apply" if several else "",
+            fix="from evalkit.metrics import Apply" if several else NoFix.CHOICE,
+            during=parts(PACKING, COPIES),
             copies=copies,
         )

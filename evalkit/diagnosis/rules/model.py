@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator
 
 from evalkit.base.text import counted, seconds, shortened
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, Tier, found, rule
+from evalkit.diagnosis.finding import Finding, NoFix, Tier, found, rule
+from evalkit.diagnosis.fixes import NO_GRAD
 from evalkit.diagnosis.hotspots import quoted
 from evalkit.diagnosis.measured import seconds_of, tried
+from evalkit.diagnosis.places import parts
 from evalkit.timing.phases import Wait
 from evalkit.timing.record import UNACCOUNTED, Frame, ModelCalls, Sample, Shortage
 
@@ -50,6 +52,7 @@ def double_forward(run: Analysis) -> Iterator[Finding]:
             ),
             "Run it once, and take the loss and the predictions from that output.",
             "If you do not need the loss, leave it out.",
+            fix=NoFix.EDIT,
             at=line,
             repeats=worst.repeats,
             module=worst.repeated,
@@ -75,6 +78,7 @@ def repeated_call(run: Analysis) -> Iterator[Finding]:
                 control.sentence,
             ),
             "Compute its outputs once, and keep them from one pass to the next.",
+            fix=NoFix.STALE,
             at=line,
             option=control.option,
             module=largest.module,
@@ -102,7 +106,7 @@ def gradients(run: Analysis) -> Iterator[Finding]:
             ),
             "Call the model under `with torch.no_grad():`.",
             at=line,
-            fix=run.fixes.no_grad(),
+            fix=NO_GRAD,
             tier=Tier.FATAL if is_fatal else Tier.SURE,
             tried=trial if (trial.speedup or 0) > 1 else None,
             calls=sum(it.calls for it in calls),
@@ -118,7 +122,7 @@ def train_mode(run: Analysis) -> Iterator[Finding]:
             f"The model is in train mode{where}, so dropout and batch statistics change the score.",
             "Call model.eval() first.",
             at=line,
-            fix=run.fixes.code("{model}.eval()"),
+            fix=run.fixes.code("{model}.eval()") or NoFix.NAMES,
             changes_score=True,
             calls=sum(it.calls for it in calls),
         )
@@ -144,7 +148,8 @@ def host_sync(run: Analysis) -> Iterator[Finding]:
             "Keep .item() and .cpu() out of the loop.",
             "The strategies 'gpu', 'thread' and 'process' all take outputs without waiting.",
             at=line,
-            fix="strategy='gpu'" if run.record.scoring else "",
+            fix="strategy='gpu'" if run.record.scoring else NoFix.EDIT,
+            during=parts(Wait.device),
             waited=waited,
             idle=idle,
         )

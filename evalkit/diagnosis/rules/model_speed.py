@@ -8,9 +8,10 @@ from evalkit.base.text import seconds, shortened
 from evalkit.diagnosis import call_tree
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.causes import total
-from evalkit.diagnosis.finding import Finding, Tier, found, rule
+from evalkit.diagnosis.finding import Finding, NoFix, Tier, found, rule
 from evalkit.diagnosis.measured import Tried, tried
 from evalkit.diagnosis.options import named
+from evalkit.diagnosis.places import Place
 from evalkit.timing.record import Frame, ModelCalls, Sample
 
 _CONVOLUTIONS = ("Conv1d", "Conv2d", "Conv3d", "ConvTranspose2d", "ConvTranspose3d")
@@ -96,7 +97,8 @@ def precision(run: Analysis) -> Iterator[Finding]:
         f"{'Run' if trial.seconds else 'Try'} it in {short}, which changes the outputs slightly.",
         " ".join(filter(None, notes)),
         at=run.blame.frame(calls.stack),
-        fix=run.fixes.precision(short),
+        fix=run.fixes.precision(short) or NoFix.NAMES,
+        during=Place("predict"),
         changes_score=True,
         option=option,
         tier=Tier.UNTRIED,
@@ -121,7 +123,8 @@ def memory_format(run: Analysis) -> Iterator[Finding]:
             "Use channels_last." if trial.seconds else "Try channels_last, which is often faster.",
             "If .view() then fails on an output, use .reshape().",
             at=run.blame.frame(calls.stack),
-            fix=run.fixes.channels_last(),
+            fix=run.fixes.channels_last() or NoFix.NAMES,
+            during=Place("predict"),
             tier=Tier.UNTRIED,
             tried=trial,
             convolution_seconds=spent,
@@ -173,6 +176,7 @@ def _slow_part(run: Analysis) -> Iterator[Finding]:
             "Speed that part up, or give it less to do, such as fewer candidates.",
             (f"Most of its time is in {shortened(deepest, 60)}. " if deepest else "")
             + "profile.tree() shows the rest.",
+            fix=NoFix.EDIT,
             at=own[-1] if own else run.blame.frame(calls.stack if calls else ()),
             option=control.option,
             tier=Tier.OPEN,
@@ -220,7 +224,8 @@ def _several_passes(run: Analysis) -> Iterator[Finding]:
             (f"It is now {named(option)}. " if option else "")
             + "That changes the score, so keep the full setting for the final one.",
             at=run.blame.frame(calls.stack),
-            fix=f"{name}=1" if name else "",
+            fix=f"{name}=1" if name else NoFix.OPTION,
+            during=Place("predict"),
             option=option,
             tier=Tier.OPEN,
             changes_score=True,

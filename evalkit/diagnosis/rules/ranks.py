@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from evalkit.base.text import counted, seconds, shortened
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, found, rule
+from evalkit.diagnosis.finding import Finding, NoFix, found, rule
 from evalkit.diagnosis.ledger import LOOP_PHASES
+from evalkit.diagnosis.places import Place
 from evalkit.timing.phases import Wait
 
 STRAGGLER = 1.25  # times the mean of the ranks' working time
@@ -35,7 +36,7 @@ def idle_gpus(run: Analysis) -> Iterator[Finding]:
         if record.entry != "evaluate"
         else "",
         at=run.blame.frame(record.passes[-1].stack),
-        fix=fix,
+        fix=fix or NoFix.NAMES,
         idle_ranks=idle,
     )
 
@@ -75,6 +76,8 @@ def straggler(run: Analysis) -> Iterator[Finding]:
             "Smaller batches also divide more evenly."
             if run.ledger.samples > run.ledger.batches
             else "",
+            fix=NoFix.DATA,
+            during=Place(phase, lane=lanes[slowest]),
             rank=slowest,
             phase=phase,
             mean=mean,

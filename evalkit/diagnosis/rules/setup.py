@@ -5,9 +5,10 @@ from pathlib import PurePath
 
 from evalkit.base.text import counted, seconds, shortened
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, Tier, found, rule
+from evalkit.diagnosis.finding import Finding, NoFix, Tier, found, rule
 from evalkit.diagnosis.hotspots import Blame, quoted
 from evalkit.diagnosis.ledger import NOT_VALIDATION
+from evalkit.diagnosis.places import Place
 from evalkit.timing.record import (
     SAMPLE_SECONDS,
     STANDARD_PHASES,
@@ -17,6 +18,8 @@ from evalkit.timing.record import (
     Repeats,
     Stack,
 )
+
+_IF_UNCHANGED = "A cache keeps the score only if nothing changes the result or the file."
 
 
 @rule("setup")
@@ -47,6 +50,8 @@ def setup(run: Analysis) -> Iterator[Finding]:
         ),
         advice,
         more,
+        fix=NoFix.STALE,
+        during=None if run.line_of(*phases) else Place(next(iter(phases), None)),
         at=run.line_of(*phases),
         option=control.option,
         tier=Tier.OPEN,
@@ -90,6 +95,13 @@ def _repeated_time(group: list[Repeats], spent: float) -> tuple[int, int, float]
     return times, again, min(spent * again / times, most)
 
 
+def _cache_for(run: Analysis, files: list[Repeats]) -> str:
+    """A function that also calls the model must run every time."""
+    reader, frames = max(files, key=lambda it: it.again).reader, run.record.frames
+    callers = {frames[at].function for it in run.record.model_calls for at in it.stack}
+    return run.fixes.cached(reader) if reader and reader.rpartition(".")[2] not in callers else ""
+
+
 @rule("repeated-read")
 def repeated_read(run: Analysis) -> Iterator[Finding]:
     for line, phases, group in _repeats_by_line(run):
@@ -98,7 +110,7 @@ def repeated_read(run: Analysis) -> Iterator[Finding]:
             if run.matters(wasted):
                 name = shortened(PurePath(files[0].subject).name, 60)
                 example = f", such as {name}" if name else ""  # a saved profile has no name
-                own, reached = _place(run, line, files[0])
+                (own, reached), fix = _place(run, line, files[0]), _cache_for(run, files)
                 yield found(
                     wasted,
                     (
@@ -108,6 +120,8 @@ def repeated_read(run: Analysis) -> Iterator[Finding]:
                         reached,
                     ),
                     "Read each file once, and pass on what you need from it.",
+                    _IF_UNCHANGED if fix else "",
+                    fix=fix or NoFix.STALE,
                     at=own,
                     opens=times,
                     repeats=again,
@@ -139,6 +153,7 @@ def repeated_build(run: Analysis) -> Iterator[Finding]:
                 ),
                 "Build it once, and keep it from one epoch to the next.",
                 "If their arguments must differ, move their common set-up out of the constructor.",
+                fix=NoFix.STATE,
                 at=own,
                 builds=times,
                 built=group[0].subject,
@@ -156,6 +171,7 @@ def unaccounted(run: Analysis) -> Iterator[Finding]:
             "If it computes a metric, `import evalkit` and use `with evalkit.timed.accumulate:`.",
             at=run.line_of(UNACCOUNTED),
             fix="import evalkit\nwith evalkit.timed.accumulate:\n    ...  # the metric",
+            during=Place(UNACCOUNTED),
             tier=Tier.OPEN,
             line_seconds=min(top.seconds, unknown),
         )

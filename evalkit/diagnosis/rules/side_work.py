@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from evalkit.base.text import seconds, shortened
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.causes import total
-from evalkit.diagnosis.finding import Finding, Tier, found, rule
+from evalkit.diagnosis.finding import Finding, NoFix, Tier, found, rule
+from evalkit.diagnosis.ledger import LOOP_PHASES
 from evalkit.diagnosis.options import named
+from evalkit.diagnosis.places import Place
 
 
 @rule("pictures")
@@ -35,7 +37,7 @@ def pictures(run: Analysis) -> Iterator[Finding]:
         ),
         advice,
         at=culprit.line if culprit else None,
-        fix=fix,
+        fix=fix or NoFix.CHOICE,
         option=option,
         drawer=function,
     )
@@ -58,6 +60,8 @@ def first_call(run: Analysis) -> Iterator[Finding]:
         ),
         "That is paid once, so validate again in the same process to see what a pass costs.",
         "Keep the compiler's cache from one run to the next." if compiles else "",
+        fix=NoFix.ONCE,
+        during=Place(phase, batch=0 if phase in LOOP_PHASES and run.batch_size else None),
         at=culprit.line if culprit else run.line_of(phase),
         tier=Tier.OPEN,
         phase=phase,

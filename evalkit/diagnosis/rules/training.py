@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from evalkit.base.text import counted, seconds
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, Tier, found, rule
+from evalkit.diagnosis.finding import Finding, NoFix, Tier, found, rule
 from evalkit.diagnosis.ledger import NOT_VALIDATION, Entry
 from evalkit.diagnosis.options import named
 from evalkit.timing.record import CALLER, TRAINING, Option
@@ -21,7 +21,7 @@ def too_often(run: Analysis) -> Iterator[Finding]:
             f"Validation runs {passes:,} times, and takes {share:.0%} of the time with training.",
             f"Validate less often, as with {fix}." if fix else "Validate less often.",
             f"It is now {named(option)}." if option else "",
-            fix=fix,
+            fix=fix or NoFix.OPTION,
             option=option,
             tier=Tier.LESS,
             at=run.blame.frame(run.record.passes[-1].stack),
@@ -70,6 +70,7 @@ def training_waits(run: Analysis) -> Iterator[Finding]:
             f"Use {run.fixes.validator()}{where}. "
             f"The run is forecast to take {seconds(together)} in place of "
             f"{seconds(ledger.with_training)}, once the validator has started.",
+            fix=NoFix.EDIT,
             at=run.blame.frame(run.record.passes[-1].stack),
             tier=Tier.LESS,
             passes=passes,

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from evalkit.base.libraries import METRIC_LIBRARIES, within
 from evalkit.base.text import counted, seconds
 from evalkit.diagnosis.analysis import Analysis
-from evalkit.diagnosis.finding import Finding, found, rule
+from evalkit.diagnosis.finding import Finding, NoFix, found, rule
 from evalkit.diagnosis.ledger import NOT_VALIDATION
+from evalkit.diagnosis.places import parts
 from evalkit.timing.phases import Wait
 from evalkit.timing.record import CALLER, IMPORTS, Scoring
 
@@ -48,6 +49,7 @@ def gil(run: Analysis) -> Iterator[Finding]:
             f"The worker threads hold the GIL for about {seconds(held)}, which slows the loop.",
             "Use strategy='process'.",
             fix="strategy='process'",
+            during=parts(Wait.full, Wait.drain),
             held=held,
         )
 
@@ -69,7 +71,8 @@ def backlog(run: Analysis) -> Iterator[Finding]:
             ),
             advice,
             f"{more} A larger max_bytes only moves the wait to compute().".strip(),
-            fix=fix,
+            fix=fix or NoFix.EDIT,
+            during=parts(Wait.full, Wait.drain),
             waited_for_room=full,
             waited_at_end=at_the_end,
         )
@@ -102,6 +105,8 @@ def worker_startup(run: Analysis) -> Iterator[Finding]:
                 "On Linux, only the first start is this slow.",
             ),
             "If you validate only once, use strategy='serial' or 'thread', without devices=.",
+            fix=NoFix.ONCE,
+            during=parts(Wait.start),
         )
     if run.matters(waited := _first_batches(run)) and waited > 0.5:
         yield found(
@@ -109,6 +114,8 @@ def worker_startup(run: Analysis) -> Iterator[Finding]:
             f"A worker's first batch is {seconds(waited)} slower than its others.",
             "Keep one AsyncEvaluator for all epochs, so that its workers warm up only once.",
             "The usual cause is a library that the metric imports on first use.",
+            fix=NoFix.ONCE,
+            during=parts(Wait.full, Wait.drain),
         )
     yield from _new_pools(run)
 
@@ -138,6 +145,7 @@ def _new_pools(run: Analysis) -> Iterator[Finding]:
             f"Validation starts {counted(sum(it.times for it in starts), 'process', 'processes')}, "
             f"and waits {seconds(spent)} while they start.",
             "Start the process pool once and keep it, or do small jobs in this process.",
+            fix=NoFix.EDIT,
             at=run.blame.frame(most.stack),
             method=most.subject,
         )

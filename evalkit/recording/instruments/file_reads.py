@@ -13,18 +13,21 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from time import perf_counter_ns
+from types import FrameType
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evalkit.base.patches import wrapped
+from evalkit.recording.calls.readers import Read, read_by
 from evalkit.recording.instrument import Draft, Instrument
 from evalkit.timing.assemble import step_starts
 from evalkit.timing.labels import printable
 from evalkit.timing.record import Repeats, Stack
 
 MAX_FILES = 50_000
+_MOST_READS = 16  # different ones from a line, as a cache would keep all their results
 _MOST_TIMED = 1000  # repeats for each line
 # These modules keep their own reference to `open`. IPython's is the one that cells call.
 _OPENERS = [(builtins, "open"), (io, "open"), (lzma, "_builtin_open"), (bz2, "_builtin_open")]
@@ -51,6 +54,7 @@ class FileReads(Instrument):
         self._again: Counter[Stack] = Counter()
         self._example: dict[Stack, str] = {}
         self._when: defaultdict[Stack, list[int]] = defaultdict(list)
+        self._reads: defaultdict[Stack, set[tuple[Read, int] | None]] = defaultdict(set)
         self.undo.callback(setattr, self, "_thread", None)
         # Pickle finds a function by its module, and on Python 3.11 that is the patched `io`.
         self.undo.enter_context(wrapped(_io.open, "__module__", lambda _: "_io"))
@@ -96,6 +100,22 @@ class FileReads(Instrument):
                 self._example[line] = path
                 if self._again[line] <= _MOST_TIMED:
                     self._when[line].append(perf_counter_ns())
+            if None not in (reads := self._reads[line]):
+                reads.add(self._read(sys._getframe(2), path) if len(reads) < _MOST_READS else None)
+
+    def _read(self, leaf: FrameType, path: str) -> tuple[Read, int] | None:
+        """By the user's innermost function, with the time at which the file was last changed."""
+        frames = reversed(self._stacks.chain(leaf))
+        frame = next((it for it in frames if not self._stacks.function(it).library), None)
+        if frame is None or (read := read_by(frame, path)) is None or not os.path.isfile(path):
+            return None
+        return read, os.stat(path).st_mtime_ns
+
+    def _reader(self, line: Stack) -> str:
+        """If one function makes all of the line's reads, mostly repeats, of files that stay."""
+        reads = [it[0] for it in self._reads[line].copy() if it]
+        is_steady = len(set(reads)) == len(self._reads[line]) <= self._times[line] / 2
+        return reads[0].reader if is_steady and len({it.reader for it in reads}) == 1 else ""
 
     def snapshot(self, draft: Draft) -> None:
         if not self._example:
@@ -104,8 +124,8 @@ class FileReads(Instrument):
         for line, path in list(self._example.items()):
             opened, again = self._when[line][:], self._again[line]
             most = _until_the_next_step(opened, steps) if len(opened) == again else None
-            times = self._times[line]
-            draft.repeats.append(Repeats("file", line, printable(path), times, again, most))
+            times, reader = self._times[line], self._reader(line)
+            draft.repeats.append(Repeats("file", line, printable(path), times, again, most, reader))
 
 
 def _until_the_next_step(opened: list[int], steps: NDArray[np.int64]) -> float:

@@ -82,7 +82,9 @@ class Sampler(Instrument):
             log[:, _LABEL] = self._labels(log, stacks, draft)
             _even_out(log, draft, 2 * INTERVAL_NS * self._slowdown)
             draft.sampled = _spans(log[log[:, _UNCOVERED] > 0])
-            draft.fields["samples"] = _summed(log, [stack for stack, _ in stacks])
+            draft.fields["samples"] = _summed(
+                log, [stack for stack, _ in stacks], self._recorder.start
+            )
             draft.repeats += self._repeated_builds()
         log[log[:, _LABEL] < 0, _LABEL] = UNRECOGNISED
         for code in np.unique(log[:, _LABEL]).tolist():
@@ -244,11 +246,22 @@ def _spans(log: Rows) -> Rows:
     return rows
 
 
-def _summed(log: Rows, stacks: list[Stack]) -> tuple[Sample, ...]:
-    pairs, inverse = np.unique(log[:, [_STACK, _LABEL]], axis=0, return_inverse=True)
-    seconds: Counter[tuple[Stack, str]] = Counter()
-    for (number, code), ns in zip(
-        pairs, np.bincount(inverse.reshape(-1), log[:, _ELAPSED]), strict=True
-    ):
-        seconds[stacks[number], LABELS[code].phase] += float(ns) / 1e9  # type: ignore[assignment]
-    return tuple(Sample(*key, value) for key, value in seconds.items())
+def _summed(log: Rows, stacks: list[Stack], origin: int) -> tuple[Sample, ...]:
+    phases = {name: at for at, name in enumerate(dict.fromkeys(it.phase for it in LABELS[:]))}
+    numbers = {stack: at for at, stack in enumerate(stacks)}  # one stack may have several roles
+    keys = np.array([numbers[it] for it in stacks], np.int64)[log[:, _STACK]] * len(phases)
+    keys += np.array([phases.get(it.phase, 0) for it in LABELS[:]], np.int64)[log[:, _LABEL]]
+    _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    lasts = len(keys) - 1 - np.unique(keys[::-1], return_index=True)[1]
+    times = ((log[:, _AT] - origin) / 1e9).clip(0).round(6)
+    return tuple(
+        Sample(
+            stacks[log[first, _STACK]],
+            LABELS[log[first, _LABEL]].phase,
+            float(ns) / 1e9,
+            (float(times[first]), float(times[last])),
+        )
+        for first, last, ns in zip(
+            firsts, lasts, np.bincount(inverse, log[:, _ELAPSED]), strict=True
+        )
+    )

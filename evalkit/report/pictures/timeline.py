@@ -45,7 +45,7 @@ class Timeline(NamedTuple):
 class LaneSpans:
     def __init__(self, record: Record, lane: int) -> None:
         rows = record.spans.rows
-        self._record, self.lane = record, record.lanes[lane]
+        self._record, self.index, self.lane = record, lane, record.lanes[lane]
         self.spans = rows[slice(*np.searchsorted(rows["lane"], [lane, lane + 1]))]
         self._is_caller = lane == CALLER
 

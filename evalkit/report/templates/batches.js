@@ -59,7 +59,7 @@ function showBatches(canvas, batches, onClick) {
       return batches.passes ? `pass ${batches.passes[group]}: ${number}` : number;
     };
     for (const index of ticks(0, total - 0.5, canvas.clientWidth / 110, 1)) {
-      write(pen, name(index), xOf(index + 0.5), bottom + 15, true);
+      write(pen, name(index), xOf(index + 0.5), bottom + 15, { centred: true });
     }
   });
 

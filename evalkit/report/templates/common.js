@@ -41,7 +41,7 @@ function ticks(low, high, most, least = 0) {
   const step = Math.max(power * factor, least);
   const first = Math.ceil(low / step);
   const length = Math.floor(high / step) - first + 1;
-  return Array.from({ length }, (_, at) => Number(((first + at) * step).toPrecision(13)));
+  return Array.from({ length }, (_, at) => Number(((first + at) * step).toPrecision(14)));
 }
 
 /** Clears a canvas, and sizes it for the screen. */
@@ -51,15 +51,42 @@ function penFor(canvas, height) {
   canvas.height = height * devicePixelRatio;
   const pen = canvas.getContext("2d");
   pen.scale(devicePixelRatio, devicePixelRatio);
-  pen.font = FONT;
-  return pen;
+  return Object.assign(pen, { font: FONT, taken: [] });
 }
 
-/** Text that is moved as far as it must be to stay on the canvas. */
-function write(pen, text, x, y, centred = false) {
+/** Text that is cut to `room` and moved onto the canvas. It is left out where it would touch another. */
+function write(pen, text, x, y, { centred = false, room = pen.canvas.clientWidth, ink } = {}) {
+  const letters = [...text];
+  while (pen.measureText(text).width > room) {
+    letters.pop();
+    if (letters.length < 4) return;
+    text = `${letters.join("")}\u2026`;
+  }
   const width = pen.measureText(text).width;
-  pen.fillStyle = getComputedStyle(pen.canvas).color;
-  pen.fillText(text, clamp(x - (centred * width) / 2, 0, pen.canvas.clientWidth - width), y);
+  const left = clamp(x - (centred * width) / 2, 0, pen.canvas.clientWidth - width);
+  if (pen.taken.some((it) => it.y === y && left < it.right + 6 && it.left < left + width + 6)) return;
+  pen.taken.push({ y, left, right: left + width });
+  pen.fillStyle = ink ?? getComputedStyle(pen.canvas).color;
+  pen.fillText(text, left, y);
+}
+
+/** Black or white, whichever has more contrast with a colour such as "#0072B2". */
+function inkOn(colour) {
+  const linear = (at) => ((parseInt(colour.slice(at, at + 2), 16) / 255 + 0.055) / 1.055) ** 2.4;
+  return 0.2126 * linear(1) + 0.7152 * linear(3) + 0.0722 * linear(5) > 0.179 ? "#000" : "#fff";
+}
+
+/** Ticks as [time, label]. Where times have many digits, those after the first count from it. */
+function timeTicks(low, high, width) {
+  const times = ticks(low, high, Math.max(width / 90, 5));
+  const inUnit = (value, size) => {
+    const [scale, unit] = size >= 0.5 ? [1, "s"] : size >= 5e-4 ? [1e3, "ms"] : [1e6, "us"];
+    return `${Number((value * scale).toPrecision(14))} ${unit}`;
+  };
+  const labels = times.map((it) => inUnit(it, high));
+  const isLong = labels.some((it) => it.length > 8);
+  const since = (time) => `+${inUnit(Number((time - times[0]).toPrecision(3)), high - low)}`;
+  return times.map((time, at) => [time, isLong && at ? since(time) : labels[at]]);
 }
 
 function fill(pen, colour, ...box) {
@@ -94,5 +121,5 @@ function keepDrawn(draw) {
 function batchName(batches, group) {
   const [first, size] = [count(batches.numbers[group]), batches.sizes[group]];
   const name = size === 1 ? `batch ${first}` : `${count(size)} batches from ${first}`;
-  return batches.passes ? `${name} of pass ${batches.passes[group]}` : name;
+  return batches.passes ? `${name} of ${batches.passNames[batches.passes[group]]}` : name;
 }

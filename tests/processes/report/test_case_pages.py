@@ -70,7 +70,9 @@ def test_a_comparison_has_the_cases_that_broke_and_those_that_were_fixed(opened)
     old = evalkit.evaluate(models[0.2], DataLoader(data, 50), METRICS, **options)
     new = evalkit.evaluate(models[0.6], DataLoader(data[::-1], 50), METRICS, **options)
     was, now = (it.cases.set_index("id").accuracy.sort_index() for it in (old, new))
-    page = opened(new.versus(old))
+    page = opened(new.versus(old), 360)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert page.locator(".scrolls").first.evaluate("it => it.scrollWidth <= it.clientWidth")
     assert page.inner_text("#verdict") == new.versus(old).verdict
     for section, moved in (("broke", was > now), ("fixed", was < now)):
         page.locator(f"#{section} th").first.click()

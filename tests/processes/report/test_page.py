@@ -57,8 +57,15 @@ def test_batches_the_flame_graph_and_copying_a_fix(profile, opened):
     assert frame.bounding_box()["width"] < 500
     frame.click()
     assert frame.bounding_box()["width"] > 900
+    page.locator(".edit button").first.click()
+    page.locator(".edit").get_by_text("Copied").wait_for()
+    bare = next(it for it in profile.findings if not it.fix)
+    copied = page.evaluate("navigator.clipboard.readText()")
+    assert copied.endswith(f"test_page.py:{bare.line}") and copied[0] not in "/."
+    for article, it in zip(page.locator("article").all(), profile.findings, strict=True):
+        assert ("There is nothing to paste, as" in article.inner_text()) == (not it.fix)
     page.locator(".fix button").first.click()
-    page.get_by_text("Copied").wait_for()
+    page.locator(".fix").get_by_text("Copied").wait_for()
     first = next(it.fix for it in profile.findings if it.fix)
     assert page.evaluate("navigator.clipboard.readText()") == first
 

@@ -1,5 +1,7 @@
 """Each fix runs as printed, with only the program's own names, and wins what its finding says."""
 
+import ast
+import inspect
 import linecache
 import textwrap
 
@@ -13,6 +15,8 @@ from torch.utils.data import DataLoader
 
 import evalkit
 from evalkit.changes.catalog import precision, threads
+from evalkit.diagnosis import fixes
+from evalkit.diagnosis.finding import all_rules
 from evalkit.recording import drafting
 
 pytestmark = pytest.mark.usefixtures("sampled_clock")
@@ -107,6 +111,83 @@ def test_a_fix_that_would_need_a_name_that_the_program_lacks_is_left_out():
     with evalkit.profiling() as profile, torch.no_grad():
         [nets["first"](it) for it in IMAGES]
     assert [(it.kind, it.fix) for it in profile.findings] == [("train-mode", "")]
+
+
+def is_never_empty(node):
+    if isinstance(node, ast.BoolOp):
+        return isinstance(node.op, ast.Or) and is_never_empty(node.values[-1])
+    if isinstance(node, ast.IfExp):
+        return is_never_empty(node.body) and is_never_empty(node.orelse)
+    if isinstance(node, ast.JoinedStr):
+        return any(map(is_never_empty, node.values))
+    if isinstance(node, ast.Name):
+        return bool(getattr(fixes, node.id, ""))
+    return bool(node.value) if isinstance(node, ast.Constant) else ast.unparse(node)[:6] == "NoFix."
+
+
+def test_every_rule_gives_a_fix_or_says_why_it_has_none():
+    trees = (
+        ast.parse(inspect.getsource(it)) for it in {*map(inspect.getmodule, all_rules().values())}
+    )
+    calls = [it for tree in trees for it in ast.walk(tree) if isinstance(it, ast.Call)]
+    assert not [it for it in calls if ast.unparse(it.func) == "Finding"]
+    given = [
+        it.value
+        for c in calls
+        if ast.unparse(c.func) == "found"
+        for it in c.keywords
+        if it.arg == "fix"
+    ]
+    assert len(given) >= len(all_rules())
+    assert [ast.unparse(it) for it in given if not is_never_empty(it)] == []
+
+
+READS = """
+def words(path, limit=None):
+    with open(path) as file:
+        work.takes(0.1)
+        {}
+"""
+SCORES = """
+score = sum(len(list(words(PATH, task))) for task in tasks)
+with no_grad():
+    for images in dev:
+        net(images)
+"""
+
+
+def reading(ending, folder, tasks=(None,) * 5):
+    (folder / "words.txt").write_text("one two three")
+    names = {"__name__": "__main__", "work": work, "PATH": str(folder / "words.txt")}
+    names |= {"net": Net(each=0.001).eval(), "dev": IMAGES, "no_grad": torch.no_grad}
+    names |= {"tasks": tasks, "seen": [], "torch": torch}
+    exec(compile(READS.format(ending), "<reader>", "exec"), names)
+    profile = run(SCORES, names)
+    return profile, next(it for it in profile.findings if it.kind == "repeated-read"), names
+
+
+def test_caching_a_reader_wins_the_repeats_and_keeps_the_score(tmp_path):
+    before, finding, names = reading("return file.read().split()", tmp_path)
+    assert names.pop("score") == 15 and "words = functools.cache(words)" in finding.fix
+    after = run(finding.fix + SCORES, names)
+    assert names["score"] == 15 and "repeated-read" not in [it.kind for it in after.findings]
+    assert finding.seconds == approx(before.wall - after.wall, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("ending", "tasks"),
+    [
+        ("yield from file", [None] * 5),
+        ("return [it for it in file if torch.rand(1) < 0.5]", [None] * 5),
+        ("return [it for it in file if it not in seen]", [None] * 5),
+        ("return file.read()", [[]] * 5),
+        ("return file.read()[:limit]", range(5)),
+    ],
+)
+def test_a_reader_that_a_cache_would_break_or_not_help_gets_the_reason(ending, tasks, tmp_path):
+    profile, finding, _ = reading(ending, tmp_path, tasks)
+    assert finding.fix == ""
+    assert "would stay right. The place to edit is <code" in profile._repr_html_()
 
 
 def test_autocast_leaves_training_and_the_metrics_alone():

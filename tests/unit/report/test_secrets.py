@@ -131,7 +131,7 @@ def test_every_text_of_a_record_has_been_thought_about():
         model_calls.head model_calls.frozen.module trials.value variables options.owner options.name
         options.value options.off faster.changes.change faster.changes.target faster.changes.note
         faster.changes.kind model_calls.layers hang.ranks.call hang.ranks.through
-        passes.name"""
+        passes.name repeats.reader"""
     names = " ".join(of_a_frame.values()).split()
     tables = "frames", "worker_frames", "hang.ranks.line", "hang.ranks.worker_line"
     frames = {f"{table}.{name}" for table in tables for name in names}

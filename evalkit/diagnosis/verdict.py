@@ -6,7 +6,7 @@ from evalkit.base.text import counted, duration, seconds, shortened, visible
 from evalkit.diagnosis.analysis import Analysis
 from evalkit.diagnosis.finding import Finding
 from evalkit.diagnosis.ledger import NOT_VALIDATION, Entry
-from evalkit.timing.phases import OVERHEAD, Wait
+from evalkit.timing.phases import Wait
 from evalkit.timing.record import TRAINING, UNACCOUNTED, Label
 
 _IN_WORDS = {UNACCOUNTED: "untimed code", "wait": "waiting"}
@@ -68,7 +68,8 @@ def _time_here(run: Analysis) -> str:
         name = top.parts[0][0]
         if Label(top.phase, name) == Wait.device.label:
             subject, name = "waiting for the model", "on the GPU"
-        subject += f" {name}" if Label(top.phase, name) in OVERHEAD else f" ({shortened(name, 40)})"
+        is_bracketed = name.startswith("(") and name.endswith(")")
+        subject += f" ({shortened(name[1:-1] if is_bracketed else name, 40)})"
     return (
         f"{_total(run)}, and {top.seconds / total if total > 0 else 0.0:.0%} of that is {subject}."
     )

@@ -28,9 +28,13 @@ class Table(NamedTuple):
     @property
     def is_wide(self) -> bool:
         """Too wide for a phone. Words can wrap, and numbers cannot."""
-        figures = [at for at, kind in enumerate(self.kinds) if kind == "r"]
-        letters = sum(max((len(row[at]) for row in self.rows), default=0) for at in figures)
-        words = self.kinds[1:].count("l") + self.kinds.count("c")
+        letters = words = 0
+        for at, (name, kind) in enumerate(zip(self.columns, self.kinds, strict=True)):
+            texts = [it for row in self.rows if isinstance(it := row[at], str) and it]
+            if kind == "r":
+                letters += max(map(len, [*texts, *name.split()]), default=0)
+            elif texts and (at or kind == "c"):
+                words += 1
         return words > 1 or len(self.columns) > 7 or letters + 8 * words > 32
 
     def without_empty_columns(self) -> "Table":

@@ -130,6 +130,9 @@ def test_every_row_and_finding_leads_to_the_timeline(profile, opened, width):
         row.locator("td:nth-child(2)" if is_a_row else "a").click()
         assert page.is_visible("#picked") and is_in_view(page), row.inner_text()
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.locator(".scrolls").evaluate_all(
+        "all => all.every(it => it.scrollWidth <= it.clientWidth)"
+    )
 
 
 def test_a_key_zooms_to_a_rows_time_and_pales_the_rest(profile, opened):

@@ -1,6 +1,14 @@
-"""`BackgroundValidator`, with one core for training and one for validation."""
+"""`BackgroundValidator`, with one core for training and one for validation.
 
+The peer is `torch.save` to memory, and a second process that keeps its model and its data. The long
+run finds both warm. The short ones count the start of the process, and evalkit's import.
+"""
+
+import compileall
+import json
 import multiprocessing
+import os
+import random
 import statistics
 import tempfile
 import time
@@ -9,7 +17,8 @@ from pathlib import Path
 
 import psutil
 import torch
-from common import listed, race, report
+from common import Seconds, listed, python, race, report
+from short_run import WAYS
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -18,6 +27,8 @@ from evalkit.metrics import Mean
 
 METRICS = {"loss": Mean(nn.functional.cross_entropy)}
 STEPS, EVERY = 60, 6
+# evalkit's processes start with these. Without them, page faults would slow the peers by a fifth.
+MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
 
 def network(width=2048, depth=6):
@@ -91,7 +102,7 @@ def training_run():
                 "evalkit": lambda: train(ours, validator.wait),
                 "torch.save": lambda: train(theirs, lambda: futures.pop().result()),
             },
-            repeats=3,
+            repeats=5,
         )
     share, floor = 1 - times["alone"] / times["serial"], times["alone"] + times["one pass"]
     what = f"Training with {share:.0%} validation, to training and one pass"
@@ -102,6 +113,21 @@ def training_run():
     pause = {name: statistics.median(each) for name, each in pauses.items()}
     ahead = pause["torch.save"] / pause["evalkit"]
     report("Ahead of torch.save and a pool, in pause", ahead, least=1, detail=listed(pause))
+
+
+def short_run(images, name):
+    compileall.compile_dir(Path(evalkit.__file__).parent, quiet=1)  # as pip does
+    script = Path(__file__).parent / "short_run.py"
+    runs, scores, shuffler = {way: [] for way in WAYS}, {}, random.Random(0)
+    for _ in range(5):
+        for way in shuffler.sample(list(WAYS), len(WAYS)):
+            took, scores[way] = json.loads(python(script, way, images, env=os.environ | MALLOC))
+            runs[way].append(took)
+    torch.testing.assert_close(scores["evalkit"], scores["in place"])
+    times = {way: Seconds(each) for way, each in runs.items()}
+    for peer in ("in place", "torch.save"):
+        detail = listed(times) if peer == "in place" else ""
+        report(f"{name}: ahead of {peer}", times[peer] / times["evalkit"], least=1, detail=detail)
 
 
 def pause(frozen):
@@ -153,6 +179,8 @@ def flatness():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     training_run()
+    short_run(160, "A short U-Net run")
+    short_run(320, "A short U-Net run that is mostly validation")
     pause(frozen=False)
     pause(frozen=True)
     flatness()

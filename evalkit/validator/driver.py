@@ -1,7 +1,7 @@
 """The validator's process, and the thread that gives it one job after another."""
 
-import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from evalkit.validator.epochs import Memory, members_of
 from evalkit.validator.process import Reply, Request, serve
 from evalkit.validator.snapshot import Task, Weights, kept, pickled
 from evalkit.validator.store import Store, Stored
+from evalkit.validator.tally import Tally
 from evalkit.workers import pickling
 from evalkit.workers.apart import Bytes
 from evalkit.workers.failure import Failure
@@ -33,6 +34,7 @@ class Job(NamedTuple):
     weights: Weights
     settings: Settings
     members: dict[str, Any]  # the user's metrics
+    submitted: float
 
 
 Deliver = Callable[[Job, Result | BackgroundError], None]
@@ -41,11 +43,14 @@ Deliver = Callable[[Job, Result | BackgroundError], None]
 class Driver:
     """If the process dies, that job fails, and the next one gets a new process."""
 
-    def __init__(self, task: Task, threads: int, deliver: Deliver) -> None:
-        self._threads, self._deliver = threads, deliver
+    def __init__(self, task: Task, threads: int, deliver: Deliver, tally: Tally) -> None:
+        self._threads, self._deliver, self._tally = threads, deliver, tally
+        self.is_ready = False  # whether the process has started
         self._for_gpu = task.device.type != "cpu"
         # This pickle is never sent. It finds what cannot go, and which libraries to import ahead.
-        self._first_message = pickled(task)[0]._replace(data=pickling.dumps(None))
+        trial, arrays = pickled(task)
+        self._first_message = trial._replace(data=pickling.dumps(None))
+        self.bytes_per_step = len(trial.data) + sum(map(len, arrays))  # at most
         self._store, self.memory = Store(), Memory()
         self.output, self.progress = ChildOutput(), Signal()
         self._jobs: deque[Job] = deque()  # the first is the one that is running
@@ -66,10 +71,10 @@ class Driver:
 
     def submit(self, step: Any, task: Task, moment: bytes, arrays: list[Bytes]) -> None:
         settings = Settings.capture(serve, self._threads)
-        members = members_of(task.evaluation.metrics)
+        members, now = members_of(task.evaluation.metrics), time.perf_counter()
         with uninterrupted():  # a Ctrl-C must not leave the store with half of a copy
             stored, weights = kept(self._store, task.as_given, arrays)
-            self._jobs.append(Job(step, moment, stored, weights, settings, members))
+            self._jobs.append(Job(step, moment, stored, weights, settings, members, now))
             self._work.send()
 
     def weights_of(self, model: Module) -> Weights:
@@ -106,15 +111,27 @@ class Driver:
                 )
             return self._child
 
+    def _ready_child(self) -> Child:
+        child = self._running_child()
+        if not self.is_ready:
+            child.send_setup()
+            child.receive()
+            self.is_ready = True
+            if self._jobs:
+                self._tally.late_start += time.perf_counter() - self._jobs[0].submitted
+        return child
+
     def _drop_child(self) -> None:
         with self._lock:
-            child, self._child = self._child, None
+            child, self._child, self.is_ready = self._child, None, False
         if child is not None:
             child.close()
 
     def _drive(self) -> None:
-        with contextlib.suppress(BackgroundError):
-            self._running_child().send_setup()
+        try:
+            self._ready_child()
+        except Exception:  # the first job starts another, and reports why that fails
+            self._drop_child()
         while not self._stopped:
             if not self._jobs:
                 self._work.wait(60)
@@ -142,8 +159,7 @@ class Driver:
 
     def _ask(self, job: Job) -> Result | Failure:
         arrays = self._store.places(job.arrays)
-        child, recorders = self._running_child(), Active.recorders
-        child.send_setup()
+        child, recorders = self._ready_child(), Active.recorders
         request = Request(
             job.moment, arrays, self.memory.of(job.members), job.settings, bool(recorders)
         )
@@ -154,4 +170,7 @@ class Driver:
         if isinstance(reply.outcome, Failure):
             return reply.outcome
         result, self.memory.histories = reply.outcome
+        self._tally.passes += 1
+        self._tally.validating += reply.seconds
+        self._tally.without_a_core += reply.without_a_core
         return result

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import logging
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -41,7 +42,10 @@ class _FirstBatch:
 
 
 class LateScores(Validator):
-    """`options` are `BackgroundValidator`'s. `describe` gets those that are for `task_of`."""
+    """`options` are `BackgroundValidator`'s. `describe` gets those that are for `task_of`.
+
+    It takes no head start, since a framework decides by these scores when to stop.
+    """
 
     def __init__(
         self, describe: Callable[..., Task], options: dict[str, Any], timings: Timings | None = None
@@ -83,7 +87,10 @@ class LateScores(Validator):
 
     def close(self) -> None:
         with self.timings.pausing():
+            was_open = self._is_open
             super().close()
+        if was_open and self._local and self._local.tally.passes and self._local.tally.obstacle:
+            logging.getLogger("evalkit").warning("evalkit: %s", self)
 
 
 @contextlib.contextmanager

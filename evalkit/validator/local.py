@@ -1,31 +1,49 @@
 """The validator in the process that owns it: what is pending, and what has come of the rest."""
 
+import time
 import warnings
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from evalkit.base.errors import BackgroundError, EvalkitWarning, InputError
+from evalkit.base.system.machine import free_memory
+from evalkit.changes.eval_mode import device_of
 from evalkit.evaluation.result import Result
 from evalkit.timing.phases import Wait
 from evalkit.validator.driver import Driver, Job
 from evalkit.validator.epochs import members_of, validate
 from evalkit.validator.result import StepResult
 from evalkit.validator.snapshot import Task, pickled
+from evalkit.validator.tally import Tally
 from evalkit.workers.processes import POLL
 
 _MANY_UNREAD = 8
+_HEAD_START = 4  # steps
+_HEAD_START_MEMORY = 0.1  # of what is free
 
 
 class Local:
-    def __init__(self, max_pending: int) -> None:
-        self._max_pending = max_pending
+    """With a head start, training does not wait for the process to start.
+
+    The steps that it submits meanwhile do not count as pending, until the validator has caught up.
+    """
+
+    def __init__(self, max_pending: int, head_start: bool) -> None:
+        self.tally = Tally()
+        self._max_pending, self._head_start = max_pending, _HEAD_START if head_start else 0
+        self._early = 0  # steps that were submitted before the process was ready
         self._outcomes: deque[StepResult | BackgroundError] = deque()
+        self._warned = False
         self._driver: Driver | None = None
 
     def start(self, task: Task, threads: int) -> None:
-        self._driver = Driver(task, threads, self._deliver)
+        if task.device.type != "cpu" and task.device == device_of(task.evaluation.model):
+            self.tally.shared_device = str(task.device)
+        self._driver = Driver(task, threads, self._deliver, self.tally)
         self._driver.start()
+        fit = _HEAD_START_MEMORY * free_memory() // max(self._driver.bytes_per_step, 1)
+        self._head_start = min(self._head_start, int(fit))
 
     def _deliver(self, job: Job, outcome: Result | BackgroundError) -> None:
         failed = isinstance(outcome, BackgroundError)
@@ -36,10 +54,15 @@ class Local:
         self._raise_a_failure()
         if may_skip and self._driver.pending >= self._max_pending:
             return False
-        self._wait_for_at_most(self._max_pending - 1)
+        if not self._driver.pending:
+            self._early = 0
+        self._wait_for_at_most(self._max_pending + self._early - 1)
         self._raise_a_failure()
+        if not self._driver.is_ready:
+            self._early = min(self._early + 1, self._head_start)
         self._validate(step, task(), self._driver)
-        if len(self._outcomes) == self._max_pending + _MANY_UNREAD:
+        if len(self._outcomes) >= self._max_pending + _MANY_UNREAD and not self._warned:
+            self._warned = True
             warnings.warn(
                 f"{len(self._outcomes)} results have not been read, and each holds a copy of the "
                 "weights. Call validator.finished() in the training loop.",
@@ -49,6 +72,7 @@ class Local:
         return True
 
     def _validate(self, step: Any, task: Task, driver: Driver) -> None:
+        began = time.perf_counter()
         with Wait.weights:
             try:
                 moment, arrays = pickled(task)
@@ -58,6 +82,7 @@ class Local:
                 weights = driver.weights_of(task.as_given)
             else:
                 driver.submit(step, task, moment.data, arrays)
+                self.tally.copying += time.perf_counter() - began
                 return
         self._wait_for_at_most(0)
         before = driver.memory.of(members_of(task.evaluation.metrics))
@@ -104,10 +129,12 @@ class Local:
         if (driver := self._driver) is None:
             return
         if driver.pending > count:
+            began = time.perf_counter()
             with Wait.validator:
                 while driver.pending > count:
                     driver.output.show()
                     driver.progress.wait(POLL)
+            self.tally.waiting += time.perf_counter() - began
         driver.output.show()
 
     def stop(self) -> None:

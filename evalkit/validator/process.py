@@ -1,8 +1,11 @@
 """What the validator's process runs, and the messages that it exchanges with its owner."""
 
 import gc
+import threading
+import time
 from typing import Any, NamedTuple
 
+from evalkit.base.system.machine import queued_seconds
 from evalkit.evaluation.result import Result
 from evalkit.timing.phases import Phase
 from evalkit.timing.recorder import Active, Portable, Recorder
@@ -29,14 +32,18 @@ class Request(NamedTuple):
 class Reply(NamedTuple):
     outcome: tuple[Result, Histories] | Failure
     spans: list[Portable]
+    seconds: float
+    without_a_core: float  # a part of those
 
 
 def serve(owner: Owner) -> None:
     owner.receive()  # nothing, since each request brings all that it needs
     lower_priority()
     recorder, settings = Recorder(), None
+    owner.reply(None)  # it is ready
     while True:
         request: Request = owner.receive()
+        began, queued = time.perf_counter(), _queued()
         Active.become((recorder,) if request.record_spans else ())
         try:
             if request.settings != settings:
@@ -44,9 +51,15 @@ def serve(owner: Owner) -> None:
             outcome: Any = _validate(request, owner.descriptors)
         except (Exception, SystemExit) as error:
             outcome = Failure.of(error)
-        owner.reply(Reply(outcome, recorder.drain()))
+        owner.reply(
+            Reply(outcome, recorder.drain(), time.perf_counter() - began, _queued() - queued)
+        )
         del request, outcome
         gc.collect()  # or two copies of the model could be on the device
+
+
+def _queued() -> float:
+    return queued_seconds().get(str(threading.get_native_id()), 0.0)
 
 
 def _validate(request: Request, descriptors: list[int]) -> tuple[Result, Histories]:

@@ -11,6 +11,8 @@ from evalkit.validator.snapshot import Weights
 
 @dataclass(frozen=True, repr=False)
 class StepResult(Result):
+    """A `Result` with its `step`. It holds a copy of the weights for as long as you keep it."""
+
     step: Any = None
     _weights: Weights | None = field(default=None, compare=False)
 
@@ -21,7 +23,7 @@ class StepResult(Result):
 
     @cached_property
     def weights(self) -> dict[str, Any] | None:
-        """The `state_dict` that earned these scores. On ranks, only rank 0 has it."""
+        """The `state_dict` that earned these scores, on the CPU. On ranks, only rank 0 has it."""
         state_dict = self._weights.state_dict() if self._weights else None
         vars(self)["_weights"] = None  # its shared memory can be used again
         return state_dict

@@ -1,4 +1,7 @@
-"""Copies of arrays in shared memory. One that has not changed is not copied again."""
+"""Copies of arrays in shared memory. One that has not changed is not copied again.
+
+An array on a GPU is cloned there, and then copied on a side stream.
+"""
 
 import mmap
 import warnings

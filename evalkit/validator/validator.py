@@ -40,7 +40,7 @@ class Validator:
         self,
         describe: Callable[[], Task],
         *,
-        max_pending: int = 1,
+        max_pending: int | None = 1,
         when_full: str = "wait",
         threads: int | None = None,
         distributed: bool = False,
@@ -48,7 +48,8 @@ class Validator:
         self.skipped: list[Any] = []  # the steps that were left out
         self._describe = describe
         self._may_skip = one_of("when_full", when_full, ("wait", "skip")) == "skip"
-        max_pending = whole_number("max_pending", max_pending)
+        head_start = max_pending is None and not self._may_skip
+        most = 1 if max_pending is None else whole_number("max_pending", max_pending)
         threads = None if threads is None else whole_number("threads", threads)
         self._rounds = Rounds(Mailbox.next("validator")) if distributed else None
         self._unread = 0  # submissions; the same on every rank
@@ -56,7 +57,7 @@ class Validator:
         self._local: Local | None = None
 
         def start() -> None:
-            self._local, task = Local(max_pending), describe()
+            self._local, task = Local(most, head_start), describe()
             weakref.finalize(self, _stop, self._local, self._process)
             self._local.start(task, threads or _spare_threads(task))
 
@@ -114,6 +115,10 @@ class Validator:
                 self._is_open = False
                 _stop(self._local, self._process)
 
+    def __repr__(self) -> str:
+        local = getattr(self, "_local", None)
+        return local.tally.verdict if local else "The validator's report is on rank 0."
+
     def __enter__(self) -> Self:
         return self
 
@@ -166,11 +171,22 @@ class Validator:
 class BackgroundValidator(Validator):
     """Validates a copy of the model in a process of its own, while training goes on.
 
+    Each `submit` takes all that the model, the loader, the metrics and `predict` can reach, with
+    the random state and torch's switches. For an EMA, pass the averaged model. A model inside DDP
+    or `torch.compile` runs without that wrapper. Training is as it would be without validation,
+    whereas a DataLoader in the foreground would draw from its random numbers.
+
+    Leaving the `with` block waits for what is pending. After an error or Ctrl-C the process ends
+    at once, and finished results stay. Printing it says what it won, or why it could not.
+
     Args:
         device: Where the copy runs: a spare GPU, the training GPU or "cpu". By default the model's.
         max_pending: How many submissions may be running or waiting. Each holds the weights once.
-        when_full: Whether `submit` should then "wait", or "skip" that step.
-        threads: The copy's torch threads. By default, the cores that training leaves.
+            By default one, and up to four more that come while the process starts, if they fit
+            in a tenth of the free memory.
+        when_full: Whether `submit` should then "wait", or "skip" that step and list it in `skipped`.
+        threads: The copy's torch threads. By default the cores that training leaves, or up to half
+            of all cores if it trains on a GPU.
         distributed: Rank 0 validates, and all ranks get each result from the same call. Every rank
             must then make the same calls.
         options: `predict`, `truth`, `count`, `settings`, `subset`, `seed`, `intervals`, `ids`,
@@ -184,7 +200,7 @@ class BackgroundValidator(Validator):
         metrics: Metrics,
         *,
         device: str | torch.device | int | None = None,
-        max_pending: int = 1,
+        max_pending: int | None = None,
         when_full: str = "wait",
         threads: int | None = None,
         distributed: bool = False,

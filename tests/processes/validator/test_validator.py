@@ -21,7 +21,9 @@ import evalkit
 from evalkit import BackgroundError, EvalkitWarning, InputError, evaluate
 from evalkit.batches import arena
 from evalkit.metrics import Mean
+from evalkit.validator.driver import Driver
 from evalkit.workers import pickling
+from evalkit.workers.threads import Signal
 
 LOSS = {"loss": Mean(nn.functional.mse_loss)}
 ONE = [(torch.ones(1, 1), 0)]
@@ -133,7 +135,7 @@ def test_a_full_validator_skips_and_says_so(gate):
 
 def test_a_full_validator_waits(gate):
     model = scalar()
-    with validating(model, ONE, {"m": Ordered(gate)}) as validator:
+    with validating(model, ONE, {"m": Ordered(gate)}, max_pending=1) as validator:
         submit(validator, model, 1)
         second = threading.Thread(target=submit, args=(validator, model, 2))
         second.start()
@@ -205,7 +207,7 @@ def test_results_that_are_not_read_get_a_warning():
     model = scalar()
     with pytest.warns(EvalkitWarning, match="have not been read"):
         with validating(model, ONE, {"m": Total()}) as validator:
-            for step in range(12):
+            for step in range(16):
                 submit(validator, model, step)
 
 
@@ -331,7 +333,7 @@ def test_under_ddp_every_rank_learns_of_a_result_at_the_same_step():
             time.sleep(0.02 * rank.index)
             heard.extend((step, it.step, it.metrics, it.samples) for it in validator.finished())
 
-        with validating(model, loader, LOSS, distributed=True) as validator:
+        with validating(model, loader, LOSS, max_pending=1, distributed=True) as validator:
             train(model, after_step, 13)
             (last,) = validator.wait()[-1:]
         serial = evaluate(model.module, DataLoader(dataset, 4), LOSS).metrics
@@ -384,3 +386,51 @@ def test_the_finding_and_then_the_lane():
         profile = run(validator.submit, validator.wait)
     lane = profile.spans().query("lane == 'validator' and phase == 'predict'")
     assert len(lane) == 24 and "training-waits" not in [it.kind for it in profile.findings]
+
+
+@pytest.mark.parametrize(
+    ("options", "free", "taken"),
+    [({}, 1 << 40, 5), ({}, 0, 1), ({"max_pending": 2}, 1 << 40, 2)],
+    ids=["by default", "without memory", "with a bound"],
+)
+def test_training_gets_a_head_start_on_the_process(monkeypatch, options, free, taken):
+    """The process becomes ready only once training waits for it."""
+    waits, ready_child, before = threading.Event(), Driver._ready_child, []
+
+    def when_training_waits(driver):
+        assert waits.wait(60)
+        return ready_child(driver)
+
+    def wait(timeout):
+        before.append(driver.pending)
+        waits.set()
+        return Signal.wait(driver.progress, timeout)
+
+    monkeypatch.setattr(Driver, "_ready_child", when_training_waits)
+    monkeypatch.setattr("evalkit.validator.local.free_memory", lambda: free)
+    model = nn.Linear(1, 1, bias=False)
+    with validating(model, ONE, {"m": Total()}, **options) as validator:
+        driver = validator._local._driver
+        driver.progress.wait = wait
+        for step in range(8):
+            nn.init.constant_(model.weight, step)
+            validator.submit(step)
+        assert [it.metrics["m"] for it in validator.wait()] == list(range(8))
+    assert before[0] == taken and "8 validations" in repr(validator)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="only Linux tells")
+def test_the_report_says_that_no_core_was_free(tmp_path):
+    source = """
+        import os, torch, evalkit
+        from evalkit.workshop.stand_ins import SlowMetric
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        job = torch.nn.Identity(), [(torch.ones(1), torch.ones(1))], {"m": SlowMetric(0.3, "python")}
+        with evalkit.BackgroundValidator(*job, threads=1) as validator:
+            validator.submit(0)
+            while not validator.finished():
+                sum(range(100_000))  # training
+        print(validator)
+    """
+    done = python(script(tmp_path, source))
+    assert "No core was free" in done.stdout, done.stdout + done.stderr

@@ -5,6 +5,7 @@ import torch
 from helpers import Total
 
 from evalkit import BackgroundValidator, InputError
+from evalkit.validator.tally import Tally
 
 ONE = [(torch.ones(1, 1), 0)]
 
@@ -26,3 +27,18 @@ def test_bad_arguments(change, message):
     job = {"model": torch.nn.Linear(1, 1), "loader": ONE, "metrics": {"m": Total()}}
     with pytest.raises(InputError, match=message):
         BackgroundValidator(**{**job, **change}, threads=1)
+
+
+@pytest.mark.parametrize(
+    ("times", "ending"),
+    [
+        ({"copying": 0.5, "waiting": 1.0}, "4 validations took 8.00 s in the background."),
+        ({"without_a_core": 4.0}, "Leave them a core, or validate in place."),
+        ({"shared_device": "cuda:0"}, "Pass a spare GPU as device=."),
+        ({"waiting": 5.0, "late_start": 4.0}, "to start. Validate in place in a run this short."),
+        ({"waiting": 5.0, "late_start": 1.0}, "Train for longer between validations."),
+        ({"copying": 6.0, "late_start": 9.0}, "the model and the data. Validate in place."),
+    ],
+)
+def test_the_report_names_what_kept_it_from_winning(times, ending):
+    assert Tally(passes=4, validating=8.0, **times).verdict.endswith(ending)

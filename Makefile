@@ -30,7 +30,7 @@ lint: .venv/has-dev
 	$(BIN)/lint-imports
 
 lab: .venv/has-notebooks
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/jupyter lab notebooks/exercises
 
 # Runs every lesson again, keeps its outputs, and regenerates the exercises.
 lessons: .venv/has-dev

@@ -1,18 +1,24 @@
-"""An ordinary validation script, with nothing of evalkit's in its loop. Try the commands on it."""
+"""An ordinary validation script, which only takes its model and data from evalkit.
+
+It segments a brain MRI, and averages each prediction over four mirror images.
+"""
 
 import torch
 
-from evalkit.workloads import digits
+from evalkit.workloads import mri
 
-job = digits.load(batch_size=2)
+job = mri.load(48, batch_size=12)
+MIRRORS = [(), (2,), (3,), (4,)]
 
 
 @torch.no_grad()
 def validate():
-    right = 0
+    right = total = 0
     for images, labels in job.batches:
-        right += int((job.model(images).argmax(1) == labels).sum())
-    return {"accuracy": right / len(job.batches.dataset)}
+        scores = sum(job.model(images.flip(axes)).flip(axes) for axes in MIRRORS)
+        right += int((scores.max(1).indices == labels).sum())
+        total += labels.numel()
+    return {"accuracy": right / total}
 
 
 if __name__ == "__main__":

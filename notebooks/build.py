@@ -10,6 +10,7 @@ import ast
 import copy
 import os
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -47,20 +48,20 @@ def unsolved(source):
 
 
 def exercises(lesson):
-    """The lesson without outputs or solutions, or None if it has no exercises."""
+    """The lesson without outputs or solutions."""
     notebook = copy.deepcopy(lesson)
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs, cell.execution_count = [], None
             cell.source = unsolved(cell.source) if tagged(cell, "exercise") else cell.source
-            cell.source = cell.source.replace('"measured"', '"../measured"')
-    return notebook if any(tagged(cell, "exercise") for cell in notebook.cells) else None
+    return notebook
 
 
 def execute(notebook):
     options = {"record_timing": False, "coalesce_streams": True, "timeout": 170}
-    client = NotebookClient(notebook, resources={"metadata": {"path": HERE}}, **options)
-    client.execute(env={**os.environ, "EVALKIT_QUIET": "1"})
+    with tempfile.TemporaryDirectory() as folder:  # for the files that a lesson writes
+        client = NotebookClient(notebook, resources={"metadata": {"path": folder}}, **options)
+        client.execute(env={**os.environ, "EVALKIT_QUIET": "1"})
 
 
 def main(numbers):
@@ -69,8 +70,7 @@ def main(numbers):
             lesson, began = read(path), time.monotonic()
             execute(lesson)
             nbformat.write(lesson, path)
-            if generated := exercises(lesson):
-                nbformat.write(generated, HERE / "exercises" / path.name)
+            nbformat.write(exercises(lesson), HERE / "exercises" / path.name)
             print(
                 f"{path.name}: {time.monotonic() - began:.0f} s, {path.stat().st_size // 1000} kB"
             )

@@ -18,6 +18,12 @@ def _is_explained(general: Finding, findings: list[Finding]) -> bool:
     return vague and any(_explains(it, general) for it in findings if it.kind in _CAUSES)
 
 
+def _follows(general: Finding, findings: list[Finding]) -> bool:
+    """Whether it only says that set-up is slow, and the finding that says why has yet to come."""
+    reads = (it.seconds for it in findings if it.kind == "repeated-read")
+    return general.kind == "setup" and max(reads, default=0.0) > general.seconds / 2
+
+
 def _explains(cause: Finding, general: Finding) -> bool:
     if cause.line == general.line:
         return cause.seconds > general.seconds / 2
@@ -41,7 +47,7 @@ def findings_of(run: Analysis) -> list[Finding]:
 def _in_order(findings: list[Finding]) -> Iterator[Finding]:
     """The largest first. Of those alike, one that keeps the score, and then one that is sure."""
     while findings:
-        timed = [it for it in findings if it.seconds] or findings
+        timed = [it for it in findings if it.seconds and not _follows(it, findings)] or findings
         tier = max(min(map(tier_of, timed)), Tier.OPEN)
         due = [it for it in timed if tier_of(it) <= tier]
         most = max(it.seconds for it in due)

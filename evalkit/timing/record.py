@@ -402,10 +402,10 @@ class Record(Struct, frozen=True, kw_only=True):
     wall: Amount
     started: Amount  # seconds since the Unix epoch: the clock that ranks have in common
     machine: Machine
-    lanes: tuple[Lane, ...]
+    lanes: tuple[Lane, ...]  # the first is the calling thread, whose phases are the ledger
     labels: tuple[Label, ...]
     spans: Spans
-    folded: tuple[Total, ...] = ()
+    folded: tuple[Total, ...] = ()  # of the spans that were dropped to bound memory
     loads: tuple[Load, ...] = ()
     frames: tuple[Frame, ...] = ()
     samples: tuple[Sample, ...] = ()

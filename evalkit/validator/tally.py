@@ -52,4 +52,5 @@ class Tally:
             "for scores. Train for longer between validations.": self.waiting - starting,
         }
         cause = max(causes, key=causes.__getitem__)
-        return f"That wins little, as training waited {seconds(causes[cause])} {cause}"
+        gain = "little" if self.paused < self.validating else "nothing"
+        return f"That wins {gain}, as training waited {seconds(causes[cause])} {cause}"

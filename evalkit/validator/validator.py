@@ -184,7 +184,7 @@ class BackgroundValidator(Validator):
         max_pending: How many submissions may be running or waiting. Each holds the weights once.
             By default one, and up to four more that come while the process starts, if they fit
             in a tenth of the free memory.
-        when_full: Whether `submit` should then "wait", or "skip" that step and list it in `skipped`.
+        when_full: Whether `submit` should then "wait", or "skip" that step, which joins `skipped`.
         threads: The copy's torch threads. By default the cores that training leaves, or up to half
             of all cores if it trains on a GPU.
         distributed: Rank 0 validates, and all ranks get each result from the same call. Every rank

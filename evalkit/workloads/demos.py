@@ -58,6 +58,7 @@ def run(name: str, devices: Any, train: StrPath | None, dev: StrPath | None) -> 
         yield workload.run(devices=ranks)
     else:
         variants = _variants(name, workload)
+        workload.run()  # a first pass also pays for imports, and for compiling kernels
         yield workload.run()
     yield from _compared(variants)
 

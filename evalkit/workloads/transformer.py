@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from evalkit.workloads.workload import Workload, fitted, packaged
 
 TAGS = ("ADJ", "ADP", "ADV", "CONJ", "DET", "NOUN", "NUM", "PRON", "PUNCT", "VERB", "other")
 LONGEST = 128  # words
-_BUCKETS, _WIDTH = 1 << 12, 256
+_BUCKETS, _WIDTH, _RATE = 1 << 12, 256, 0.002
 
 Sample = dict[str, torch.Tensor]
 
@@ -73,6 +73,26 @@ def training_loss(model: nn.Module) -> torch.Tensor:
     return nn.functional.cross_entropy(predict(model, batch), batch["labels"])
 
 
+def untrained() -> Transformer:
+    """The same one each time. It also seeds the training that follows."""
+    torch.manual_seed(0)
+    return Transformer()
+
+
+def train(model: nn.Module, epochs: int, steps: int) -> Iterator[int]:
+    """Trains as you iterate, and gives each epoch's number when that has ended."""
+    optimiser = torch.optim.Adam(model.parameters(), _RATE)
+
+    def epoch(number: int) -> int:
+        for _ in range(steps):
+            optimiser.zero_grad()
+            training_loss(model).backward()
+            optimiser.step()
+        return number
+
+    return map(epoch, range(epochs))
+
+
 def load(samples: int = 512, batch_size: int = 64, pad_to: int | None = None) -> Workload:
     """A fitted model, and Wikipedia sentences that it has not seen."""
     padding = functools.partial(collate, pad_to=pad_to)
@@ -83,7 +103,7 @@ def load(samples: int = 512, batch_size: int = 64, pad_to: int | None = None) ->
         "count": lambda batch: len(batch["input_ids"]),
     }
     return Workload(
-        fitted("transformer-1", Transformer, 200, training_loss, rate=0.002),
+        fitted("transformer-1", Transformer, 200, training_loss, rate=_RATE),
         DataLoader(unseen, batch_size, collate_fn=padding),
         {"tags": Classification(len(TAGS))},
         steps,

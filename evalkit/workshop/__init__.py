@@ -6,11 +6,11 @@ Attendees run `python -m evalkit.workshop` before they start.
 from evalkit.workshop.aids import (
     error_bars,
     hardware,
-    saved_profiles,
+    padding,
     some_gpu,
     strategy_map,
 )
-from evalkit.workshop.exercises import check, hint
+from evalkit.workshop.checking import check, hint, solution
 from evalkit.workshop.syncing import syncs
 
 __all__ = [
@@ -18,7 +18,8 @@ __all__ = [
     "error_bars",
     "hardware",
     "hint",
-    "saved_profiles",
+    "padding",
+    "solution",
     "some_gpu",
     "strategy_map",
     "syncs",

@@ -19,7 +19,7 @@ from evalkit.workshop.stand_ins import SlowLoader, SlowMetric
 
 _PACKAGES = (
     *("jupyterlab", "matplotlib", "pandas", "line_profiler", "nilearn", "scikit-learn"),
-    *("turkish-treebanks", "pytorch-ignite", "lightning"),
+    "turkish-treebanks",
 )
 
 

@@ -3,20 +3,17 @@
 import itertools
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from evalkit.base.progress import Progress
-from evalkit.base.system.files import StrPath
 from evalkit.base.system.machine import cpu_name, usable_cores
 from evalkit.base.text import counted
 from evalkit.base.torch_private import spin_on_gpu
 from evalkit.report.pictures import plots
 from evalkit.report.pictures.palette import colour
-from evalkit.report.profile import Profile, record_of
 from evalkit.trials.comparison import compare_strategies
 from evalkit.workshop.stand_ins import SleepingModel, SlowLoader, SlowMetric
 
@@ -50,6 +47,21 @@ def error_bars(counts: Any, sizes: Sequence[int]) -> "Axes":
     ax.set_xticks(range(len(sizes)), map(str, sizes))
     ax.set(xlabel="sentences in the dev set", ylabel="accuracy (%)", xlim=(-0.5, len(sizes) - 0.3))
     ax.set_title("The 95% interval of the score", loc="left")
+    return ax
+
+
+def padding(lengths: Sequence[int], batch_size: int, pad_to: int) -> "Axes":
+    """The words and the padding that a model reads, under three ways of padding."""
+    ax, count = plots.axes(None, 2.8, 8.0), len(lengths)
+    orders = {f"to {pad_to}": lengths, "to the longest": lengths, "sorted": sorted(lengths)[::-1]}
+    for place, order in enumerate(orders.values()):
+        longest = [max(order[at - at % batch_size :][:batch_size]) for at in range(count)]
+        edges = np.linspace(place - 0.45, place + 0.45, count + 1)
+        ax.stairs(longest if place else [pad_to] * count, edges, fill=True, color="lightgrey")
+        ax.stairs(order, edges, fill=True, color=colour("predict"))
+    ax.set_xticks(range(len(orders)), orders)
+    ax.set_ylabel("words")
+    ax.set_title("Each sentence, with its padding in grey", loc="left")
     return ax
 
 
@@ -109,9 +121,3 @@ class _RealGpu:
 def some_gpu() -> _RealGpu | _SimulatedGpu:
     """Something to `launch(seconds)` of work on, and to `read()` a result from."""
     return _RealGpu() if torch.cuda.is_available() else _SimulatedGpu()
-
-
-def saved_profiles(folder: StrPath) -> dict[str, Profile]:
-    """The profiles that `make gpu` has saved, by card and strategy."""
-    profiles = {path: Profile.load(path) for path in sorted(Path(folder).glob("*/*.json"))}
-    return {f"{record_of(it).machine.gpu}: {path.stem}": it for path, it in profiles.items()}

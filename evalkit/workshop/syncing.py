@@ -30,14 +30,14 @@ class _Watch(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def syncs(function: Callable[[torch.Tensor, torch.Tensor], Any]) -> bool:
-    """Whether `function(predicted, target)` needs a value on the host. This needs no GPU."""
-    labels = torch.zeros(2, 8, 8, dtype=torch.long)
-    function(labels, labels)  # an ordinary mistake is raised here, and not taken for a sync
-    stand_in, failed = labels.to("meta"), False
+def syncs(function: Callable[..., Any], *arguments: torch.Tensor) -> bool:
+    """Whether `function` needs a value on the host. By default it gets two tensors of labels."""
+    arguments = arguments or (torch.zeros(2, 8, 8, dtype=torch.long),) * 2
+    function(*arguments)  # an ordinary mistake is raised here, and not taken for a sync
+    stand_ins, failed = [it.to("meta") for it in arguments], False
     with _Watch() as watch:
         try:
-            function(stand_in, stand_in)
+            function(*stand_ins)
         except (RuntimeError, TypeError):
             failed = True
     if watch.mixed:

@@ -1,4 +1,8 @@
-"""A run in which no rank makes progress."""
+"""A run in which no rank makes progress.
+
+`evidence["cause"]` is "uneven", "alone", "worker", "left" or "unknown". Before the first batch,
+only a wait in a collective, a loader or a phase is reported.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -82,7 +82,8 @@ def slow_metric(run: Analysis) -> Iterator[Finding]:
     elif large:
         fix, advice = "", "Make that work faster, or do less of it."
         cores = counted(forecaster.cores, "core")
-        more = f"With {cores}, background workers would save little."
+        saved = f"about {seconds(gain)}" if run.matters(gain) else "little"
+        more = f"With {cores}, background workers would save {saved}."
         if once_started:
             more = once_started.sentence
             # A script ends with this run. Anything else is likely to validate again.

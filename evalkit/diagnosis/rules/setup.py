@@ -122,6 +122,7 @@ def repeated_read(run: Analysis) -> Iterator[Finding]:
                     "Read each file once, and pass on what you need from it.",
                     _IF_UNCHANGED if fix else "",
                     fix=fix or NoFix.STALE,
+                    changes_score=bool(fix),
                     at=own,
                     opens=times,
                     repeats=again,

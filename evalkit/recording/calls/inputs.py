@@ -21,6 +21,7 @@ from evalkit.batches.padding import Padded, named_tensors, padded_lengths
 from evalkit.batches.walking import Path
 from evalkit.recording.calls.decoding import Head, InnerSteps, Steps
 from evalkit.recording.loop_log import LoaderPass
+from evalkit.recording.options.values import code_of
 from evalkit.timing.record import Decoding, Padding
 
 _MOST_BATCHES = 512  # whose lengths are kept
@@ -67,6 +68,10 @@ class Inputs:
         self.repeated: Any = None  # the id and class of the largest module that ran again
         self._padded: list[Padded] = []
         self._has_positions = False
+        forward = code_of(type(module), "forward")
+        names = forward.co_varnames[1 : forward.co_argcount] if forward else ()
+        self._masks: dict[Path, Path]
+        self._masks = {(0, at): (1, it) for at, it in enumerate(names) if "mask" in it.lower()}
         self._stride = self._seen = 1
 
     def look(self, arguments: Arguments, is_a_new_batch: bool | None) -> int:
@@ -82,6 +87,7 @@ class Inputs:
         self._compare(first, tensors)
         self.steps.note(arguments, tensors, is_a_new_batch)
         self._seen += 1
+        tensors = [(self._masks.get(path, path), it) for path, it in tensors]  # as if by keyword
         if self._seen % self._stride == 0 and (padded := padded_lengths(tensors)) is not None:
             self._padded.append(padded)
             self._has_positions = any("position" in str(path[-1:]) for path, _ in tensors)

@@ -108,7 +108,8 @@ class Tracer:
             yield from self._in_a_test(stack, test)
         for loop in place.loops:
             for path in self._paths(stack[-1], loop.over):
-                if type(self._plain(stack[-1], path)) is int:
+                # A number that is too long to show is most likely a size, and no count of calls.
+                if type(count := self._plain(stack[-1], path)) is int and shown(count):
                     yield from self._option(stack, path, "bound")
         for path, (value, _) in self._reading(stack[-1]).items():
             if (value is None or type(value) in (int, float)) and _LIMITS.search(path[-1]):

@@ -55,7 +55,7 @@ class Outcome:
         kept, best = self._kept, self._search.best
         if not self._baseline.times:
             return f"Nothing was measured. {unchecked}"
-        if best is not kept:
+        if best is not kept and self._speedup(best) > 1:  # the machine may have slowed since
             return (
                 f"With {best.name}, validation looks {self._speedup(best):.1f} times as fast, but "
                 f"nothing is kept before it has given the same scores on all the data. {unchecked}"

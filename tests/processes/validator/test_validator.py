@@ -425,7 +425,7 @@ def test_the_report_says_that_no_core_was_free(tmp_path):
         import os, torch, evalkit
         from evalkit.workshop.stand_ins import SlowMetric
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-        job = torch.nn.Identity(), [(torch.ones(1), torch.ones(1))], {"m": SlowMetric(0.3, "python")}
+        job = torch.nn.Identity(), [(torch.ones(1),) * 2], {"m": SlowMetric(0.3, "python")}
         with evalkit.BackgroundValidator(*job, threads=1) as validator:
             validator.submit(0)
             while not validator.finished():

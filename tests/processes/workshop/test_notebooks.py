@@ -1,7 +1,7 @@
 import copy
 import importlib.util
+import re
 
-import nbformat
 import pytest
 from helpers import ROOT
 from nbformat.v4 import new_code_cell
@@ -20,7 +20,8 @@ def test_a_lesson_runs_and_each_exercise_fails_until_it_is_solved(path):
     for at, cell in enumerate(lesson.cells):
         if build.tagged(cell, "exercise"):  # first as an attendee finds it, then solved
             sources = build.unsolved(cell.source), lesson.cells[at + 1].source
-            cells += [new_code_cell(s, metadata={"tags": ["raises-exception"]}) for s in sources]
+            cells += map(new_code_cell, sources)
+            cells[-1].metadata["tags"] = ["raises-exception"]
             unsolved_checks.append(cells[-1])
         cells.append(copy.deepcopy(cell))
         cells[-1].source += "\n" + cell.metadata.get("small", "")
@@ -33,22 +34,37 @@ def test_a_lesson_runs_and_each_exercise_fails_until_it_is_solved(path):
     build.execute(lesson)
     assert len(unsolved_checks) == sum(name[:-1] == build.number(path) for name in EXERCISES)
     for error in (cell.outputs[-1] for cell in unsolved_checks):
-        assert error.ename == "AssertionError" and error.traceback == [error.evalue]
+        assert "is not done yet" in error.evalue and error.traceback == [error.evalue]
 
 
-def test_the_template_runs_with_only_its_one_cell_replaced():
+YOURS = [
+    """
+model = torch.nn.Linear(3, 1)
+loader = torch.utils.data.DataLoader([(x, x[:1]) for x in torch.rand(64, 3)], 4)
+""",
+    """
+@torch.no_grad()
+def validate():
+    return {"error": sum((model(x) - y).abs().sum().item() for x, y in loader) / 64}
+""",
+    """
+def ported():
+    metrics = {"error": evalkit.metrics.Mean(torch.nn.functional.l1_loss)}
+    return evalkit.evaluate(model, loader, metrics).scores
+""",
+]
+
+
+def test_the_template_runs_with_only_its_marked_cells_replaced():
     lesson = build.read(build.HERE / "7-your-own-loop.ipynb")
     for cell in lesson.cells:
         cell.source += "\n" + cell.metadata.get("small", "")
-        if build.tagged(cell, "yours"):
-            cell.source = """
-import torchmetrics
-model, metrics = torch.nn.Linear(3, 1), {"error": torchmetrics.MeanSquaredError()}
-loader = torch.utils.data.DataLoader([{"x": x, "y": x[:1]} for x in torch.rand(64, 3)], 4)
-steps = {"predict": lambda model, batch: model(batch["x"]), "truth": lambda batch: batch["y"]}
-"""
+    yours = [cell for cell in lesson.cells if build.tagged(cell, "yours")]
+    for cell, source in zip(yours, YOURS, strict=True):
+        cell.source = source
     build.execute(lesson)
-    assert "error=" in nbformat.writes(lesson) and "classes.accuracy" not in nbformat.writes(lesson)
+    [*_, last] = (cell for cell in lesson.cells if cell.cell_type == "code")
+    assert re.search(r"(?m)^ported .* yes", last.outputs[-1].data["text/plain"])
 
 
 def test_the_set_up_check_says_how_to_fix_what_it_finds(capsys, monkeypatch):

@@ -169,6 +169,7 @@ def reading(ending, folder, tasks=(None,) * 5):
 def test_caching_a_reader_wins_the_repeats_and_keeps_the_score(tmp_path):
     before, finding, names = reading("return file.read().split()", tmp_path)
     assert names.pop("score") == 15 and "words = functools.cache(words)" in finding.fix
+    assert finding.changes_score and before.findings[0] == finding  # a caller may change the list
     after = run(finding.fix + SCORES, names)
     assert names["score"] == 15 and "repeated-read" not in [it.kind for it in after.findings]
     assert finding.seconds == approx(before.wall - after.wall, rel=0.05)

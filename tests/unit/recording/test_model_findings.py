@@ -51,6 +51,17 @@ def test_padding(told_by, order, width):
         assert found.evidence["tokens_left"] == approx(28.125 / (width or 120), abs=0.01)
 
 
+def test_a_mask_that_is_passed_by_position_is_a_mask():
+    class Masked(Encoder):
+        def forward(self, ids, attention_mask):
+            return super().forward(ids)
+
+    model, mask = Masked(), (torch.arange(120) < torch.tensor([120] + [15] * 7)[:, None]).long()
+    ids = mask * (1 + torch.arange(120) % 8)
+    found = findings(lambda: [model(ids.clone(), mask) for _ in range(8)])["padding"]
+    assert not found.changes_score and "no mask" not in found.message
+
+
 def test_made_up_input_of_one_token_is_not_padding():
     model = Encoder()
     assert "padding" not in findings(lambda: [model(it) for it in torch.full((8, 8, 64), 5)])

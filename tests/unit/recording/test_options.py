@@ -236,6 +236,18 @@ def test_a_bound_on_the_passes_is_named(install):
     assert (finding.option, finding.fix) == ("predict(views=4)", "views=1")
 
 
+def test_a_size_in_a_loops_header_is_no_bound(install):
+    library = install("""
+        def predict(model, loader, max_bytes=1 << 28):
+            for inputs in loader:
+                for _ in "four"[:max_bytes]:
+                    model(inputs)
+        """)
+    model, loader = Net(), DataLoader(torch.ones(16, 4), 2)
+    (finding,) = profiled(lambda: library.predict(model, loader)).findings
+    assert finding.option is None
+
+
 @dataclasses.dataclass
 class Schedule:
     val_check_interval: float = 1.0

@@ -1,208 +1,276 @@
-"""Each exercise takes the right answers that people give, and none of the wrong ones."""
+"""Each exercise takes the right answers that people give, and none of the wrong ones.
 
-import functools
-import itertools
+An answer is code that runs after the exercise's own cell, or in place of its `...`.
+"""
+
+import importlib.util
+import re
+import textwrap
 
 import pytest
 import torch
-from torch.nn.functional import one_hot, pad
-from torch.nn.utils.rnn import pad_sequence
+from helpers import ROOT
 
 import evalkit
-from evalkit import DataWorkers, Settings, evaluate, prefetch, shard, timed, workshop
-from evalkit.metrics import Apply, Classification
-from evalkit.workloads.tagging import TaskScorer, lexicon
+from evalkit import workshop
 from evalkit.workshop.exercises import EXERCISES
 
+spec = importlib.util.spec_from_file_location("build", ROOT / "notebooks" / "build.py")
+spec.loader.exec_module(build := importlib.util.module_from_spec(spec))
 
-class Later(functools.partial):
-    """An answer that is made when its test runs."""
-
-
-def loop(model, update, auto=True):
-    with evalkit.profiling(auto=auto) as profile:
-        for _ in range(4):
-            update(model(1))
-    return profile
-
-
-def argmax(scores):
-    return scores.argmax(1)
-
-
-def in_a_block(scores):
-    with timed.phase("decode"):
-        return argmax(scores)
-
-
-def scorers(sentences, tasks):
-    return [TaskScorer(task, lexicon(sentences, task)) for task in tasks]
-
-
-def merging(merge):
-    class Worst:
-        worst = 0.0
-
-        def update(self, output, target):
-            self.worst = max(self.worst, (output - target).abs().max().item())
-
-        def compute(self):
-            return self.worst
-
-        def merge(self, other):
-            self.worst = merge(self.worst, other.worst)
-
-    return Worst
-
-
-def three(number):
-    return torch.arange(3) + 3 * number if number < 3 else None
-
-
-def ones_into(zeros):
-    return lambda _, t: zeros(t).index_add_(0, t.flatten(), torch.ones_like(t.flatten()))
-
-
-def length(sample):
-    return len(sample["input_ids"])
-
-
-def accuracy(result):
-    return result.metrics["tags"]["accuracy"]
-
-
-def loading(choose):
-    return lambda model, results: model.load_state_dict(choose(results).weights)
-
-
-def reseeded(seeds):
-    return lambda *job: evaluate(*job, subset=0.25, seed=next(seeds))
-
-
-PREDICT, ACCUMULATE = timed.predict(abs), timed.accumulate(abs)
-ANSWERS = {  # the right ones, and the wrong ones
+KNOWN = """
+import functools, itertools, queue, random, threading
+import numpy as np, torch, evalkit
+from torch.nn.functional import one_hot
+from torch.utils.data import DataLoader, Subset, random_split
+from evalkit import Settings, timed, workshop
+from evalkit.metrics import Apply, Classification, Mean
+from evalkit.workloads.tagging import TaskScorer, lexicon
+accuracy = lambda result: result.scores["tags/accuracy"]
+"""
+PART = "evalkit.evaluate(model, DataLoader({}, 8), metrics)"
+ANSWERS = {  # the right ones beside the lesson's own, and the wrong ones
     "1a": (
-        [Later(loop, PREDICT, ACCUMULATE), Later(loop, PREDICT, ACCUMULATE, auto=False)],
-        [Later(loop, abs, abs), Later(loop, PREDICT, PREDICT)],
+        [
+            "with timed.predict:\n    out = model(inputs)\nwith timed.accumulate:\n"
+            "    update(out, target)",
+            "with timed.accumulate:\n    update(timed.predict(model)(inputs), target)",
+            "f = timed.phase('predict')(model.forward)\n"
+            "timed.accumulate(update)(f(inputs), target)",
+        ],
+        [
+            "update(model(inputs), target)",
+            "with timed.predict:\n    update(model(inputs), target)",
+            "timed.predict(update)(timed.accumulate(model)(inputs), target)",
+            "timed.accumulate(update)(timed.predict(model)(inputs), inputs)",
+        ],
     ),
     "1b": (
-        [timed.phase("decode")(argmax), in_a_block],
-        [argmax, timed.predict(argmax), timed.phase("decode")],
+        [
+            "with timed.phase('decode'):\n    return scores.argmax(1)",
+            "return timed.phase('decode')(torch.argmax)(scores, dim=-1).tolist()",
+            "with timed.phase('decode'):\n    return scores.numpy().argmax(1)",
+        ],
+        [
+            "return scores.argmax(1)",
+            "return timed.predict(scores.argmax)(1)",
+            "with timed.phase('decode'):\n    pass\nreturn scores.argmax(1)",
+            "with timed.phase('decode'):\n    return scores.argmax(0)",
+        ],
     ),
     "2a": (
         [
-            lambda read, tasks: scorers(read(), tasks),
-            lambda read, tasks: dict(zip(tasks, scorers(read(), tasks), strict=True)),
+            "s = read()\nreturn {t: TaskScorer(t, lexicon(s, t)) for t in tasks}",
+            "read = functools.cache(read)\n"
+            "return [TaskScorer(t, lexicon(read(), t)) for t in tasks]",
+            "s = read()\nfor t in tasks:\n    yield TaskScorer(t, lexicon(s, t))",
         ],
         [
-            lambda read, tasks: (read(), tasks)[1],
-            lambda read, tasks: [scorers(read(), [task])[0] for task in tasks],
-            lambda read, tasks: (read(), scorers([], tasks))[1],
+            "read()\nreturn tasks",
+            "return [TaskScorer(t, lexicon(read(), t)) for t in tasks]",
+            "read()\nreturn [TaskScorer(t, lexicon([], t)) for t in tasks]",
         ],
     ),
-    "2b": ([1600, 100 * (2 / 0.5) ** 2], [400, 1600.9]),
+    "2b": (
+        ["needed = 1600", "needed = np.int64(16) * 100", "needed = torch.tensor(40.0) ** 2"],
+        ["needed = 400", "needed = 1600.9"],
+    ),
     "3a": (
-        [merging(max), merging(lambda a, b: b if b > a else a)],
-        [merging(min), merging(lambda a, b: a + b), merging(lambda a, b: b)],
+        [
+            "if other.worst > self.worst:\n    self.worst = other.worst",
+            "self.worst = np.maximum(self.compute(), other.compute())\nreturn self",
+            "self.update(torch.tensor(other.worst), torch.tensor(0))",
+        ],
+        [
+            "self.worst += other.worst",
+            "self.worst = other.worst",
+            "return max(self.worst, other.worst)",
+            "self.worst = other.worst = max(self.worst, other.worst)",
+        ],
     ),
     "3b": (
         [
-            Apply(lambda output, target: (output.argmax(1), target), Classification(2)),
-            Apply(lambda output, target: (output.max(-1).indices, target), Classification(2)),
+            "metric = Apply(lambda o, t: (-o, t), Classification(3))",
+            "metric = Mean(lambda o, t: (o.min(-1).indices == t).float())",
+            "class Nearest(Classification):\n    def update(self, o, t):\n"
+            "        super().update(-o, t)\nmetric = Nearest(3)",
+            "metric = Apply(lambda o, t: (o.argmin(1), t), {'labels': Classification(3)})",
         ],
-        [Classification(2), Apply(lambda o, t: (o.argmin(1), t), Classification(2))],
+        [
+            "metric = Classification(3)",
+            "metric = Apply(lambda o, t: (o.argmax(1), t), Classification(3))",
+        ],
     ),
     "4a": (
-        [lambda p, t: (p == t).sum(), lambda p, t: p.eq(t).count_nonzero()],
         [
-            lambda p, t: (p == t).sum().item(),
-            lambda p, t: (print((p == t).sum()), (p == t).sum())[1],
-            lambda p, t: (p != t).sum(),
-            lambda p, t: (p == t).sum() + 0.5,
+            "return predicted.eq(target).count_nonzero()",
+            "return sum(predicted == target)",
+            "return len(target) - (predicted != target).float() @ torch.ones_like(target).float()",
+        ],
+        [
+            "return (predicted == target).sum().item()",
+            "return len(predicted[predicted == target])",
+            "print(right := (predicted == target).sum())\nreturn right",
+            "return (predicted != target).sum()",
         ],
     ),
     "4b": (
         [
-            ones_into(lambda t: t.new_zeros(3)),
-            lambda _, t: torch.stack([(t == label).sum() for label in range(3)]),
-            lambda _, t: one_hot(t.flatten(), 3).sum(0),
+            "return target.new_zeros(3).index_add_(0, target, torch.ones_like(target))",
+            "return [(target == label).sum() for label in range(3)]",
+            "return one_hot(target, 3).sum(0)",
+            "return (target[:, None] == torch.arange(3, device=target.device)).float().sum(0)",
         ],
         [
-            lambda _, t: t.flatten().bincount(minlength=3),
-            ones_into(lambda t: torch.zeros(3).long()),
+            "return target.bincount(minlength=3)",
+            "return one_hot(predicted, 3).sum(0)",
+            "return torch.zeros(3).long().index_add_(0, target, torch.ones_like(target))",
         ],
     ),
+    "4c": (
+        [
+            "return evalkit.prefetch(source, 8)",
+            "with evalkit.prefetch(source, queue_size=4) as it:\n    yield from it",
+            "line, end = queue.Queue(4), object()\n"
+            "fill = lambda: [line.put(it) for it in itertools.chain(source, [end])]\n"
+            "threading.Thread(target=fill).start()\nreturn iter(line.get, end)",
+        ],
+        ["return evalkit.prefetch(source, 1)", "return list(source)", "return source"],
+    ),
     "5a": (
-        [lambda it: prefetch(it, queue_size=4), lambda it: prefetch(it, 3)],
-        [lambda it: prefetch(it, queue_size=1000), lambda it: prefetch(it, 1), list, iter],
+        [
+            "print(evalkit.evaluate(model, loader, metrics, subset=100, seed=3))",
+            "seeded = torch.Generator().manual_seed(1)\n"
+            + PART.format("random_split(loader.dataset, [0.25, 0.75], seeded)[0]"),
+            "model.eval()\nrandom.seed(0)\n"
+            "for images, labels in random.sample(list(loader), len(loader) // 4):\n"
+            "    metrics['digits'].update(model(images), labels)",
+        ],
+        [
+            "return evalkit.evaluate(model, loader, metrics)",
+            PART.format("random_split(loader.dataset, [0.25, 0.75])[0]"),
+            PART.format("Subset(loader.dataset, range(100))"),
+            PART.format("Subset(loader.dataset, range(0, 400, 4))"),
+        ],
     ),
     "5b": (
-        [Later(DataWorkers, three, batch_size=4), torch.arange(9).split(4)],
-        [Later(DataWorkers, three), torch.arange(8).split(4)],
+        [
+            "return result.cases.nlargest(3, 'loss').id",
+            "return set(result.cases.sort_values('loss').id.tolist()[-3:])",
+            "return result.cases.set_index('id').loss.nlargest(3).index",
+        ],
+        [
+            "return result.cases.nsmallest(3, 'loss').id",
+            "return result.cases.nlargest(3, 'loss').index",
+        ],
     ),
-    "6a": ([16, 16.0], [10, 16.5]),
+    "6a": (
+        ["scored = 16.0", "scored = np.ceil(10 / 8) * 8", "scored = 10 + -10 % 8"],
+        ["scored = 10", "scored = 16.5"],
+    ),
     "6b": (
-        [lambda _: list(shard(range(7))), lambda it: list(range(it.index, 7, it.world_size))],
-        [lambda _: list(range(7)), lambda it: list(range(it.index, 6, 3))],
+        [
+            "return evalkit.shard(range(7))",
+            "return range(7)[rank.index :: rank.world_size]",
+            "return torch.arange(7).tensor_split(rank.world_size)[rank.index]",
+        ],
+        [
+            "return list(range(7))",
+            "return list(range(rank.index, 6, 3))",
+            "return torch.utils.data.DistributedSampler(range(7))",
+        ],
     ),
     "8a": (
         [
-            functools.partial(pad_sequence, batch_first=True),
-            lambda all_: torch.stack([pad(it, (0, max(map(len, all_)) - len(it))) for it in all_]),
+            "n = max(map(len, sentences))\nreturn [s + [0] * (n - len(s)) for s in sentences]",
+            "n = max(map(len, sentences))\nreturn [np.pad(s, (0, n - len(s))) for s in sentences]",
+            "rows = torch.zeros(len(sentences), max(map(len, sentences)))\n"
+            "for row, s in zip(rows, sentences):\n    row[..., : len(s)] = s\nreturn rows",
         ],
-        [pad_sequence, lambda all_: torch.stack([pad(it, (0, 3 - len(it))) for it in all_])],
+        [
+            "return torch.nn.utils.rnn.pad_sequence(sentences)",
+            "return [np.pad(s, (0, 3 - len(s))) for s in sentences]",
+            "return [s[..., :1] for s in sentences]",
+        ],
     ),
     "8b": (
-        [Settings(batch_size=2, sort_by=it) for it in (length, lambda s: -len(s["labels"]))],
-        [Settings(batch_size=2), Settings(sort_by=length), Settings(batch_size=2, sort_by=len)],
+        [
+            "settings = Settings(batch_size=2, sort_by=lambda s: len(s['input_ids']))",
+            "settings = Settings(sort_by=lambda s: -s['labels'].numel(), batch_size=2)",
+            "settings = Settings(batch_size=2, sort_by='length', channels_last=True)",
+        ],
+        ["settings = Settings(batch_size=2)", "settings = Settings(batch_size=2, sort_by=len)"],
     ),
     "9a": (
-        [loading(lambda all_: max(all_, key=accuracy)), loading(lambda all_: all_[1])],
-        [loading(lambda all_: all_[-1]), lambda _, results: max(results, key=accuracy)],
-    ),
-    "9b": ([18, 9 * 2.0], [20, 52]),
-    "10a": (
-        [functools.partial(evaluate, subset=0.25), functools.partial(evaluate, subset=100, seed=3)],
         [
-            evaluate,
-            reseeded(itertools.count()),
-            lambda model, loader, metrics: evaluate(model, list(loader)[:10], metrics),
+            "model.load_state_dict(sorted(results, key=accuracy)[-1].weights)",
+            "at = np.argmax([it.metrics['tags']['accuracy'] for it in results])\n"
+            "model.load_state_dict(results[at].weights)\nreturn model",
+            "best = max(results, key=lambda it: (accuracy(it), it.step))\n"
+            "for name, value in model.state_dict().items():\n    value.copy_(best.weights[name])",
+        ],
+        [
+            "model.load_state_dict(results[-1].weights)",
+            "return max(results, key=accuracy).weights",
         ],
     ),
-    "10b": (
-        [
-            lambda it: it.cases.nlargest(3, "loss").id,
-            lambda it: it.cases.sort_values("loss").id.tolist()[-3:],
-        ],
-        [
-            lambda it: it.cases.nsmallest(3, "loss").id,
-            lambda it: it.cases.nlargest(3, "loss").index,
-        ],
+    "9b": (
+        ["saved = 18", "saved = 10 * 7 - (10 * 5 + 2.0)", "saved = sum([2] * 9)"],
+        ["saved = 20", "saved = 52"],
     ),
 }
+SLOW = ["4c", "6b"]  # their checks wait for a thread, or start ranks
 
 
-SLOW = ["5a", "6b"]  # their checks wait for a thread, or start ranks
+def cells_of(name):
+    [lesson] = [build.read(it) for it in build.LESSONS if build.number(it) == name[:-1]]
+    [at] = [n for n, it in enumerate(lesson.cells) if f'workshop.check("{name}"' in it.source]
+    return lesson.cells[at - 1].source, lesson.cells[at].source
 
 
-def check_answers(name):
-    right, wrong = ([it() if isinstance(it, Later) else it for it in own] for own in ANSWERS[name])
-    for answer in right:
-        workshop.check(name, answer)
-    for answer in [*wrong, ..., None]:
-        with pytest.raises(AssertionError, match=rf"hint\('{name}'\)"):
-            workshop.check(name, answer)
+def filled_in(cell, answer):
+    blanks = r"(?m)^( *).*\.\.\.  # your code here(\n.*# your code here)*"
+    return re.sub(blanks, lambda it: textwrap.indent(answer, it[1]), build.unsolved(cell))
+
+
+def check_answers(name, capsys):
+    (cell, check), (right, wrong) = cells_of(name), ANSWERS[name]
+
+    def message(code):
+        exec(KNOWN + code, namespace := {})
+        try:
+            exec(check, namespace)
+        except AssertionError as error:
+            return str(error)
+        return capsys.readouterr().out.splitlines()[-1]
+
+    exercise = EXERCISES[name]
+    assert filled_in(cell, exercise.solution) == cell.replace("  # solution", "")
+    assert len(right) >= 3 and len(wrong) >= 2
+    for answer in [exercise.solution, *right]:
+        assert message(filled_in(cell, answer)) == f"Exercise {name} is right.", answer
+    for answer in wrong:
+        said = message(filled_in(cell, answer))
+        assert "not right yet" in said and exercise.hint in said, answer
+        assert exercise.solution not in said
+        assert not re.search(rf"\b{re.escape(str(exercise.expected).removesuffix('.0'))}\s", said)
+    capsys.readouterr()
+    untouched = f"Exercise {name} is not done yet. Replace each `...` with your code."
+    assert message(build.unsolved(cell)) == untouched and not capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", [it for it in EXERCISES if it not in SLOW])
-def test_right_answers_pass_and_wrong_ones_do_not(name):
-    check_answers(name)
+def test_an_exercise_is_judged_by_its_result(name, capsys):
+    check_answers(name, capsys)
 
 
-def test_a_wrong_answer_is_shown_beside_the_expected_one(capsys):
-    with pytest.raises(AssertionError):
+def test_a_wrong_answer_is_shown_and_the_solution_only_on_request(capsys):
+    with pytest.raises(AssertionError, match="yours gave 10") as wrong:
         workshop.check("6a", 10)
-    assert "yours     10\n  expected  16" in capsys.readouterr().out
+    workshop.hint("6a")
+    assert "16" not in str(wrong.value) + capsys.readouterr().out
+    workshop.solution("6a")
+    assert capsys.readouterr().out == "scored = 8 * 2\n"
 
 
 @pytest.mark.parametrize("show", [print, str, "{}".format, float, bool, torch.Tensor.tolist])
@@ -212,4 +280,4 @@ def test_showing_or_reading_a_value_is_a_sync(show):
 
 def test_a_tensor_left_on_the_cpu_is_named_and_not_taken_for_a_sync():
     with pytest.raises(evalkit.InputError, match=r"index_add_\(\) gets a tensor on the CPU"):
-        workshop.syncs(ones_into(lambda _: torch.zeros(3).long()))
+        workshop.syncs(lambda it: torch.zeros(3).long().index_add_(0, it, it), torch.ones(2).long())

@@ -26,7 +26,8 @@ _HEAD_START_MEMORY = 0.1  # of what is free
 class Local:
     """With a head start, training does not wait for the process to start.
 
-    The steps that it submits meanwhile do not count as pending, until the validator has caught up.
+    The steps that it submits meanwhile do not count as pending. That ends once the validator has
+    caught up, and step by step if it does not.
     """
 
     def __init__(self, max_pending: int, head_start: bool) -> None:
@@ -51,13 +52,16 @@ class Local:
 
     def submit(self, step: Any, task: Callable[[], Task], may_skip: bool) -> bool:
         assert self._driver is not None
-        self._raise_a_failure()
+        self._raise_a_failure(step)
         if may_skip and self._driver.pending >= self._max_pending:
+            self.tally.skipped += 1
             return False
         if not self._driver.pending:
             self._early = 0
+        elif self._driver.is_ready and self._driver.pending >= self._max_pending + self._early:
+            self._early = max(self._early - 1, 0)  # validation sets the pace, so a queue is no use
         self._wait_for_at_most(self._max_pending + self._early - 1)
-        self._raise_a_failure()
+        self._raise_a_failure(step)
         if not self._driver.is_ready:
             self._early = min(self._early + 1, self._head_start)
         self._validate(step, task(), self._driver)
@@ -119,10 +123,12 @@ class Local:
     def unreported(self) -> BackgroundError | None:
         return next((it for it in list(self._outcomes) if isinstance(it, BackgroundError)), None)
 
-    def _raise_a_failure(self) -> None:
+    def _raise_a_failure(self, *untaken: Any) -> None:
         """The results around it stay, for `finished`."""
         if (failure := self.unreported()) is not None:
             self._outcomes.remove(failure)
+            for step in untaken:
+                failure.args = (f"{failure}\nStep {step} was not taken, so submit it again.",)
             raise failure
 
     def _wait_for_at_most(self, count: int) -> None:

@@ -11,6 +11,7 @@ class Tally:
 
     shared_device: str = ""  # the GPU that training uses too
     passes: int = 0
+    skipped: int = 0
     validating: float = 0.0
     without_a_core: float = 0.0  # a part of `validating`
     copying: float = 0.0  # one of training's pauses
@@ -25,10 +26,13 @@ class Tally:
     def verdict(self) -> str:
         if not self.passes:
             return "Nothing has been validated yet."
+        left_out = f", without {counted(self.skipped, 'skipped step')}" if self.skipped else ""
+        hidden = f"So {seconds(self.validating - self.paused)} of them ran beside training."
         return (
             f"Training paused for {seconds(self.paused)}, and {counted(self.passes, 'validation')} "
-            f"took {seconds(self.validating)} in the background. {self.obstacle}"
-        ).strip()
+            f"took {seconds(self.validating)} in the background{left_out}. "
+            f"{self.obstacle or hidden}"
+        )
 
     @property
     def obstacle(self) -> str:
@@ -36,7 +40,7 @@ class Tally:
         if self.without_a_core > self.validating / 4:
             return (
                 f"No core was free: they waited {seconds(self.without_a_core)} for one, so this "
-                "wins little or nothing. Leave them a core, or validate in place."
+                "can be slower than validating in place. Leave them a core."
             )
         if self.shared_device:
             return (
@@ -52,5 +56,5 @@ class Tally:
             "for scores. Train for longer between validations.": self.waiting - starting,
         }
         cause = max(causes, key=causes.__getitem__)
-        gain = "little" if self.paused < self.validating else "nothing"
-        return f"That wins {gain}, as training waited {seconds(causes[cause])} {cause}"
+        gain = "wins little" if self.paused < self.validating else "loses time"
+        return f"That {gain}, as training waited {seconds(causes[cause])} {cause}"

@@ -84,7 +84,7 @@ EXERCISES = {
     "5a": Exercise(
         "On 400 samples, twice",
         trying.drawn,
-        {"a quarter": True, "at random": True, "the same again": True},
+        {"a quarter": True, "each once": True, "at random": True, "the same again": True},
         "evaluate can draw the samples for you. If you draw them yourself, fix the seed.",
         "return evalkit.evaluate(model, loader, metrics, subset=0.25)",
     ),
@@ -103,16 +103,19 @@ EXERCISES = {
         "scored = 8 * 2",
     ),
     "6b": Exercise(
-        "On 3 ranks",
+        "In two jobs",
         trying.shared_out,
-        {"together": [0, 1, 2, 3, 4, 5, 6], "sizes": [2, 2, 3]},
+        {
+            "2 ranks": {"together": list(range(7)), "sizes": [3, 4]},
+            "3 ranks": {"together": list(range(7)), "sizes": [2, 2, 3]},
+        },
         "A rank knows its index and the world_size. The lesson also has a function for this.",
         "return list(evalkit.shard(range(7)))",
     ),
     "8a": Exercise(
-        "On two batches of two sentences",
+        "On two batches",
         trying.padded,
-        [[[7.0, 8.0, 9.0], [5.0, 0.0, 0.0]], [[4.0], [6.0]]],
+        [[[5.0, 0.0, 0.0], [7.0, 8.0, 9.0], [3.0, 2.0, 0.0]], [[4.0], [6.0]]],
         "Find the longest sentence of this batch, and add zeros at the end of the others.",
         "return torch.nn.utils.rnn.pad_sequence(sentences, batch_first=True)",
     ),

@@ -37,6 +37,7 @@ def filled(value: Any) -> Any:
 def plain(value: Any) -> Any:
     """Floats, text and lists of them, whether they came as tensors, arrays or any collection."""
     value = value.tolist() if hasattr(filled(value), "tolist") else value
+    value = value.values() if isinstance(value, Mapping) else value
     if isinstance(value, Iterable) and not isinstance(value, str):
         return [plain(it) for it in value]
     return value if isinstance(value, str | None) else float(value)
@@ -137,7 +138,7 @@ def in_workers(metric: Any) -> Any:
 
 def counted(count: Callable[[Any, Any], Any]) -> dict[str, Any]:
     labels = torch.tensor([1, 1, 2, 0, 1, 1, 0]), torch.tensor([0, 1, 0, 0, 1, 1, 0])
-    return {"value": plain(count(*labels)), "syncs": syncs(count, *labels)}
+    return {"value": np.squeeze(plain(count(*labels))).tolist(), "syncs": syncs(count, *labels)}
 
 
 def loaded_ahead(wrap: Callable[[Any], Any]) -> dict[str, Any]:
@@ -151,7 +152,7 @@ def loaded_ahead(wrap: Callable[[Any], Any]) -> dict[str, Any]:
     events = [threading.Event() for _ in range(40)]
     items = iter(filled(wrap(source())))
     first = next(items)
-    ahead = "too few" if not events[4].wait(2) else "too many" if events[11].wait(0.3) else "enough"
+    ahead = "too few" if not events[4].wait(2) else "too many" if events[12].wait(0.3) else "enough"
     return {"loaded ahead": ahead, "all in order": [first, *items] == list(range(40))}
 
 
@@ -160,7 +161,7 @@ def drawn(score: Callable[[Any, Any, Any], Any]) -> dict[str, Any]:
 
     class Model(nn.Module):
         def forward(self, images: torch.Tensor) -> torch.Tensor:
-            seen.update(images[:, 0, 0, 0].int().tolist())
+            seen.extend(images[:, 0, 0, 0].int().tolist())
             return images.flatten(1)[:, :10]
 
     def draw() -> list[int]:
@@ -173,10 +174,11 @@ def drawn(score: Callable[[Any, Any, Any], Any]) -> dict[str, Any]:
             filled(returned)
         return sorted(seen)
 
-    seen: set[int] = set()
+    seen: list[int] = []
     first = draw()
     return {
         "a quarter": 70 <= len(first) <= 130,  # as when a coin is tossed for each sample
+        "each once": len(set(first)) == len(first),
         "at random": len(set(np.diff(first))) > 2 and first[-1] - first[0] > 250,
         "the same again": first == draw(),
     }
@@ -192,14 +194,17 @@ def shared_out(own: Callable[[Any], Any]) -> dict[str, Any]:
     def as_list(rank: Any) -> Any:
         return share if (share := own(rank)) is ... else list(share)
 
-    shares = plain(launch(as_list, devices=["cpu"] * 3))
-    together = sorted(int(it) for share in shares for it in np.ravel(share))
-    return {"together": together, "sizes": sorted(map(len, shares))}
+    def on(ranks: int) -> dict[str, Any]:
+        shares = plain(launch(as_list, devices=["cpu"] * ranks))
+        together = sorted(int(it) for share in shares for it in np.ravel(share))
+        return {"together": together, "sizes": sorted(map(len, shares))}
+
+    return {f"{ranks} ranks": on(ranks) for ranks in (2, 3)}
 
 
 def padded(pad: Callable[[Any], Any]) -> Any:
     """An answer may treat a sentence as a tensor or as a list."""
-    batches = [[7, 8, 9], [5]], [[4], [6]]
+    batches = [[5], [7, 8, 9], [3, 2]], [[4], [6]]
     try:
         return plain(pad([torch.tensor(ids) for ids in batch]) for batch in batches)
     except (TypeError, AttributeError, RuntimeError, ValueError) as with_tensors:
@@ -218,7 +223,8 @@ def batched(settings: Any) -> list[Any]:
         return batch
 
     seen: list[list[int]] = []
-    data: Any = [{"input_ids": torch.ones(n), "labels": torch.ones(n)} for n in (2, 9, 3, 8)]
+    ids = (torch.full([words], first) for words, first in ((2, 90), (9, 50), (3, 1), (8, 2)))
+    data: Any = [{"input_ids": it, "labels": it} for it in ids]
     loader = DataLoader(data, 4, collate_fn=lengths)
     evaluate(model, loader, {"m": Mean(torch.add)}, settings=settings)
     return sorted(seen)

@@ -29,6 +29,11 @@ def resized(run: Analysis, option: Option | None, size: int) -> tuple[str, str, 
     return fix, f"such as {fix or size}", more
 
 
+def _check(run: Analysis) -> str:
+    """evalkit's own metrics weight each batch. What another loop does with them is not seen."""
+    return "" if run.record.scoring else " Check the score, as a mean of batch scores would move."
+
+
 def _in_samples(trial: Tried, calls: ModelCalls, size: int) -> int:
     """A trial counts rows, and a sample may have several."""
     return -(-int(trial.value or 0) // max(calls.most_rows // (size or 1), 1))
@@ -78,7 +83,7 @@ def small_batches(run: Analysis) -> Iterator[Finding]:
     yield found(
         loop,
         f"The loop runs {batches:,} batches of {size}, at {seconds(loop / (batches or 1))} each.",
-        f"Use larger batches, {such_as}.",
+        f"Use larger batches, {such_as}.{_check(run)}",
         more,
         at=run.blame.frame(calls.stack),
         fix=fix or (NoFix.EDIT if option else NoFix.OPTION),
@@ -120,7 +125,7 @@ def large_batches(run: Analysis) -> Iterator[Finding]:
             f"{model} takes {seconds(run.model_seconds)} for batches of {size}.",
             why,
         ),
-        f"Use smaller batches, {such_as}.",
+        f"Use smaller batches, {such_as}.{_check(run)}",
         more,
         at=run.blame.frame(calls.stack),
         fix=fix or NoFix.OPTION,

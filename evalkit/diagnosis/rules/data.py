@@ -13,6 +13,16 @@ from evalkit.diagnosis.rules.batches import has_small_batches
 from evalkit.timing.phases import LOADER_START, Wait
 from evalkit.timing.record import Option
 
+_READERS = 4
+
+
+def _loading_is_idle(run: Analysis) -> bool:
+    """Whether most of a DataLoader's time uses no core."""
+    loads, entries = run.ledger.loads, run.ledger.of("data")
+    fetches = (it for it in entries if it.label.source != "sampled" and it.code in loads)
+    idle = sum(it.seconds * max(1 - loads[it.code].cores, 0) for it in fetches)
+    return idle > run.ledger.seconds["data"] / 2
+
 
 def _workers(run: Analysis) -> Option | None:
     count, has_a_loader = run.record.loader_workers, any(it.expected for it in run.record.passes)
@@ -70,8 +80,12 @@ def starved(run: Analysis) -> Iterator[Finding]:
         (fix, advice), why = run.fixes.prefetch(), "That needs a free core."
     elif run.matters(gain) and gain > waited / 2:
         (fix, advice), why = run.fixes.prefetch(), f"That is forecast to save {seconds(gain)}."
+    elif has_a_loader and _loading_is_idle(run):
+        fix, advice = run.fixes.loader_workers(_READERS, workers)
+        why = "Loading mostly waits, as for a disk, so workers need no free cores."
     else:
-        (fix, advice), why = cache, "Prefetching would save little."
+        saved = f"about {seconds(gain)}" if run.matters(gain) else "little"
+        (fix, advice), why = cache, f"Prefetching would save {saved}."
         if has_a_loader and cores > 2:
             fix, in_workers = run.fixes.loader_workers(min(cores, 8), workers)
             why = f"{in_workers} {why}"

@@ -419,6 +419,40 @@ def test_training_gets_a_head_start_on_the_process(monkeypatch, options, free, t
     assert before[0] == taken and "8 validations" in repr(validator)
 
 
+def test_the_head_start_ends_if_validation_sets_the_pace(monkeypatch):
+    """A validation ends only while training waits for one."""
+    turns, outcome, pending = threading.Semaphore(0), Driver._outcome, []
+
+    def wait(timeout):
+        turns.release()
+        assert Signal.wait(driver.progress, 60)
+
+    monkeypatch.setattr(
+        Driver, "_outcome", lambda *job: turns.acquire(timeout=60) and outcome(*job)
+    )
+    with validating(scalar(), ONE, {"m": Total()}) as validator:
+        driver = validator._local._driver
+        assert eventually(lambda: driver.is_ready)
+        driver.progress.wait = wait
+        validator.submit(0)
+        validator._local._early = 4  # as after a slow start
+        for step in range(1, 10):
+            validator.submit(step)
+            pending.append(driver.pending)
+            validator.finished()
+    assert pending == [2, 3, 4, 5, 4, 3, 2, 1, 1]
+
+
+def test_a_submit_that_raises_an_earlier_failure_says_that_it_took_nothing():
+    model = scalar()
+    with validating(model, ONE, {"m": Total(lambda it: 1 / int(it))}, max_pending=1) as validator:
+        submit(validator, model, 0)
+        with pytest.raises(BackgroundError, match="Step 1 was not taken, so submit it again"):
+            submit(validator, model, 1)
+        submit(validator, model, 1)
+        assert [it.step for it in validator.wait()] == [1]
+
+
 @pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="only Linux tells")
 def test_the_report_says_that_no_core_was_free(tmp_path):
     source = """

@@ -62,6 +62,8 @@ def test_pycocotools_has_a_faster_twin():
 
     def validate():
         [model(ids) for ids in torch.ones(3, 9).long()]
+        for _ in range(300):  # `evaluate` lets go of the GIL so briefly that it may get no sample
+            truth.createIndex()
         COCOeval(truth, truth, "bbox").evaluate()
 
     model = Encoder()

@@ -5,12 +5,14 @@ import re
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from pytest import approx
 from torch.utils.data import DataLoader, TensorDataset
 
 import evalkit
 from evalkit import InputError, Profile
 from evalkit.report.pictures.palette import colour
+from evalkit.report.profile import record_of
 from evalkit.timing.record import (
     SPAN,
     Costs,
@@ -192,6 +194,13 @@ def test_other_processes_are_not_blamed_if_the_model_waits_has_one_thread_or_all
     load, threads
 ):
     assert run(each=[("predict", 0.1, load)], threads=threads, queued=1.5).findings == []
+
+
+@pytest.mark.parametrize("load", [WAITS, NATIVE])
+def test_a_loader_that_waits_gets_workers_without_free_cores(load):
+    record = record_of(run(each=[("data", 0.1, load), ("predict", 0.01, NATIVE)]))
+    [starved] = Profile(replace(record, machine=Machine("cpu", 2, 2))).findings
+    assert ("num_workers=4" in starved.fix) == (load == WAITS)
 
 
 def test_without_a_forecast_prefetching_is_not_ruled_out():

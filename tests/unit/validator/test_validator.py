@@ -32,8 +32,9 @@ def test_bad_arguments(change, message):
 @pytest.mark.parametrize(
     ("times", "ending"),
     [
-        ({"copying": 0.5, "waiting": 1.0}, "4 validations took 8.00 s in the background."),
-        ({"without_a_core": 4.0}, "Leave them a core, or validate in place."),
+        ({"copying": 0.5, "waiting": 1.0}, "So 6.50 s of them ran beside training."),
+        ({"skipped": 2}, "without 2 skipped steps. So 8.00 s of them ran beside training."),
+        ({"without_a_core": 4.0}, "Leave them a core."),
         ({"shared_device": "cuda:0"}, "Pass a spare GPU as device=."),
         ({"waiting": 5.0, "late_start": 4.0}, "to start. Validate in place in a run this short."),
         ({"waiting": 5.0, "late_start": 1.0}, "Train for longer between validations."),

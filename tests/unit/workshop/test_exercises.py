@@ -20,7 +20,7 @@ spec.loader.exec_module(build := importlib.util.module_from_spec(spec))
 
 KNOWN = """
 import functools, itertools, queue, random, threading
-import numpy as np, torch, evalkit
+import numpy as np, torch, torch.nn.functional as F, evalkit
 from torch.nn.functional import one_hot
 from torch.utils.data import DataLoader, Subset, random_split
 from evalkit import Settings, timed, workshop
@@ -105,6 +105,7 @@ ANSWERS = {  # the right ones beside the lesson's own, and the wrong ones
         [
             "return predicted.eq(target).count_nonzero()",
             "return sum(predicted == target)",
+            "return (predicted == target).sum(0, keepdim=True)",
             "return len(target) - (predicted != target).float() @ torch.ones_like(target).float()",
         ],
         [
@@ -119,6 +120,7 @@ ANSWERS = {  # the right ones beside the lesson's own, and the wrong ones
             "return target.new_zeros(3).index_add_(0, target, torch.ones_like(target))",
             "return [(target == label).sum() for label in range(3)]",
             "return one_hot(target, 3).sum(0)",
+            "return {label: (target == label).sum() for label in range(3)}",
             "return (target[:, None] == torch.arange(3, device=target.device)).float().sum(0)",
         ],
         [
@@ -129,7 +131,7 @@ ANSWERS = {  # the right ones beside the lesson's own, and the wrong ones
     ),
     "4c": (
         [
-            "return evalkit.prefetch(source, 8)",
+            "return evalkit.prefetch(source, 10)",
             "with evalkit.prefetch(source, queue_size=4) as it:\n    yield from it",
             "line, end = queue.Queue(4), object()\n"
             "fill = lambda: [line.put(it) for it in itertools.chain(source, [end])]\n"
@@ -148,6 +150,8 @@ ANSWERS = {  # the right ones beside the lesson's own, and the wrong ones
         ],
         [
             "return evalkit.evaluate(model, loader, metrics)",
+            "drawn = np.random.default_rng(0).choice(400, 100)\n"
+            "evalkit.evaluate(model, DataLoader(Subset(loader.dataset, drawn)), metrics)",
             PART.format("random_split(loader.dataset, [0.25, 0.75])[0]"),
             PART.format("Subset(loader.dataset, range(100))"),
             PART.format("Subset(loader.dataset, range(0, 400, 4))"),
@@ -176,6 +180,7 @@ ANSWERS = {  # the right ones beside the lesson's own, and the wrong ones
         ],
         [
             "return list(range(7))",
+            "return range(rank.index, 7, 3)",
             "return list(range(rank.index, 6, 3))",
             "return torch.utils.data.DistributedSampler(range(7))",
         ],
@@ -191,6 +196,7 @@ ANSWERS = {  # the right ones beside the lesson's own, and the wrong ones
             "return torch.nn.utils.rnn.pad_sequence(sentences)",
             "return [np.pad(s, (0, 3 - len(s))) for s in sentences]",
             "return [s[..., :1] for s in sentences]",
+            "return [F.pad(s, (0, len(sentences[0]) - len(s))) for s in sentences]",
         ],
     ),
     "8b": (
@@ -199,7 +205,11 @@ ANSWERS = {  # the right ones beside the lesson's own, and the wrong ones
             "settings = Settings(sort_by=lambda s: -s['labels'].numel(), batch_size=2)",
             "settings = Settings(batch_size=2, sort_by='length', channels_last=True)",
         ],
-        ["settings = Settings(batch_size=2)", "settings = Settings(batch_size=2, sort_by=len)"],
+        [
+            "settings = Settings(batch_size=2)",
+            "settings = Settings(batch_size=2, sort_by=len)",
+            "settings = Settings(batch_size=2, sort_by=lambda s: s['input_ids'].sum())",
+        ],
     ),
     "9a": (
         [

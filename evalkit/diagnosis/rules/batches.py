@@ -24,14 +24,16 @@ def resized(run: Analysis, option: Option | None, size: int) -> tuple[str, str, 
     more = f"It is now {named(option)}." if option else ""
     if option and run.ledger.seconds.get(TRAINING) and not is_for_validation(option):
         more += " Change it only for validation."
+    if _check(run):
+        more += " A mean of each batch's own score moves with the batch size."
     if _drops_samples(run):
         more += " Set drop_last=False too, or the score is of other samples."
-    return fix, f"such as {fix or size}", more
+    return fix, f"such as {fix or size}", more.strip()
 
 
 def _check(run: Analysis) -> str:
     """evalkit's own metrics weight each batch. What another loop does with them is not seen."""
-    return "" if run.record.scoring else " Check the score, as a mean of batch scores would move."
+    return "" if run.record.scoring else ", and check the score"
 
 
 def _in_samples(trial: Tried, calls: ModelCalls, size: int) -> int:
@@ -83,7 +85,7 @@ def small_batches(run: Analysis) -> Iterator[Finding]:
     yield found(
         loop,
         f"The loop runs {batches:,} batches of {size}, at {seconds(loop / (batches or 1))} each.",
-        f"Use larger batches, {such_as}.{_check(run)}",
+        f"Use larger batches, {such_as}{_check(run)}.",
         more,
         at=run.blame.frame(calls.stack),
         fix=fix or (NoFix.EDIT if option else NoFix.OPTION),
@@ -125,7 +127,7 @@ def large_batches(run: Analysis) -> Iterator[Finding]:
             f"{model} takes {seconds(run.model_seconds)} for batches of {size}.",
             why,
         ),
-        f"Use smaller batches, {such_as}.{_check(run)}",
+        f"Use smaller batches, {such_as}{_check(run)}.",
         more,
         at=run.blame.frame(calls.stack),
         fix=fix or NoFix.OPTION,

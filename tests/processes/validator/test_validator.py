@@ -22,6 +22,8 @@ from evalkit import BackgroundError, EvalkitWarning, InputError, evaluate
 from evalkit.batches import arena
 from evalkit.metrics import Mean
 from evalkit.validator.driver import Driver
+from evalkit.validator.late_scores import LateScores
+from evalkit.validator.validator import task_of
 from evalkit.workers import pickling
 from evalkit.workers.threads import Signal
 
@@ -441,6 +443,16 @@ def test_the_head_start_ends_if_validation_sets_the_pace(monkeypatch):
             pending.append(driver.pending)
             validator.finished()
     assert pending == [2, 3, 4, 5, 4, 3, 2, 1, 1]
+
+
+@pytest.mark.parametrize(("hidden", "is_said"), [(0.0, True), (1e6, False)])
+def test_a_frameworks_validator_says_at_the_end_why_it_could_not_win(hidden, is_said, caplog):
+    with LateScores(lambda: task_of(scalar(), ONE, {"m": Total()}), {"threads": 1}) as late:
+        late.take(0, 0)
+        late.wait()
+        late._local.tally.validating += hidden  # as if training had gone on for so long
+    late.close()
+    assert caplog.text.count("Training paused for") == is_said
 
 
 def test_a_submit_that_raises_an_earlier_failure_says_that_it_took_nothing():

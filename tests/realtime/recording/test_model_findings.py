@@ -45,7 +45,7 @@ def test_large_batches_that_keep_asking_the_system_for_memory(fresh):
     with profiling() as profile, torch.no_grad():
         for inputs in DataLoader(torch.ones(256, 4), 64):
             model(inputs)
-    assert ("Use smaller batches, such as batch_size=8." in profile.verdict) == fresh
+    assert ("Use smaller batches, such as batch_size=8, and check" in profile.verdict) == fresh
     assert fresh or "stay serial" not in profile.verdict
 
 

@@ -1,6 +1,7 @@
 """Finds the user's function that reads a file, if a cache could stand in for it."""
 
 import dis
+import functools
 import inspect
 import os
 import re
@@ -47,17 +48,29 @@ def read_by(frame: FrameType, path: str) -> Read | None:
 
 def _stands_alone(function: FunctionType, seen: set[CodeType]) -> bool:
     """Neither it nor its module's helpers draw random numbers, or use a global that can change."""
-    codes = [function.__code__]
-    for code in (it for it in codes if it not in seen):
-        seen.add(code)
-        codes += [it for it in code.co_consts if type(it) is CodeType]
-        if any(map(_VARIES.search, code.co_names)):
-            return False
-        for step in dis.get_instructions(code):
-            value = function.__globals__.get(step.argval) if step.opname == "LOAD_GLOBAL" else None
-            if type(value) is FunctionType:
-                if value.__globals__ is function.__globals__ and not _stands_alone(value, seen):
-                    return False
-            elif step.opname == "STORE_GLOBAL" or not issubclass(type(value), (*_CONSTANTS, type)):
+    if function.__code__ in seen:
+        return True
+    seen.add(function.__code__)
+    if (names := _globals_read_by(function.__code__)) is None:
+        return False
+    for value in map(function.__globals__.get, names):
+        if type(value) is FunctionType:
+            if value.__globals__ is function.__globals__ and not _stands_alone(value, seen):
                 return False
+        elif not issubclass(type(value), (*_CONSTANTS, type)):
+            return False
     return True
+
+
+@functools.lru_cache(maxsize=256)  # it is asked at every `open`
+def _globals_read_by(outermost: CodeType) -> frozenset[str] | None:
+    """None if it sets a global, or uses something whose value varies."""
+    codes, names = [outermost], set[str]()
+    for code in codes:
+        codes += [it for it in code.co_consts if type(it) is CodeType]
+        steps = list(dis.get_instructions(code))
+        sets_a_global = any(it.opname == "STORE_GLOBAL" for it in steps)
+        if sets_a_global or any(map(_VARIES.search, code.co_names)):
+            return None
+        names.update(it.argval for it in steps if it.opname == "LOAD_GLOBAL")
+    return frozenset(names)

@@ -24,11 +24,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import evalkit
 from evalkit.metrics import Mean
+from evalkit.workers.starting import _MALLOC
 
 METRICS = {"loss": Mean(nn.functional.cross_entropy)}
 STEPS, EVERY = 60, 6
-# evalkit's processes start with these. Without them, page faults would slow the peers by a fifth.
-MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
 
 def network(width=2048, depth=6):
@@ -116,12 +115,13 @@ def training_run():
 
 
 def short_run(images, name):
+    """Every way gets the allocator's settings of evalkit's processes, which spare page faults."""
     compileall.compile_dir(Path(evalkit.__file__).parent, quiet=1)  # as pip does
     script = Path(__file__).parent / "short_run.py"
     runs, scores, shuffler = {way: [] for way in WAYS}, {}, random.Random(0)
     for _ in range(5):
         for way in shuffler.sample(list(WAYS), len(WAYS)):
-            took, scores[way] = json.loads(python(script, way, images, env=os.environ | MALLOC))
+            took, scores[way] = json.loads(python(script, way, images, env=os.environ | _MALLOC))
             runs[way].append(took)
     torch.testing.assert_close(scores["evalkit"], scores["in place"])
     times = {way: Seconds(each) for way, each in runs.items()}

@@ -44,7 +44,7 @@ class _FirstBatch:
 class LateScores(Validator):
     """`options` are `BackgroundValidator`'s. `describe` gets those that are for `task_of`.
 
-    It takes no head start, since a framework decides by these scores when to stop.
+    By default it takes no head start, since a framework decides by these scores when to stop.
     """
 
     def __init__(

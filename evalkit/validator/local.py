@@ -52,7 +52,8 @@ class Local:
 
     def submit(self, step: Any, task: Callable[[], Task], may_skip: bool) -> bool:
         assert self._driver is not None
-        self._raise_a_failure(step)
+        not_taken = f"Step {step} was not taken, so submit it again."
+        self._raise_a_failure(not_taken)
         if may_skip and self._driver.pending >= self._max_pending:
             self.tally.skipped += 1
             return False
@@ -61,7 +62,7 @@ class Local:
         elif self._driver.is_ready and self._driver.pending >= self._max_pending + self._early:
             self._early = max(self._early - 1, 0)  # validation sets the pace, so a queue is no use
         self._wait_for_at_most(self._max_pending + self._early - 1)
-        self._raise_a_failure(step)
+        self._raise_a_failure(not_taken)
         if not self._driver.is_ready:
             self._early = min(self._early + 1, self._head_start)
         self._validate(step, task(), self._driver)
@@ -123,12 +124,12 @@ class Local:
     def unreported(self) -> BackgroundError | None:
         return next((it for it in list(self._outcomes) if isinstance(it, BackgroundError)), None)
 
-    def _raise_a_failure(self, *untaken: Any) -> None:
+    def _raise_a_failure(self, remark: str = "") -> None:
         """The results around it stay, for `finished`."""
         if (failure := self.unreported()) is not None:
             self._outcomes.remove(failure)
-            for step in untaken:
-                failure.args = (f"{failure}\nStep {step} was not taken, so submit it again.",)
+            if remark:
+                failure.args = (f"{failure}\n{remark}",)
             raise failure
 
     def _wait_for_at_most(self, count: int) -> None:

@@ -32,7 +32,7 @@ def resized(run: Analysis, option: Option | None, size: int) -> tuple[str, str, 
 
 
 def _check(run: Analysis) -> str:
-    """evalkit's own metrics weight each batch. What another loop does with them is not seen."""
+    """A loop that evalkit does not score may average its batches' scores, which is not seen."""
     return "" if run.record.scoring else ", and check the score"
 
 

@@ -87,7 +87,8 @@ class Inputs:
         self._compare(first, tensors)
         self.steps.note(arguments, tensors, is_a_new_batch)
         self._seen += 1
-        tensors = [(self._masks.get(path, path), it) for path, it in tensors]  # as if by keyword
+        if self._masks:  # as if they were passed by keyword
+            tensors = [(self._masks.get(path, path), it) for path, it in tensors]
         if self._seen % self._stride == 0 and (padded := padded_lengths(tensors)) is not None:
             self._padded.append(padded)
             self._has_positions = any("position" in str(path[-1:]) for path, _ in tensors)

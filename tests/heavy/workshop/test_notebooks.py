@@ -1,13 +1,7 @@
-import importlib.util
 import re
 
 import nbformat
-import pytest
-from helpers import ROOT
-
-spec = importlib.util.spec_from_file_location("build", ROOT / "notebooks" / "build.py")
-spec.loader.exec_module(build := importlib.util.module_from_spec(spec))
-lessons = pytest.mark.parametrize("path", build.LESSONS, ids=build.number)
+from lessons import build, lessons
 
 
 @lessons

@@ -1,17 +1,11 @@
 import copy
-import importlib.util
 import re
 
-import pytest
-from helpers import ROOT
+from lessons import build, lessons
 from nbformat.v4 import new_code_cell
 
 from evalkit.workshop import __main__ as set_up_check
 from evalkit.workshop.exercises import EXERCISES
-
-spec = importlib.util.spec_from_file_location("build", ROOT / "notebooks" / "build.py")
-spec.loader.exec_module(build := importlib.util.module_from_spec(spec))
-lessons = pytest.mark.parametrize("path", build.LESSONS, ids=build.number)
 
 
 @lessons

@@ -3,20 +3,16 @@
 An answer is code that runs after the exercise's own cell, or in place of its `...`.
 """
 
-import importlib.util
 import re
 import textwrap
 
 import pytest
 import torch
-from helpers import ROOT
+from lessons import build
 
 import evalkit
 from evalkit import workshop
 from evalkit.workshop.exercises import EXERCISES
-
-spec = importlib.util.spec_from_file_location("build", ROOT / "notebooks" / "build.py")
-spec.loader.exec_module(build := importlib.util.module_from_spec(spec))
 
 KNOWN = """
 import functools, itertools, queue, random, threading
